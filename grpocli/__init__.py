@@ -1,0 +1,3 @@
+"""Reinforcement learning on verifiable maths rewards with the GRPO family."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,92 @@
+"""The `grpo-train` command. Imports nothing heavy until the flags are valid."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import typer
+from typer.core import TyperCommand
+
+from grpocli import __version__
+from grpocli.config import leftovers, reference
+from grpocli.config.config import FLAGS, Config
+from grpocli.config.resolve import resolve
+from grpocli.errors import Stop
+
+_SUMMARY = "Train a language model on verifiable maths rewards with the GRPO family. Start with: grpo-train --demo"
+
+
+class _Command(TyperCommand):
+    """Help by topic, in plain text: boxed help cuts long flag names short and is slow to draw."""
+
+    def format_help(self, ctx: Any, formatter: Any) -> None:
+        self.format_usage(ctx, formatter)
+        for paragraph in (_SUMMARY, reference.SYNTAX):
+            formatter.write_paragraph()
+            formatter.write_text(paragraph)
+        for title, flags in reference.topics():
+            rows = []
+            for flag in flags:
+                default = reference.default_text(flag)
+                rows.append((reference.usage(flag), flag.help + (f" [default: {default}]" if default else "")))
+            with formatter.section(title):
+                formatter.write_dl(rows)
+
+
+def _option(name: str, kind: Any, alias: str | None = None) -> inspect.Parameter:
+    """An option that is None unless given, so that presets can tell a flag from a default."""
+    spellings = [f"--{each}/--no_{each}" if kind is bool else f"--{each}" for each in (name, alias) if each]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=typer.Option(None, *spellings), annotation=kind | None
+    )
+
+
+def _options() -> list[inspect.Parameter]:
+    options = [
+        _option(name, bool if flag.kind is bool else list[str] if flag.repeatable else str, flag.alias)
+        for name, flag in FLAGS.items()
+    ]
+    options += [_option(name, bool) for name in (*leftovers.SWITCHES, "version")]
+    return options + [_option(name, str) for name in leftovers.VALUED]
+
+
+def build_app(action: Callable[[Config], int]) -> typer.Typer:
+    """A typer app that passes the checked Config to `action` and exits with its status."""
+
+    def command(version: bool | None, **flags: Any) -> None:
+        if version:
+            print(f"grpo-train {__version__}")
+            return
+        try:
+            status = action(resolve({name: value for name, value in flags.items() if value not in (None, [])}))
+        except Stop as stop:
+            print(f"Error: {stop}", file=sys.stderr)
+            status = stop.exit_status
+        raise typer.Exit(status)
+
+    options = _options()
+    command.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
+    command.__annotations__ = {option.name: option.annotation for option in options}
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    settings = {"token_normalize_func": lambda token: token.replace("-", "_"), "help_option_names": ["-h", "--help"]}
+    app.command(cls=_Command, context_settings=settings)(command)
+    return app
+
+
+def _dispatch(config: Config) -> int:
+    if config.mode.grade_file is not None:
+        from grpocli.grade_file import grade_file
+
+        return grade_file(config)
+    if config.mode.print_plan:
+        from grpocli.plan import print_plan
+
+        return print_plan(config)
+    from grpocli.launch import launch
+
+    return launch(config)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    build_app(_dispatch)(args=argv, prog_name="grpo-train")

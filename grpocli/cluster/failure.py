@@ -1,0 +1,57 @@
+"""End the whole job within seconds of one rank's failure, showing only the first error."""
+
+import os
+import sys
+import threading
+import time
+from datetime import timedelta
+from typing import NoReturn
+
+import torch
+import torch.distributed as dist
+
+from grpocli.cluster.world import World
+
+# Long enough for the rank that failed first to print and exit, which decides the job's status.
+_DEFERENCE_SECONDS = 2
+
+
+def fail(world: World, message: str, status: int) -> NoReturn:
+    """Exit at once: an orderly shutdown would wait for collectives that will never finish."""
+    try:
+        first = world.store.add("grpocli/failures", 1) == 1
+    except dist.DistError:
+        first = True  # the store went with its host
+    if first:
+        print(message, file=sys.stderr, flush=True)
+    else:
+        time.sleep(_DEFERENCE_SECONDS)
+    sys.stdout.flush()
+    os._exit(status)
+
+
+class PeerWatch:
+    """Rank 0 and every other rank wait for each other's farewell. A death closes the socket and ends the wait.
+
+    NCCL would sit in a collective until its timeout, holding the nodes.
+    """
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._group = dist.new_group(backend="gloo", timeout=timedelta(days=365))
+        self._peers = range(1, world.size) if world.is_main else range(1)
+        self._threads = [threading.Thread(target=self._await, args=(peer,), daemon=True) for peer in self._peers]
+        for thread in self._threads:
+            thread.start()
+
+    def part(self) -> None:
+        for peer in self._peers:
+            dist.send(torch.zeros(1), peer, self._group)
+        for thread in self._threads:
+            thread.join()
+
+    def _await(self, peer: int) -> None:
+        try:
+            dist.recv(torch.zeros(1), peer, self._group)
+        except RuntimeError:
+            fail(self._world, f"Error: rank {peer} died, perhaps killed for lack of memory. Ending the job.", 1)

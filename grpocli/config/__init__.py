@@ -1,0 +1,1 @@
+"""Flags: their declarations, presets, checks and the printed plan. Imports nothing heavy."""

@@ -1,0 +1,83 @@
+"""Refuse flags that contradict each other, before anything heavy is imported."""
+
+from collections.abc import Iterator
+
+from grpocli.config import values
+from grpocli.config.config import Config
+from grpocli.errors import UserError
+
+
+def check(config: Config) -> None:
+    if config.mode.grade_file is None:
+        for conflicts in (_missing, _objective_conflicts, _reward_conflicts, _system_conflicts):
+            for message in conflicts(config):
+                raise UserError(message)
+    values.row_limits(config.data, max(1, len(values.comma_list(config.data.prompt_data or ""))))
+    values.chat_variables(config.data)
+    values.stop_strings(config.rollout.stop)
+    for spec in config.reward.reward_fn:
+        values.weighted(spec)
+
+
+def _missing(config: Config) -> Iterator[str]:
+    mode = config.mode
+    if not config.model.pretrain and not mode.print_plan:
+        yield "No model given. Pass --pretrain with a hub id or a folder, or try --demo."
+    if mode.eval_only and mode.dry_run:
+        yield "--eval_only and --dry_run exclude each other. Remove one."
+    if mode.eval_only and not values.comma_list(config.evaluation.eval_data or ""):
+        yield "--eval_only has nothing to evaluate on. Pass --eval_data."
+    if not (values.comma_list(config.data.prompt_data or "") or mode.eval_only or mode.dry_run or mode.print_plan):
+        yield "No training data given. Pass --prompt_data with a file, a folder or a hub id."
+    if config.output.resume_tag and not (config.output.resume_dir or config.output.run_dir):
+        yield "--resume_tag needs --resume_dir, the folder that holds the checkpoint."
+    if config.output.resume_dir and (mode.eval_only or mode.dry_run):
+        yield "--resume_dir continues training. To evaluate a step, pass its saved_models folder as --pretrain."
+
+
+def _objective_conflicts(config: Config) -> Iterator[str]:
+    objective, rollout = config.objective, config.rollout
+    if config.mode.eval_only:
+        return
+    if rollout.num_samples == 1 and not objective.has_critic:
+        yield (
+            "With --num_samples 1 a reward is its group's mean, so every advantage is R - R = 0."
+            " Raise --num_samples to at least 2, or use --preset ppo."
+        )
+    if rollout.num_samples == 1 and rollout.dynamic_sampling != "off":
+        yield "A group of 1 never varies, so --dynamic_sampling would drop every group. Raise --num_samples."
+    if rollout.temperature == 0 or rollout.top_k == 1:
+        yield "Greedy sampling makes a group's responses equal. Raise --temperature above 0 and --top_k above 1."
+    if objective.critic_type == "ppo" and not objective.has_critic:
+        yield "PPO's advantages come from its value model. Remove --advantage and --remove_std_bias."
+    if objective.ref_update_steps and not objective.has_reference:
+        yield "--ref_update_steps needs a reference model, but --beta and --kl_penalty_coef are both 0. Raise one."
+    if objective.importance_sampling_level == "sequence" and config.model.lora_rank and config.model.lora_dropout:
+        yield "Sequence-level clipping would take --lora_dropout's noise for a policy change. Set --lora_dropout 0."
+    if objective.outcome_weight == 0 and not (config.reward.process_reward and objective.process_reward_weight):
+        yield "--outcome_weight 0 leaves nothing to learn from. Add --process_reward with a weight above 0."
+
+
+def _reward_conflicts(config: Config) -> Iterator[str]:
+    reward, limit = config.reward, config.rollout.generate_max_length
+    if reward.correct_reward <= reward.incorrect_reward:
+        yield f"--correct_reward {reward.correct_reward:g} must exceed --incorrect_reward {reward.incorrect_reward:g}."
+    if reward.overlong_buffer > limit:
+        yield f"--overlong_buffer {reward.overlong_buffer} exceeds --generate_max_length {limit}. Lower it."
+    if not reward.process_separator:
+        yield "--process_separator is empty. Give the text between steps, such as '\\n'."
+
+
+def _system_conflicts(config: Config) -> Iterator[str]:
+    cluster, engine, model = config.cluster, config.engine, config.model
+    if model.bf16 and model.fp16:
+        yield "--bf16 and --fp16 exclude each other. Add --no-bf16, or remove --fp16."
+    if engine.adam_offload and engine.zero_stage == 0:
+        yield "--adam_offload needs --zero_stage 1, 2 or 3."
+    if engine.swap_optimizer and (engine.zero_stage < 2 or engine.adam_offload):
+        yield "--swap_optimizer needs --zero_stage 2 or 3, and no --adam_offload."
+    if cluster.group_rank >= cluster.num_groups:
+        yield f"--group_rank {cluster.group_rank} must be below --num_groups {cluster.num_groups}."
+    for name in ("eval_steps", "save_steps"):
+        if config.values()[name] == 0:
+            yield f"--{name} cannot be 0. Give a number of steps, or -1 for off."

@@ -1,0 +1,79 @@
+"""The whole configuration: its sections, and the flat list of flags that they hold."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from grpocli.config import sections
+from grpocli.config.flag import Flag, OnResume
+
+
+def _section(on_resume: OnResume) -> Any:
+    return field(metadata={"on_resume": on_resume})
+
+
+@dataclass(frozen=True)
+class Config:
+    mode: sections.ModeConfig = _section(OnResume.FREE)
+    model: sections.ModelConfig = _section(OnResume.FIXED)
+    data: sections.DataConfig = _section(OnResume.FIXED)
+    rollout: sections.RolloutConfig = _section(OnResume.FORK)
+    reward: sections.RewardConfig = _section(OnResume.FORK)
+    objective: sections.ObjectiveConfig = _section(OnResume.FORK)
+    optimiser: sections.OptimiserConfig = _section(OnResume.FORK)
+    evaluation: sections.EvalConfig = _section(OnResume.FREE)
+    cluster: sections.ClusterConfig = _section(OnResume.FREE)
+    sampler: sections.SamplerConfig = _section(OnResume.FREE)
+    engine: sections.EngineConfig = _section(OnResume.FREE)
+    output: sections.OutputConfig = _section(OnResume.FREE)
+    given: frozenset[str] = frozenset()  # the flags that the user set
+
+    @classmethod
+    def from_values(cls, values: Mapping[str, Any], given: frozenset[str]) -> Self:
+        parts = {
+            name: section(**{entry.name: values[entry.name] for entry in fields(section)})
+            for name, section in SECTIONS.items()
+        }
+        return cls(**parts, given=given)
+
+    def values(self) -> dict[str, Any]:
+        return {name: getattr(getattr(self, flag.section), name) for name, flag in FLAGS.items()}
+
+    def with_values(self, **changes: Any) -> Self:
+        return self.from_values(self.values() | changes, self.given)
+
+    @property
+    def responses_per_step(self) -> int:
+        return self.rollout.rollout_batch_size * self.rollout.num_samples
+
+    @property
+    def updates_per_pass(self) -> int:
+        return self.responses_per_step // self.optimiser.train_batch_size
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.updates_per_pass * self.optimiser.num_ppo_epochs
+
+    @property
+    def dtype_name(self) -> str:
+        return "float16" if self.model.fp16 else "bfloat16" if self.model.bf16 else "float32"
+
+    @property
+    def evaluates(self) -> bool:
+        if self.mode.eval_only:
+            return True
+        return self.evaluation.eval_data is not None and self.evaluation.eval_steps > 0 and not self.mode.dry_run
+
+    def total_steps(self, prompts: int) -> int:
+        in_epochs = prompts * self.data.num_prompt_epoch // self.rollout.rollout_batch_size
+        return min(in_epochs, self.optimiser.max_steps or in_epochs)
+
+
+SECTIONS: dict[str, Any] = {entry.name: entry.type for entry in fields(Config) if entry.metadata}
+
+FLAGS: dict[str, Flag] = {
+    entry.name: Flag(entry.name, section.name, entry.type, entry.default, **{**section.metadata, **entry.metadata})
+    for section in fields(Config)
+    if section.metadata
+    for entry in fields(SECTIONS[section.name])
+}

@@ -1,0 +1,92 @@
+"""Name the flags that have no effect in this run, and the settings that surprise people."""
+
+from collections.abc import Iterator
+
+from grpocli.config.config import FLAGS, Config
+
+_TRAINING_SECTIONS = ("objective", "optimiser", "engine", "rollout")
+_USED_BY_EVALUATION = {"seed", "rnd_seed", "stop"}
+_USED_BY_GRADE_FILE = {"grade_file", "answer_format", "prompt_template", "grader_timeout"}
+
+
+def notes(config: Config, ranks: int) -> list[str]:
+    """Start-up notes for a settled config. Each idle flag is named once."""
+    lines, unnamed = [], set(config.given)
+    for idle, names, reason in _idle_flags(config):
+        if idle and (named := sorted(unnamed.intersection(names.split()))):
+            unnamed.difference_update(named)
+            lines.append(f"No effect: {', '.join('--' + name for name in named)} ({reason}).")
+    if not config.mode.eval_only and config.mode.grade_file is None:
+        lines += _surprises(config, ranks)
+    return lines
+
+
+def _in_sections(*sections: str) -> set[str]:
+    return {name for name, flag in FLAGS.items() if flag.section in sections}
+
+
+def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
+    """Rows of (whether they are idle, flag names, why)."""
+    mode, model, objective, output = config.mode, config.model, config.objective, config.output
+    on_cpu, with_vllm = config.cluster.device == "cpu", config.sampler.sampler == "vllm"
+    training = " ".join(_in_sections(*_TRAINING_SECTIONS) - _USED_BY_EVALUATION) + (
+        " prompt_data train_split input_key output_key max_train dedup num_prompt_epoch prompt_max_length lora_rank"
+        " ref_pretrain critic_pretrain gradient_checkpointing process_reward max_silent_steps overlong_buffer"
+        " non_stop_penalty non_stop_fixed_reward save_steps save_ckpt max_save_num max_save_mem eval_steps debug"
+    )
+    made_up = " ".join(_in_sections("data", "evaluation", "reward") - {"prompt_max_length"})
+    return [
+        (mode.grade_file is not None, " ".join(config.given - _USED_BY_GRADE_FILE), "--grade_file only grades"),
+        (True, " ".join(config.given - FLAGS.keys()), "they serve parts of oat that have no counterpart here"),
+        (mode.eval_only, training, "--eval_only does not train"),
+        (mode.dry_run, made_up + " max_steps save_steps save_ckpt dynamic_sampling", "a dry run makes up its data"),
+        (not mode.dry_run, "dry_run_prompt_len dry_run_response_len", "no --dry_run"),
+        (not config.evaluates, " ".join(_in_sections("evaluation")), "evaluation needs --eval_data and --eval_steps"),
+        (True, "eval_batch_size", "the sampler sizes its own batches"),
+        (config.evaluation.eval_temperature == 0, "eval_top_p eval_top_k", "evaluation is greedy"),
+        (True, "verifier_version", "there is one grader: exact rules, then math-verify"),
+        (True, "max_step_adjustment", "the schedule already spans the real number of updates"),
+        (not with_vllm, "vllm_sleep vllm_gpu_ratio enable_prefix_caching", "the torch sampler is in use"),
+        (on_cpu, "vllm_gpu_ratio flash_attn ref_offload", "running on a CPU"),
+        (config.dtype_name == "float32", "flash_attn", "flash attention needs half precision"),
+        (with_vllm and not on_cpu, "sampler_cache_gib", "--vllm_gpu_ratio sizes vLLM's cache"),
+        ("max_tokens_per_device" in config.given, "train_batch_size_per_device", "the token budget is given"),
+        (model.lora_rank == 0, "lora_alpha lora_dropout target_modules", "--lora_rank is 0"),
+        (not objective.has_reference, "ref_pretrain ref_offload kl_estimator", "no KL term, so no reference model"),
+        (objective.beta == 0, "kl_estimator", "--beta is 0"),
+        (
+            not objective.has_critic,
+            "critic_pretrain critic_learning_rate gamma lam vf_coef cliprange_value whiten_adv",
+            "only PPO has a value model",
+        ),
+        (objective.surrogate == "reinforce", "epsilon epsilon_high", "REINFORCE does not clip"),
+        (objective.surrogate == "cispo" and objective.epsilon_high is not None, "epsilon", "CISPO has no lower clip"),
+        (config.reward.process_reward is None, "process_reward_weight process_separator", "no --process_reward"),
+        (config.rollout.dynamic_sampling == "off", "resample_cap", "--dynamic_sampling is off"),
+        (config.optimiser.lr_scheduler == "constant", "lr_warmup_ratio", "the constant schedule has no warm-up"),
+        (config.optimiser.rnd_seed, "seed", "--rnd_seed draws the seed"),
+        (output.save_steps < 0, "save_from", "--save_steps is -1"),
+        (output.run_dir is not None, "save_path", "--run_dir is given"),
+        (not output.use_wb, "wb_org wb_project wb_group", "no --use_wb"),
+    ]
+
+
+def _surprises(config: Config, ranks: int) -> Iterator[str]:
+    rollout, objective = config.rollout, config.objective
+    if not config.cluster.collocate:
+        yield "The sampler and the learner always share each device; --no-collocate has no effect."
+    derived = {
+        "rollout_batch_size_per_device": rollout.rollout_batch_size / ranks,
+        "pi_buffer_maxlen_per_device": config.responses_per_step / ranks,
+    }
+    for name, value in derived.items():
+        if getattr(rollout, name) not in (None, value):
+            yield f"--{name} {getattr(rollout, name)} has no effect: with {ranks} rank(s) it is {value:g}."
+    if config.updates_per_step == 1 and objective.surrogate != "reinforce":
+        yield "With one update per rollout the ratio is 1: clipping never acts, and GSPO equals GRPO."
+    if config.engine.zero_stage == 0 and config.dtype_name != "float32":
+        yield "--zero_stage 0 runs as stage 1: in half precision DeepSpeed's stage 0 cannot sum gradients in float32."
+    if config.evaluation.eval_n > 1 and config.evaluation.eval_temperature == 0:
+        yield "Greedy evaluation repeats one response --eval_n times; raise --eval_temperature for a useful pass@k."
+    if config.sampler.sampler == "vllm" and objective.tis_c and (rollout.top_p < 1 or rollout.top_k > 0):
+        yield "--tis_c is off: vLLM reports log-probs renormalised by --top_p or --top_k, which would bias it."

@@ -1,0 +1,68 @@
+"""Named bundles of flag values: the papers' methods, oat's shorthands and the demo."""
+
+from typing import Any
+
+Values = dict[str, Any]
+
+PRESETS: dict[str, Values] = {
+    "drgrpo": {"critic_type": "drgrpo", "beta": 0.0, "learning_rate": 1e-6, "lr_scheduler": "constant", "num_samples": 8},
+    "grpo": {"critic_type": "grpo", "beta": 0.04, "learning_rate": 1e-6, "steps_per_generation": 1},
+    "gspo": {
+        "critic_type": "grpo",
+        "importance_sampling_level": "sequence",
+        "epsilon": 3e-4,
+        "epsilon_high": 4e-4,
+        "beta": 0.0,
+        "steps_per_generation": 4,
+    },
+    "dapo": {
+        "critic_type": "grpo",
+        "loss_aggregation": "token",
+        "epsilon_high": 0.28,
+        "beta": 0.0,
+        "num_samples": 16,
+        "dynamic_sampling": "refill",
+    },
+    "cispo": {"critic_type": "grpo", "loss_aggregation": "token", "surrogate": "cispo", "beta": 0.0},
+    "rloo": {"advantage": "leave_one_out", "loss_aggregation": "constant", "surrogate": "reinforce"},
+    "ppo": {"critic_type": "ppo"},
+}
+
+DAPO_OVERLONG_SHARE = 0.2
+
+CRITIC_TYPES: dict[str, Values] = {
+    "drgrpo": {"advantage": "centred", "loss_aggregation": "constant"},
+    "grpo": {"advantage": "standardised", "loss_aggregation": "sequence"},
+    "ppo": {"advantage": "gae", "loss_aggregation": "sequence"},
+}
+
+# A switch, and the flag value that it stands for.
+SHORTHANDS = {
+    "remove_std_bias": ("advantage", "centred"),
+    "remove_len_bias": ("loss_aggregation", "constant"),
+    "reinforce_update": ("surrogate", "reinforce"),
+    "apply_chat_template": ("prompt_template", "chat"),
+}
+
+DEMO_SOURCE = "demo:arithmetic"
+
+# Beneath a preset, which chooses the method.
+DEMO_METHOD: Values = {"beta": 0.0, "steps_per_generation": 1}
+
+# Above a preset, whose sizes and learning rate suit a far larger run.
+DEMO: Values = {
+    "pretrain": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "prompt_data": DEMO_SOURCE,
+    "eval_data": DEMO_SOURCE,
+    "prompt_template": "demo",
+    "num_prompt_epoch": 100,
+    "rollout_batch_size": 16,
+    "num_samples": 8,
+    "generate_max_length": 16,
+    "eval_generate_max_length": 16,
+    "max_tokens_per_device": 1024,
+    "learning_rate": 2e-5,
+    "lr_scheduler": "constant",
+    "max_steps": 20,
+    "eval_steps": 5,
+}

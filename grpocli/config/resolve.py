@@ -1,0 +1,99 @@
+"""From the flags that a user gave to a checked Config. Precedence: default < preset < demo < flag."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any
+
+from grpocli.config import leftovers
+from grpocli.config.checks import check
+from grpocli.config.config import FLAGS, Config
+from grpocli.config.presets import CRITIC_TYPES, DAPO_OVERLONG_SHARE, DEMO, DEMO_METHOD, PRESETS, SHORTHANDS, Values
+from grpocli.errors import UserError
+
+_ALIASES = {flag.alias: name for name, flag in FLAGS.items() if flag.alias}
+
+
+def resolve(flags: Mapping[str, Any]) -> Config:
+    """Build a Config from flag names and their values, given as text or already typed."""
+    given = _parse(flags)
+    values = {name: flag.default for name, flag in FLAGS.items()}
+    demo = given.get("demo", False)
+    for layer in (DEMO_METHOD if demo else {}, PRESETS.get(given.get("preset", ""), {}), DEMO if demo else {}, given):
+        values |= _expand(layer)
+    _derive(values, given)
+    config = Config.from_values(values, frozenset(_ALIASES.get(name, name) for name in flags))
+    check(config)
+    return config
+
+
+def _parse(flags: Mapping[str, Any]) -> Values:
+    parsed = {}
+    for spelling, value in flags.items():
+        name = _ALIASES.get(spelling, spelling)
+        if name in FLAGS:
+            parsed[name] = FLAGS[name].parse(value)
+        elif name in leftovers.SWITCHES or name in leftovers.VALUED:
+            leftovers.refuse_if_harmful(name, value)
+        else:
+            close = difflib.get_close_matches(name, FLAGS, n=1)
+            raise UserError(f"There is no flag --{name}." + (f" Did you mean --{close[0]}?" if close else ""))
+    return parsed
+
+
+def _expand(layer: Values) -> Values:
+    """Spell out a layer's shorthands, so that they override lower layers and yield to higher ones."""
+    expanded = CRITIC_TYPES.get(layer.get("critic_type", ""), {}) | layer
+    for switch, (name, value) in SHORTHANDS.items():
+        if layer.get(switch):
+            # oat's users pair --apply_chat_template with the empty template.
+            if layer.get(name, value) not in (value, "no"):
+                raise UserError(f"--{switch} means --{name} {value}, but --{name} is {layer[name]}. Remove one.")
+            expanded[name] = value
+    if "train_batch_size" in layer:
+        expanded.setdefault("steps_per_generation", None)
+    return expanded
+
+
+def _derive(values: Values, given: Values) -> None:
+    values["train_batch_size"] = _train_batch_size(values, given)
+    if values["preset"] == "dapo" and "overlong_buffer" not in given:
+        values["overlong_buffer"] = int(values["generate_max_length"] * DAPO_OVERLONG_SHARE)
+    if values["prompt_template"] == "r1" and "answer_format" not in given:
+        values["answer_format"] = "answer_tags"
+    if values["demo"] and "eval_data" not in given and "prompt_data" in given:
+        values["eval_data"] = None
+    if "train_batch_size_per_device" in given and "max_tokens_per_device" not in given:
+        values["max_tokens_per_device"] = 0
+    if values["max_tokens_per_device"] == 0:
+        full_length = values["prompt_max_length"] + values["generate_max_length"]
+        values["max_tokens_per_device"] = values["train_batch_size_per_device"] * full_length
+
+
+def _train_batch_size(values: Values, given: Values) -> int:
+    responses = values["rollout_batch_size"] * values["num_samples"]
+    rollout = (
+        f"A step has --rollout_batch_size {values['rollout_batch_size']} × --num_samples {values['num_samples']}"
+        f" = {responses} responses"
+    )
+    size, updates = values["train_batch_size"], values["steps_per_generation"]
+    if updates is not None:
+        if responses % updates:
+            raise UserError(
+                f"{rollout}, which --steps_per_generation {updates} does not divide"
+                f" ({responses} / {updates} = {responses / updates:.4g}). Choose a divisor of {responses}."
+            )
+        if "train_batch_size" in given and size * updates != responses:
+            raise UserError(
+                f"{rollout}, but --train_batch_size {size} × --steps_per_generation {updates} = {size * updates}."
+                " Give only one of the two."
+            )
+        return responses // updates
+    if "train_batch_size" not in given:
+        size = min(size, responses)
+    if responses % size:
+        fitting = max(divisor for divisor in range(1, min(size, responses) + 1) if responses % divisor == 0)
+        raise UserError(
+            f"{rollout}, which --train_batch_size {size} does not divide"
+            f" ({responses} / {size} = {responses / size:.4g}). Try --train_batch_size {fitting}."
+        )
+    return size

@@ -1,0 +1,259 @@
+"""Every flag, declared once. The CLI, config.json and the flag reference derive from these fields."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from grpocli.config.flag import OnResume, flag
+
+FREE, FIXED = OnResume.FREE, OnResume.FIXED
+
+AnswerFormat = Literal["boxed", "answer_tags", "hashes", "answer_line", "last_number"]
+
+
+@dataclass(frozen=True)
+class ModeConfig:
+    """What to do"""
+
+    demo: bool = flag(False, "A complete small run on generated arithmetic; other flags override it.")
+    print_plan: bool = flag(False, "Check the flags, print batch sizes, objective and memory estimate, and exit.")
+    eval_only: bool = flag(False, "Evaluate --pretrain and exit.", on_resume=FIXED)
+    grade_file: str | None = flag(None, "Grade rows of {response, answer} and print one JSON line each.")
+    dry_run: bool = flag(False, "Test memory with two steps on made-up sequences; saves no model.", on_resume=FIXED)
+    dry_run_prompt_len: int = flag(1024, "Prompt tokens in a dry run.", at_least=1)
+    dry_run_response_len: int = flag(1024, "Response tokens in a dry run.", at_least=1)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Model"""
+
+    pretrain: str = flag("", "Hub id or folder of the model to train. Required.")
+    ref_pretrain: str | None = flag(None, "Reference model for the KL terms; --pretrain if unset.")
+    critic_pretrain: str | None = flag(None, "Backbone of PPO's value model; --pretrain if unset.")
+    tokenizer: str | None = flag(None, "Hub id or folder of the tokenizer; --pretrain if unset.")
+    bf16: bool | None = flag(None, "Compute in bfloat16; if unset, on for a GPU and off for a CPU.", on_resume=FREE)
+    fp16: bool = flag(False, "Compute in float16 with loss scaling.", on_resume=FREE)
+    flash_attn: bool = flag(True, "Use torch's own flash attention on CUDA in half precision.", on_resume=FREE)
+    gradient_checkpointing: bool = flag(False, "Recompute activations in backward to save memory.", on_resume=FREE)
+    lora_rank: int = flag(0, "Rank of the LoRA adapters; 0 trains all weights.", at_least=0)
+    lora_alpha: int = flag(16, "LoRA's scale is alpha / rank.", at_least=1)
+    lora_dropout: float = flag(0.0, "Dropout on the adapters' input.", at_least=0, below=1)
+    target_modules: str = flag(
+        "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj", "Layers that LoRA adapts, or all-linear."
+    )
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    """Devices"""
+
+    device: Literal["auto", "cuda", "cpu"] = flag("auto", "Where to run; auto prefers CUDA.")
+    gpus: int | None = flag(None, "Ranks per node; if unset, every visible GPU or one CPU rank.", at_least=1)
+    collocate: bool = flag(True, "Sampler and learner share each device. Always so.")
+    num_groups: int = flag(1, "Number of nodes, when neither Slurm nor torchrun starts them.", at_least=1)
+    group_rank: int = flag(0, "This node's index among them.", at_least=0)
+    master_addr: str | None = flag(None, "Address of node 0.")
+    master_port: int | None = flag(None, "Port on node 0; a one-node run picks a free one.", at_least=1, at_most=65535)
+
+
+@dataclass(frozen=True)
+class SamplerConfig:
+    """Sampler"""
+
+    sampler: Literal["auto", "vllm", "torch"] = flag("auto", "auto is vLLM on CUDA when installed, else torch.")
+    vllm_sleep: bool = flag(False, "Free vLLM's memory while the learner trains.", alias="sleep")
+    vllm_gpu_ratio: float = flag(0.25, "Share of each GPU's total memory that vLLM takes.", above=0, below=1)
+    enable_prefix_caching: bool = flag(False, "Let vLLM compute shared prompt prefixes once.")
+    max_model_len: int | None = flag(None, "Context limit in tokens; the model's own if unset.", at_least=2)
+    num_gpus_per_actor: int = flag(1, "vLLM's tensor parallelism.", at_least=1)
+    sampler_cache_gib: float | None = flag(
+        None, "Size of the KV cache in GiB; if unset, 1 on a CPU and a quarter of a GPU.", above=0
+    )
+    sync_params_every: int = flag(1, "Send weights to vLLM every N steps.", at_least=1, on_resume=OnResume.FORK)
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """Learner memory"""
+
+    zero_stage: Literal[0, 1, 2, 3] = flag(2, "DeepSpeed's ZeRO stage.")
+    adam_offload: bool = flag(False, "Keep the optimiser on the CPU.")
+    swap_optimizer: bool = flag(False, "Move optimiser state to the CPU only while generating.")
+    ref_offload: bool = flag(False, "Keep the reference model on the CPU between its passes.")
+    grad_accum_dtype: Literal["fp32", "bf16", "fp16"] = flag("fp32", "Precision in which gradients are summed.")
+    train_batch_size_per_device: int = flag(1, "Sets the token budget to N sequences of full length.", at_least=1)
+    max_tokens_per_device: int = flag(0, "The token budget of one forward pass; 0 derives it.", at_least=0)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    """Data"""
+
+    prompt_data: str | None = flag(None, "Files, folders or hub ids (config@repo), separated by commas.")
+    train_split: str = flag("train", "Split to train on.")
+    input_key: str | None = flag(None, "Question column, dotted if nested; detected if unset.")
+    output_key: str | None = flag(None, "Answer column, dotted if nested; detected if unset.")
+    max_train: str | None = flag(None, "Use the first N rows: one count, or one per source.")
+    dedup: bool = flag(False, "Keep only the first row of each repeated question.")
+    num_prompt_epoch: int = flag(1, "Passes over the prompts.", at_least=1, on_resume=FREE)
+    prompt_max_length: int = flag(1024, "Longer prompts, in tokens, are dropped from training.", at_least=1)
+    prompt_template: str = flag(
+        "qwen_math", "qwen_math, r1, r1_distill_qwen, qwen3, no, chat, or a text file holding {question}."
+    )
+    apply_chat_template: bool = flag(False, "The same as --prompt_template chat.")
+    system_prompt: str | None = flag(None, "System message for the chat template.")
+    chat_template_kwargs: str | None = flag(None, "JSON object of variables for the chat template.")
+
+
+@dataclass(frozen=True)
+class RolloutConfig:
+    """Rollouts"""
+
+    rollout_batch_size: int = flag(128, "Prompts per step, over all ranks.", at_least=1)
+    num_samples: int = flag(2, "Responses per prompt.", at_least=1)
+    temperature: float = flag(1.0, "Sampling temperature; the learner's log-probs use it too.", at_least=0)
+    top_p: float = flag(1.0, "Sample from the likeliest tokens holding this mass.", above=0, at_most=1)
+    top_k: int = flag(-1, "Sample from the N likeliest tokens; -1 is off.", at_least=-1)
+    generate_max_length: int = flag(512, "Most tokens in a response.", at_least=1)
+    stop: str | None = flag(None, "Text that ends a response, or a JSON list of such texts.")
+    dynamic_sampling: Literal["off", "filter", "refill"] = flag(
+        "off", "Drop groups without signal (filter), and replace them (refill)."
+    )
+    resample_cap: int = flag(3, "Most extra sampling rounds in a step.", at_least=0)
+    rollout_batch_size_per_device: int | None = flag(None, "Derived; only compared.", on_resume=FREE)
+    pi_buffer_maxlen_per_device: int | None = flag(None, "Derived; only compared.", on_resume=FREE)
+
+
+@dataclass(frozen=True)
+class RewardConfig:
+    """Reward"""
+
+    answer_format: AnswerFormat = flag("boxed", "Where a response states its answer; answer_tags under template r1.")
+    correct_reward: float = flag(1.0, "Reward for a correct answer.")
+    incorrect_reward: float = flag(0.0, "Reward for anything else.")
+    reward_scale: float = flag(1.0, "Factor on the graders' rewards.", above=0)
+    non_stop_fixed_reward: float | None = flag(None, "Reward that replaces a truncated response's.")
+    non_stop_penalty: float = flag(0.0, "Lower a truncated response's reward by this much, whatever its sign.")
+    overlong_buffer: int = flag(0, "Ramp a penalty from 0 to 1 over the last N allowed tokens.", at_least=0)
+    reward_fn: tuple[str, ...] = flag((), "file.py:name[@weight], or math for the built-in grader. Repeatable.")
+    process_reward: str | None = flag(None, "Step rewards from: arithmetic, file.py:name, or a reward model.")
+    process_separator: str = flag("\\n\\n", "Text between steps; \\n and \\t are understood.")
+    grader_timeout: float = flag(2.0, "CPU seconds for one symbolic comparison.", above=0, on_resume=FREE)
+    max_silent_steps: int = flag(10, "Stop after N steps in a row without signal; 0 is off.", at_least=0, on_resume=FREE)
+    oracle: Literal["math"] = flag("math", "The built-in grader; use --reward_fn for others.")
+    oracle_type: Literal["reward"] = flag("reward", "Preference oracles are not supported.")
+    verifier_version: Literal["fast", "math_verify"] = flag("fast", "Both name the one grader.", on_resume=FREE)
+
+
+@dataclass(frozen=True)
+class ObjectiveConfig:
+    """Objective"""
+
+    preset: Literal["drgrpo", "grpo", "gspo", "dapo", "cispo", "rloo", "ppo"] | None = flag(
+        None, "A paper's settings; other flags override them."
+    )
+    critic_type: Literal["drgrpo", "grpo", "ppo"] = flag("drgrpo", "Sets --advantage and --loss_aggregation.")
+    advantage: Literal["centred", "standardised", "leave_one_out", "gae"] = flag(
+        "centred", "How rewards become advantages; gae trains a value model."
+    )
+    loss_aggregation: Literal["sequence", "constant", "token"] = flag(
+        "constant", "Divide by each response's length, the length limit, or all tokens."
+    )
+    surrogate: Literal["clipped", "cispo", "reinforce"] = flag("clipped", "The per-token policy objective.")
+    importance_sampling_level: Literal["token", "sequence"] = flag("token", "One ratio per token or per response.")
+    epsilon: float = flag(0.2, "The ratio is clipped below 1 - epsilon.", alias="cliprange", at_least=0)
+    epsilon_high: float | None = flag(None, "And above 1 + epsilon_high; --epsilon if unset.", at_least=0)
+    tis_c: float | None = flag(2.0, "Cap on the learner/sampler correction; None turns it off.", above=0)
+    beta: float = flag(0.1, "Weight of the KL term in the loss.", at_least=0)
+    kl_estimator: Literal["k3", "k3_ratio"] = flag("k3", "The KL term: plain, or times the ratio.")
+    kl_penalty_coef: float = flag(0.0, "Weight of the KL penalty on each token's reward.", at_least=0)
+    ref_update_steps: int = flag(0, "Copy the policy into the reference every N steps; 0 is never.", at_least=0)
+    process_reward_weight: float = flag(1.0, "Weight of the step rewards' advantage.", at_least=0)
+    outcome_weight: float = flag(1.0, "Weight of the outcome's advantage; 0 leaves only step rewards.", at_least=0)
+    ignore_no_eos: bool = flag(False, "Mask the loss of truncated responses.")
+    remove_std_bias: bool = flag(False, "The same as --advantage centred.")
+    remove_len_bias: bool = flag(False, "The same as --loss_aggregation constant.")
+    reinforce_update: bool = flag(False, "The same as --surrogate reinforce.")
+    gamma: float = flag(1.0, "PPO's discount.", at_least=0, at_most=1)
+    lam: float = flag(1.0, "GAE's lambda.", at_least=0, at_most=1)
+    vf_coef: float = flag(1.0, "Weight of the value loss.", at_least=0)
+    cliprange_value: float = flag(0.2, "How far a value may move from its old estimate.", at_least=0)
+    whiten_adv: bool = flag(False, "Standardise PPO's advantages over the rollout.")
+    max_logprob_gap: float | None = flag(
+        None, "Stop above this mean sampler-learner gap; set by precision if unset.", above=0, on_resume=FREE
+    )
+
+    @property
+    def upper_epsilon(self) -> float:
+        return self.epsilon if self.epsilon_high is None else self.epsilon_high
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage == "gae"
+
+    @property
+    def has_reference(self) -> bool:
+        return self.beta > 0 or self.kl_penalty_coef > 0
+
+
+@dataclass(frozen=True)
+class OptimiserConfig:
+    """Updates"""
+
+    train_batch_size: int = flag(128, "Responses per update, over all ranks.", at_least=1)
+    steps_per_generation: int | None = flag(None, "Updates per pass; sets --train_batch_size.", at_least=1)
+    num_ppo_epochs: int = flag(1, "Passes over each rollout.", alias="num_iterations", at_least=1)
+    max_steps: int | None = flag(None, "Stop after N steps, if the epochs last so long.", at_least=1, on_resume=FREE)
+    learning_rate: float = flag(5e-7, "AdamW's peak learning rate.", at_least=0)
+    critic_learning_rate: float = flag(9e-6, "The same for PPO's value model.", at_least=0)
+    lr_scheduler: Literal["cosine_with_min_lr", "constant", "polynomial"] = flag(
+        "cosine_with_min_lr", "Cosine to a tenth, constant, or linear to a tenth."
+    )
+    lr_warmup_ratio: float = flag(0.03, "Share of updates that warm up; none with constant.", at_least=0, at_most=1)
+    max_step_adjustment: float = flag(1.0, "Not applied: schedules span the real updates.", on_resume=FREE)
+    adam_beta_1: float = flag(0.9, "AdamW's first decay.", at_least=0, below=1)
+    adam_beta_2: float = flag(0.95, "AdamW's second decay.", at_least=0, below=1)
+    l2: float = flag(0.0, "Weight decay, on matrices only.", at_least=0)
+    max_norm: float = flag(1.0, "Clip the gradient to this norm; 0 is off.", at_least=0)
+    seed: int = flag(42, "Seeds the data order, the samples and new weights.", at_least=0, below=2**32, on_resume=FIXED)
+    rnd_seed: bool = flag(False, "Draw the seed once and record it.", on_resume=FREE)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """Evaluation"""
+
+    eval_data: str | None = flag(None, "Sources as for --prompt_data; each split or file is a benchmark.")
+    test_split: str = flag("all", "Benchmarks to run, separated by commas.")
+    eval_steps: int = flag(20, "Evaluate every N steps, and first and last; -1 is off.", at_least=-1)
+    eval_batch_size: int | None = flag(None, "Not needed: samplers size their own batches.")
+    eval_n: int = flag(1, "Responses per problem: the k of avg@k and pass@k.", at_least=1)
+    eval_temperature: float = flag(0.0, "0 is greedy.", at_least=0)
+    eval_top_p: float = flag(1.0, "As --top_p.", above=0, at_most=1)
+    eval_top_k: int = flag(-1, "As --top_k.", at_least=-1)
+    eval_generate_max_length: int = flag(512, "Most tokens in a response.", at_least=1)
+    eval_input_key: str | None = flag(None, "Question column; detected if unset or absent.")
+    eval_output_key: str | None = flag(None, "Answer column; detected if unset or absent.")
+    max_eval: int | None = flag(None, "Use the first N rows of each benchmark.", at_least=1)
+    debug: bool = flag(False, "Skip the evaluation at step 0.")
+
+
+@dataclass(frozen=True)
+class OutputConfig:
+    """Output"""
+
+    save_path: str = flag("runs", "Folder under which run folders are made.")
+    run_dir: str | None = flag(None, "The exact run folder; the same command resumes in it.")
+    save_steps: int = flag(-1, "Save the model every N steps; the last step is always saved.", at_least=-1)
+    save_from: int = flag(0, "First step at which --save_steps applies.", at_least=0)
+    save_ckpt: bool = flag(False, "Write a checkpoint whenever the model is saved.")
+    max_save_num: int = flag(5, "Most checkpoints, and most saved models, to keep.", at_least=1)
+    max_save_mem: float | None = flag(None, "Most GB of each to keep; the newest always stays.", above=0)
+    resume_dir: str | None = flag(None, "Another run's folder, or its checkpoints folder, to continue from.")
+    resume_tag: str | None = flag(None, "Checkpoint to continue from, such as step_00016; else the newest.")
+    logging_steps: int = flag(1, "Print and send metrics every N steps; metrics.jsonl has all.", at_least=1)
+    use_wb: bool = flag(False, "Log to Weights & Biases; offline without a key or network.")
+    wb_org: str | None = flag(None, "wandb entity.")
+    wb_project: str = flag("grpo-train", "wandb project.")
+    wb_group: str | None = flag(None, "wandb group.")
+    wb_run_name: str | None = flag(None, "Name of the run, in wandb and in the default run folder.")

@@ -1,0 +1,66 @@
+"""Readers for the flags whose text has structure."""
+
+import json
+import math
+from typing import Any
+
+from grpocli.config.sections import DataConfig
+from grpocli.errors import UserError
+
+
+def comma_list(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def unescape(text: str) -> str:
+    return text.replace("\\n", "\n").replace("\\t", "\t")
+
+
+def row_limits(data: DataConfig, sources: int) -> list[int | None]:
+    """--max_train as one limit for each source."""
+    if data.max_train is None:
+        return [None] * sources
+    counts = comma_list(data.max_train)
+    if len(counts) not in (1, sources) or not all(count.isdecimal() and int(count) > 0 for count in counts):
+        raise UserError(
+            f"--max_train is {data.max_train!r}; give one positive count, or one for each of the {sources} sources."
+        )
+    limits: list[int | None] = [int(count) for count in counts]
+    return limits * (sources // len(limits))
+
+
+def chat_variables(data: DataConfig) -> dict[str, Any]:
+    variables = _json("chat_template_kwargs", data.chat_template_kwargs or "{}")
+    if not isinstance(variables, dict):
+        raise UserError('--chat_template_kwargs needs a JSON object, such as {"enable_thinking": false}.')
+    return variables
+
+
+def stop_strings(stop: str | None) -> tuple[str, ...]:
+    if stop is None:
+        return ()
+    strings = _json("stop", stop) if stop.startswith('["') else [unescape(stop)]
+    if not all(isinstance(string, str) and string for string in strings):
+        raise UserError('--stop needs a text or a JSON list of texts, such as ["</answer>", "User:"].')
+    return tuple(strings)
+
+
+def weighted(spec: str) -> tuple[str, float]:
+    """Split `name[@weight]`. An @ inside the file's path is left alone."""
+    name, at, weight = spec.rpartition("@")
+    if not at or ":" in weight:
+        return spec, 1.0
+    try:
+        number = float(weight)
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise UserError(f"--reward_fn {spec}: the weight after @ must be a number, as in rewards.py:brevity@0.5.")
+    return name, number
+
+
+def _json(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        raise UserError(f"--{name} is not valid JSON ({error}). Put it in single quotes for the shell.") from None

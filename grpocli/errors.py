@@ -1,0 +1,31 @@
+"""The ways a run ends early. Each is shown as a message, without a traceback."""
+
+
+class Stop(Exception):
+    """An expected end of the run, with the exit status that reports it."""
+
+    exit_status: int
+
+
+class UserError(Stop):
+    """Bad flags or data. The message names the cause and the fix."""
+
+    exit_status = 2
+
+
+class RunError(Stop):
+    """A diagnosed failure while running."""
+
+    exit_status = 1
+
+
+class Interrupted(Stop):
+    """A signal asked the run to stop; running the same command continues it."""
+
+    exit_status = 75
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote inside one of our messages."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

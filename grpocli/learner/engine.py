@@ -1,0 +1,171 @@
+"""One module under DeepSpeed's ZeRO. Nothing else imports deepspeed."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from grpocli.cluster.world import World
+from grpocli.config.sections import EngineConfig, OptimiserConfig
+
+MASTER, MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
+
+# Elements per gradient reduction. Large buckets only cost copies on a CPU.
+_BUCKET = {"cpu": 2_000_000, "cuda": 100_000_000}
+
+
+def _import_deepspeed() -> Any:
+    """Late, because it picks its accelerator on import."""
+    import deepspeed
+
+    # On a CPU it would otherwise spend minutes compiling a shared-memory op, or fail without ninja.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    return deepspeed
+
+
+class _GuardedAdamW(torch.optim.AdamW):
+    """Clips, and skips non-finite gradients, as the ZeRO stages do and DeepSpeed's stage 0 does not."""
+
+    max_norm: float
+    overflow = False  # the two names that DeepSpeed reads
+    _global_grad_norm = 0.0
+
+    def step(self, closure: Any = None) -> Any:
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        self._global_grad_norm = nn.utils.clip_grad_norm_(parameters, self.max_norm or math.inf).item()
+        self.overflow = not math.isfinite(self._global_grad_norm)
+        return None if self.overflow else super().step(closure)
+
+
+def _deepspeed_config(config: EngineConfig, stage: int, max_norm: float, dtype: torch.dtype, device: str) -> Any:
+    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": _BUCKET[device]}
+    if config.adam_offload:
+        zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device == "cuda"}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,
+        "gradient_clipping": max_norm if stage else 0.0,
+        "zero_optimization": zero,
+        "zero_force_ds_cpu_optimizer": False,
+        "bf16": {"enabled": dtype == torch.bfloat16},
+        "fp16": {"enabled": dtype == torch.float16, "hysteresis": 1},
+        # Without both, 64 packs summed in bfloat16 put a 1% error in the gradient.
+        "data_types": {"grad_accum_dtype": config.grad_accum_dtype},
+        "communication_data_type": config.grad_accum_dtype,
+    }
+
+
+class Engine:
+    def __init__(self, module: nn.Module, config: EngineConfig, optimiser: OptimiserConfig, world: World) -> None:
+        self._deepspeed, self._world = _import_deepspeed(), world
+        self.parameters = {name: each for name, each in module.named_parameters() if each.requires_grad}
+        dtype = next(module.parameters()).dtype
+        self.stage = config.zero_stage or int(dtype != torch.float32)
+        self._adam = self._build_adam(optimiser)
+        settings = _deepspeed_config(config, self.stage, optimiser.max_norm, dtype, world.device.type)
+        # DeepSpeed casts buffers with the weights, but rotary frequencies are wrong in half precision.
+        buffers = [(owner, name, each) for owner in module.modules() for name, each in owner.named_buffers(recurse=False)]
+        self._engine = self._deepspeed.initialize(model=module, optimizer=self._adam, config=settings)[0]
+        for owner, name, buffer in buffers:
+            owner._buffers[name] = buffer
+        self._scales_loss, self._offloaded = dtype == torch.float16, False
+
+    def _build_adam(self, config: OptimiserConfig) -> torch.optim.AdamW:
+        by_decay: dict[float, list[Tensor]] = {}
+        for parameter in self.parameters.values():
+            by_decay.setdefault(config.l2 if parameter.ndim > 1 else 0.0, []).append(parameter)
+        groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in by_decay.items()]
+        kind = torch.optim.AdamW if self.stage else _GuardedAdamW
+        adam = kind(groups, lr=0.0, betas=(config.adam_beta_1, config.adam_beta_2), fused=True)
+        if isinstance(adam, _GuardedAdamW):
+            adam.max_norm = config.max_norm
+        return adam
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._engine(*inputs)
+
+    def backward(self, loss: Tensor) -> None:
+        """Add the gradient of this rank's part of a sum. Every rank must call it equally often."""
+        # DeepSpeed averages over ranks.
+        self._engine.backward(loss * self._world.size, scale_wrt_gas=False)
+
+    def step(self, learning_rate: float) -> float | None:
+        """Update, and return the gradient's norm before clipping; None if it was not finite and nothing changed."""
+        for group in self._adam.param_groups:
+            group["lr"] = learning_rate
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
+
+    @property
+    def is_finding_loss_scale(self) -> bool:
+        """Whether skipped updates may just be float16's search for a scale that does not overflow."""
+        return self._scales_loss and self._engine.optimizer.loss_scaler.cur_scale > 2
+
+    def gathered(self, tensors: list[Tensor]) -> AbstractContextManager[Any]:
+        return self._deepspeed.zero.GatheredParameters(tensors) if self.stage == 3 else nullcontext()
+
+    def offload(self) -> None:
+        if not self._offloaded:
+            kinds = self._deepspeed.runtime.zero.offload_config.OffloadStateTypeEnum
+            pin = self._world.device.type == "cuda"
+            self._engine.offload_states([kinds.optim_states, kinds.hp_params], pin_memory=pin)
+            self._offloaded = True
+
+    def reload(self) -> None:
+        if self._offloaded:
+            self._engine.reload_states()
+            self._offloaded = False
+
+    def counters(self) -> dict[str, Any]:
+        steps = [int(state["step"]) for state in self._adam.state.values() if "step" in state]
+        return {"adam_steps": max(steps, default=0), "loss_scaler": self._scaler_state()}
+
+    def _scaler_state(self) -> dict[str, float]:
+        names = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis") if self._scales_loss else ()
+        return {name: getattr(self._engine.optimizer.loss_scaler, name) for name in names}
+
+    def state_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Float32 master weights and Adam's moments, made whole one at a time. A collective."""
+        self.reload()
+        utils, kinds = self._deepspeed.utils, (MASTER, *(MOMENTS if self.counters()["adam_steps"] else ()))
+        for name, parameter in self.parameters.items():
+            for kind in kinds:
+                if self.stage == 0:
+                    tensor = self._replicated(parameter, kind)
+                elif kind == MASTER:
+                    tensor = utils.safe_get_full_fp32_param(parameter)
+                else:
+                    tensor = utils.safe_get_full_optimizer_state(parameter, kind)
+                yield f"{kind}/{name}", tensor
+
+    def restore(self, read: Callable[[str], Tensor], counters: dict[str, Any], any_output: Callable[[], Tensor]) -> None:
+        """The inverse of `state_tensors` and `counters`, for any rank count and stage. A collective."""
+        self._restore_kind(MASTER, read)
+        # An update that changes nothing creates Adam's state and copies the masters into the working weights.
+        self.backward(any_output().sum() * 0.0)
+        self.step(learning_rate=0.0)
+        for kind in MOMENTS if counters["adam_steps"] else ():
+            self._restore_kind(kind, read)
+        for state in self._adam.state.values():
+            state["step"].fill_(counters["adam_steps"])
+        for name, value in counters["loss_scaler"].items() if self._scales_loss else ():
+            setattr(self._engine.optimizer.loss_scaler, name, value)
+
+    def _restore_kind(self, kind: str, read: Callable[[str], Tensor]) -> None:
+        utils = self._deepspeed.utils
+        for name, parameter in self.parameters.items():
+            value = read(f"{kind}/{name}").to(self._world.device)
+            if self.stage == 0:
+                self._replicated(parameter, kind).copy_(value)
+            elif kind == MASTER:
+                utils.safe_set_full_fp32_param(parameter, value)
+            else:
+                utils.safe_set_full_optimizer_state(parameter, value, kind)
+
+    def _replicated(self, parameter: Tensor, kind: str) -> Tensor:
+        return parameter.detach() if kind == MASTER else self._adam.state[parameter][kind]

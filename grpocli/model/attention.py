@@ -1,0 +1,103 @@
+"""Attention over a packed row, registered with transformers so that no model code is copied.
+
+The layout reaches each layer as the keyword argument `attend`; there is no global state.
+"""
+
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface
+
+from grpocli.model.layout import Layout
+
+IMPLEMENTATION = "grpocli_packed"
+
+
+class Attend(Protocol):
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        """Every tensor, the result too, is [tokens, heads, dim]."""
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, _mask: Any, *, attend: Attend, **kwargs: Any
+) -> tuple[Tensor, None]:
+    for feature in ("softcap", "s_aux"):
+        if kwargs.get(feature) is not None:
+            raise NotImplementedError(f"its attention uses {feature}")
+    query, key, value = (states.squeeze(0).transpose(0, 1) for states in (query, key, value))
+    output = attend(module.layer_idx, query, key, value, kwargs.get("scaling"), kwargs.get("sliding_window"))
+    return output.unsqueeze(0), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+
+
+class SegmentAttention:
+    """Each segment attends to its own path, so the cost is per segment and no mask spans the pack."""
+
+    def __init__(self, layout: Layout, device: torch.device, *, flash: bool) -> None:
+        self._query_lengths = [segment.length for segment in layout.segments]
+        self._key_lengths = [len(segment.path) for segment in layout.segments]
+        self._key_slots = torch.from_numpy(np.concatenate([segment.path for segment in layout.segments])).to(device)
+        self._flash = flash
+        self._query_starts, self._key_starts = (
+            torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device)
+            for lengths in (self._query_lengths, self._key_lengths)
+        )
+        self._masks: dict[tuple[int, int, int | None], Tensor] = {}
+
+    def __call__(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        # index_select, unlike indexing, sums its gradient in a fixed order on the CPU.
+        key, value = key.index_select(0, self._key_slots), value.index_select(0, self._key_slots)
+        if self._flash:
+            return self._varlen(query, key, value, scale, window)
+        outputs = []
+        parts = query.split(self._query_lengths), key.split(self._key_lengths), value.split(self._key_lengths)
+        for segment in zip(*parts, strict=True):
+            mask = self._mask(len(segment[0]), len(segment[1]), window, query)
+            queries, keys, values = (states.transpose(0, 1).unsqueeze(0) for states in segment)
+            output = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
+            outputs.append(output.squeeze(0).transpose(0, 1))
+        return torch.cat(outputs)
+
+    def _varlen(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        from torch.nn.attention.varlen import varlen_attn
+
+        # Flash attention aligns the causal mask with the last key, which is where a segment's queries lie.
+        output = varlen_attn(
+            query.contiguous(),
+            key,
+            value,
+            self._query_starts,
+            self._key_starts,
+            max(self._query_lengths),
+            max(self._key_lengths),
+            scale=scale,
+            window_size=(window - 1 if window else -1, 0),
+            enable_gqa=True,
+        )
+        assert isinstance(output, Tensor)
+        return output
+
+    def _mask(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
+        """Additive and cached, so that all layers keep one copy for their backward."""
+        if (queries, keys, window) not in self._masks:
+            positions = torch.arange(keys, device=like.device)
+            self._masks[queries, keys, window] = causal_mask(positions[-queries:], keys, window, like.dtype)
+        return self._masks[queries, keys, window]
+
+
+def causal_mask(positions: Tensor, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:
+    """[queries, keys]: 0 where the query at that position may look, -inf elsewhere."""
+    key_positions = torch.arange(keys, device=positions.device)
+    hidden = key_positions > positions[:, None]
+    if window:
+        hidden |= key_positions <= positions[:, None] - window
+    return torch.zeros(hidden.shape, dtype=dtype, device=positions.device).masked_fill_(hidden, -torch.inf)

@@ -1,0 +1,98 @@
+"""A transformers model as a function from samples to per-token log-probs or values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from grpocli.model.attention import Attend, SegmentAttention
+from grpocli.model.head import target_logprobs
+from grpocli.model.layout import Slots, lay_out
+from grpocli.records import Sample
+
+
+@dataclass(frozen=True)
+class Path:
+    """Which parts of the fast path are exact for a model; see probe.py."""
+
+    packed: bool = False
+    flash: bool = False
+    chunked_head: bool = False
+
+
+class Decoder(nn.Module):
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.model = model
+        self.path = Path()
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.model.device, torch.long)
+
+    def run_packed(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Hidden states [tokens, dim] of one packed row."""
+        output = self.model.base_model(
+            input_ids=token_ids[None], position_ids=positions[None], attend=attend, use_cache=False
+        )
+        return output.last_hidden_state.squeeze(0)
+
+    def _hidden_states(self, samples: Sequence[Sample]) -> tuple[Tensor, Slots]:
+        """Hidden states [slots, dim], and the slot that predicts each response token."""
+        if not self.path.packed:
+            token_ids, slots = self._padded(samples)
+            return self.model.base_model(input_ids=token_ids, use_cache=False).last_hidden_state.flatten(0, 1), slots
+        layout = lay_out([sample.inputs for sample in samples])
+        attend = SegmentAttention(layout, self.model.device, flash=self.path.flash)
+        hidden = self.run_packed(self.tensor(layout.token_ids), self.tensor(layout.positions), attend)
+        return hidden, _predicting_slots(samples, layout.paths)
+
+    def _padded(self, samples: Sequence[Sample]) -> tuple[Tensor, Slots]:
+        # Padding on the right needs no mask: a causal model never looks ahead.
+        rows = [self.tensor(sample.inputs) for sample in samples]
+        token_ids = pad_sequence(rows, batch_first=True)
+        paths = [index * token_ids.shape[1] + np.arange(len(row)) for index, row in enumerate(rows)]
+        return token_ids, _predicting_slots(samples, paths)
+
+
+def _predicting_slots(samples: Sequence[Sample], paths: Sequence[Slots]) -> Slots:
+    return np.concatenate([path[len(sample.prompt) - 1 :] for sample, path in zip(samples, paths, strict=True)])
+
+
+class Policy(Decoder):
+    def forward(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
+        """Float32 log-probs and entropies of all the response tokens, in order: both [tokens]."""
+        targets = np.concatenate([sample.response for sample in samples])
+        if not self.path.chunked_head:
+            return self._stock_forward(samples, self.tensor(targets), temperature)
+        hidden, slots = self._hidden_states(samples)
+        # Responses with a common start make the same predictions; each is scored once.
+        distinct, copies = np.unique(np.stack([slots, targets]), axis=1, return_inverse=True)
+        hidden = hidden.index_select(0, self.tensor(distinct[0]))
+        scores = target_logprobs(hidden, self.model.get_output_embeddings(), self.tensor(distinct[1]), temperature)
+        logprobs, entropy = (each.index_select(0, self.tensor(copies.reshape(-1))) for each in scores)
+        return logprobs, entropy
+
+    def _stock_forward(self, samples: Sequence[Sample], targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        token_ids, slots = self._padded(samples)
+        logits = self.model(input_ids=token_ids, use_cache=False).logits.flatten(0, 1)
+        logprobs = (logits.index_select(0, self.tensor(slots)).float() / temperature).log_softmax(dim=-1)
+        return logprobs.gather(1, targets[:, None]).squeeze(1), torch.special.entr(logprobs.detach().exp()).sum(dim=-1)
+
+
+class ValueModel(Decoder):
+    def __init__(self, backbone: Any) -> None:
+        super().__init__(backbone)
+        width = backbone.config.get_text_config().hidden_size
+        self.value_head = nn.Linear(width, 1, device=backbone.device, dtype=backbone.dtype)
+        # Values start at 0 rather than as noise, which would swamp the first advantages.
+        nn.init.zeros_(self.value_head.weight)
+        nn.init.zeros_(self.value_head.bias)
+
+    def forward(self, samples: Sequence[Sample]) -> Tensor:
+        """The value of the state before each response token: [tokens]."""
+        hidden, slots = self._hidden_states(samples)
+        return self.value_head(hidden.index_select(0, self.tensor(slots))).squeeze(1).float()

@@ -1,0 +1,95 @@
+"""Matrix products through oneDNN, which on some CPUs far outruns the BLAS behind `F.linear`.
+
+The choice depends on what the machine supports and never on a timing, so a resumed run rounds as the first did.
+"""
+
+import logging
+import platform
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from grpocli.errors import first_line
+
+log = logging.getLogger(__name__)
+
+# Below this a product costs less than oneDNN's set-up for a new shape.
+_MIN_WEIGHTS = 2**16
+
+
+def _onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _prepack(weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._reorder_linear_weight(weight.detach(), 16)
+
+
+@cache
+def onednn_works() -> bool:
+    if platform.machine() not in ("x86_64", "AMD64") or not torch.backends.mkldnn.is_available():
+        return False
+    inputs, weight = torch.arange(12.0).view(3, 4), torch.arange(20.0).view(5, 4)
+    try:
+        layouts = (weight, weight.T.contiguous().T, _prepack(weight))
+        return all(torch.equal(_onednn_linear(inputs, layout), inputs @ weight.T) for layout in layouts)
+    except (AttributeError, RuntimeError) as error:
+        log.info(f"Using torch's stock matrix products: oneDNN's failed ({first_line(error)}).")
+        return False
+
+
+def _is_tuned(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS and onednn_works()
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` for use outside autograd; `weight` may be a transposed view."""
+    return _onednn_linear(inputs, weight, bias) if _is_tuned(weight) else F.linear(inputs, weight, bias)
+
+
+def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
+    """[tokens, out] and [tokens, in] to [out, in]."""
+    return linear(output_grad.T, inputs.T)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        return _onednn_linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        flat_grad = output_grad.flatten(0, -2)
+        return (
+            linear(output_grad, weight.T) if for_inputs else None,
+            weight_gradient(flat_grad, inputs.flatten(0, -2)) if for_weight else None,
+            flat_grad.sum(0) if for_bias else None,
+        )
+
+
+class TunedLinear(nn.Linear):
+    prepacked: Tensor | None = None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if self.prepacked is not None:
+            return _onednn_linear(inputs, self.prepacked, self.bias)
+        return _Linear.apply(inputs, self.weight, self.bias)
+
+
+def tune_linear_layers(model: nn.Module) -> None:
+    for module in model.modules():
+        if type(module) is nn.Linear and _is_tuned(module.weight):
+            module.__class__ = TunedLinear
+
+
+def set_prepacked(model: nn.Module, enabled: bool) -> None:
+    """Copy the weights into the layout that decoding reads fastest, or drop the copies before the weights change."""
+    for module in model.modules():
+        if isinstance(module, TunedLinear):
+            module.prepacked = _prepack(module.weight) if enabled else None

@@ -1,0 +1,49 @@
+"""A Hugging Face token-classification model as a source of step rewards."""
+
+from collections.abc import Sequence
+
+import torch
+from transformers import AutoModelForTokenClassification
+
+from grpocli.errors import RunError, UserError
+from grpocli.model.loading import load_weights
+from grpocli.model.metadata import context_length, load_config, load_tokenizer
+from grpocli.records import Prompt
+
+
+def check_reward_model(name: str) -> None:
+    if (labels := load_config("process_reward", name).num_labels) > 2:
+        raise UserError(f"--process_reward {name} has {labels} labels. Choose a model with one, or two (bad, good).")
+    load_tokenizer("process_reward", name)
+
+
+class RewardModel:
+    """Reads `question, step, separator, step, separator, ...` and scores each step at its last token.
+
+    That is the layout of TRL's PRMTrainer. A step's reward is the probability that it is good.
+    """
+
+    def __init__(self, name: str, separator: str, dtype: torch.dtype, device: torch.device) -> None:
+        self._tokenizer = load_tokenizer("process_reward", name)
+        self._model = load_weights(AutoModelForTokenClassification, name, dtype, device)
+        self._separator = self._encode(separator)
+
+    def __call__(
+        self, prompts: Sequence[Prompt], _completions: Sequence[str], steps: Sequence[list[str]]
+    ) -> list[list[float]]:
+        return [self._score(prompt.question, each) if each else [] for prompt, each in zip(prompts, steps, strict=True)]
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer(text, add_special_tokens=False).input_ids
+
+    @torch.no_grad()
+    def _score(self, question: str, steps: list[str]) -> list[float]:
+        bos = self._tokenizer.bos_token_id
+        ids, ends = ([] if bos is None else [bos]) + self._encode(question), []
+        for step in steps:
+            ids += self._encode(step) + self._separator
+            ends.append(len(ids) - 1)
+        if len(ids) > (context := context_length(self._model.config)):
+            raise RunError(f"--process_reward reads {context} tokens, not {len(ids)}. Lower --generate_max_length.")
+        logits = self._model(input_ids=torch.tensor([ids], device=self._model.device)).logits[0, ends].float()
+        return (logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(dim=1))[:, -1].tolist()

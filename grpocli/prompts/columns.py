@@ -1,0 +1,84 @@
+"""Find the question and the answer among a data set's columns."""
+
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from grpocli.errors import UserError
+
+log = logging.getLogger(__name__)
+
+Row = dict[str, Any]
+ColumnPath = tuple[str, ...]
+
+# In order of preference.
+QUESTION_NAMES = ("problem", "question", "prompt", "messages", "input", "query")
+ANSWER_NAMES = ("answer", "final_answer", "reward_model.ground_truth", "ground_truth", "label", "target", "solution")
+
+
+def fold(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """A column to look for: the one that a flag names, or else one with a usual name."""
+
+    advice: str  # how the user names it, for messages
+    given: str | None
+    usual: tuple[str, ...]
+    may_fall_back: bool = False  # use a usual name if the given one is absent
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        if self.given is None:
+            return self.usual
+        return (fold(self.given), *(self.usual if self.may_fall_back else ()))
+
+    def pick(self, available: Iterable[str]) -> str | None:
+        listed = list(available)
+        if self.given in listed:
+            return self.given
+        folded = {fold(name): name for name in reversed(listed)}
+        return next((folded[name] for name in self.names if name in folded), None)
+
+    def find(self, rows: Sequence[Row], source: str) -> ColumnPath | None:
+        """The column's path in these rows. None only if no flag named it."""
+        paths = _paths(rows)
+        name = self.pick(paths)
+        if name is None and self.given is not None:
+            raise self.missing(rows, source)
+        if name is not None and self.given is not None and fold(name) != fold(self.given):
+            log.info(f"{source} has no column {self.given!r}; reading {name!r} instead.")
+        return None if name is None else paths[name]
+
+    def require(self, rows: Sequence[Row], source: str) -> ColumnPath:
+        if (path := self.find(rows, source)) is None:
+            raise self.missing(rows, source)
+        return path
+
+    def missing(self, rows: Sequence[Row], source: str) -> UserError:
+        sought = repr(self.given) if self.given else f"named {' or '.join(self.usual[:3])}"
+        present = ", ".join(repr(name[:40]) for name in list(_paths(rows))[:20])
+        return UserError(f"{source} has no column {sought}. Its columns: {present}. {self.advice}")
+
+
+def _paths(rows: Sequence[Row]) -> dict[str, ColumnPath]:
+    def walk(value: Row, prefix: ColumnPath) -> Iterator[ColumnPath]:
+        for key, inner in value.items():
+            yield (*prefix, key)
+            if isinstance(inner, dict):
+                yield from walk(inner, (*prefix, key))
+
+    return {".".join(path): path for row in rows for path in walk(row, ())}
+
+
+def cell(row: Row, path: ColumnPath) -> Any:
+    value: Any = row
+    for key in path:
+        if not isinstance(value, dict):
+            return None
+        value = value[key] if key in value else next((v for k, v in value.items() if fold(k) == fold(key)), None)
+    return value

@@ -1,0 +1,98 @@
+"""Load the training prompts and the benchmarks that the flags name."""
+
+import logging
+import re
+from collections.abc import Mapping
+
+from grpocli.config.presets import DEMO_SOURCE
+from grpocli.config.sections import DataConfig, EvalConfig
+from grpocli.config.values import comma_list, row_limits
+from grpocli.errors import UserError
+from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, Wanted
+from grpocli.prompts.problems import Problems, RowRules
+from grpocli.prompts.sources import open_source, stem
+from grpocli.prompts.templates import PromptEncoder
+from grpocli.prompts.textfiles import NumberedRows
+
+log = logging.getLogger(__name__)
+
+
+def load_training(
+    config: DataConfig, encoder: PromptEncoder, *, room: int, needs_answer: bool, keeps_columns: bool
+) -> Problems:
+    """`room` is what the context leaves for a prompt; `longest` is exact if it exceeds that."""
+    rules = RowRules(
+        Wanted("Name the question's with --input_key.", config.input_key, QUESTION_NAMES),
+        Wanted("Name the answer's with --output_key.", config.output_key, ANSWER_NAMES),
+        needs_answer,
+        keeps_columns,
+        max_tokens=config.prompt_max_length,
+        exact_above=min(room, config.prompt_max_length),
+        dedup=config.dedup,
+    )
+    problems, sources = Problems(encoder, rules), comma_list(config.prompt_data or "")
+    for source, limit in zip(sources, row_limits(config, len(sources)), strict=True):
+        splits = open_source(source, rules.question, rules.answer)
+        problems.add(source, _training_split(source, splits, config.train_split), limit)
+    log.info(f"Training data: {problems.summary()}.")
+    if not problems:
+        fix = "Raise --prompt_max_length" if problems.counts.overlong else "Check --input_key and --output_key"
+        raise UserError(f"No usable training rows: {problems.summary()}. {fix}.")
+    if len(problems.question_digests) < 0.9 * len(problems):
+        log.info("Many questions repeat; --dedup keeps the first of each.")
+    return problems
+
+
+def _training_split(source: str, splits: Mapping[str, NumberedRows], wanted: str) -> NumberedRows:
+    if wanted in splits:
+        return splits[wanted]
+    if len(splits) == 1 and wanted == "train":
+        ((name, rows),) = splits.items()
+        if name:
+            log.warning(f"{source} has no 'train' split; training on its only one, {name!r}.")
+        return rows
+    present = f"Choose among {', '.join(splits)} with" if any(splits) else "It has no splits, so remove"
+    raise UserError(f"{source} has no split {wanted!r}. {present} --train_split.")
+
+
+def load_benchmarks(
+    config: EvalConfig, encoder: PromptEncoder, *, needs_answer: bool, keeps_columns: bool
+) -> dict[str, Problems]:
+    rules = RowRules(
+        Wanted("Name the question's with --eval_input_key.", config.eval_input_key, QUESTION_NAMES, True),
+        Wanted("Name the answer's with --eval_output_key.", config.eval_output_key, ANSWER_NAMES, True),
+        needs_answer,
+        keeps_columns,
+        max_tokens=None,
+        exact_above=0,
+    )
+    benchmarks = {}
+    for name, rows in _selected_splits(config, rules).items():
+        benchmarks[name] = problems = Problems(encoder, rules)
+        problems.add(f"Benchmark {name}", rows, config.max_eval)
+        if not problems:
+            raise UserError(f"Benchmark {name} has no usable rows. Check --eval_input_key and --eval_output_key.")
+    return benchmarks
+
+
+def _selected_splits(config: EvalConfig, rules: RowRules) -> dict[str, NumberedRows]:
+    sources = comma_list(config.eval_data or "")
+    wanted = None if config.test_split == "all" else comma_list(config.test_split)
+    selected, available = {}, []
+    for source in sources:
+        splits = open_source(source, rules.question, rules.answer)
+        if source == DEMO_SOURCE:
+            del splits["train"]
+        for split, rows in splits.items():
+            name = split if split and len(sources) == 1 else f"{stem(source)}_{split}".removesuffix("_")
+            name = re.sub(r"[^\w.@+-]+", "_", name)  # it becomes part of a file name and of metric names
+            if name in available or name == "average":
+                raise UserError(f"The benchmark name {name!r} is taken. Rename that file or split in --eval_data.")
+            available += [name, split] if len(sources) > 1 else [name]
+            if wanted is None or name in wanted or split in wanted:
+                selected[name] = rows
+    if not selected or not set(wanted or ()) <= set(available):
+        raise UserError(
+            f"--test_split {config.test_split}: no such benchmark. Choose among {', '.join(filter(None, available))}."
+        )
+    return selected

@@ -1,0 +1,127 @@
+"""Open a data source, whether a file, a folder or a hub id, as named splits of rows."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from grpocli.config.presets import DEMO_SOURCE
+from grpocli.errors import UserError, first_line
+from grpocli.prompts import demo
+from grpocli.prompts.columns import Row, Wanted
+from grpocli.prompts.textfiles import NumberedRows, json_splits, table_rows
+
+MAX_FILE_BYTES = 16 * 2**30
+_JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab", ".txt")
+_SUFFIXES = (*_JSON, *_TABLES, ".parquet")
+_BATCH_ROWS = 2048
+
+
+def open_source(source: str, question: Wanted, answer: Wanted) -> dict[str, NumberedRows]:
+    """Lazy rows by split name. A source that has no splits gives one whose name is empty."""
+    if source == DEMO_SOURCE:
+        return {name: enumerate(rows, start=1) for name, rows in demo.splits().items()}
+    path = Path(source).expanduser()
+    try:
+        if path.is_file():
+            splits = _file(path, question, answer)
+        elif path.is_dir():
+            splits = _folder(path, question, answer)
+        elif re.fullmatch(r"([^@/]+@)?[\w-][\w.-]*/[\w.-]+", source) and not _looks_local(path):
+            splits = _hub(source)
+        else:
+            raise UserError(f"There is no file or folder {source!r}. Check the path; a hub id is written owner/name.")
+    except (OSError, ValueError, EOFError) as error:
+        raise _unreadable(source, error) from error
+    return {name: _guarded(source, rows) for name, rows in splits.items()}
+
+
+def _looks_local(path: Path) -> bool:
+    return _suffix(path) in _SUFFIXES or path.parent.is_dir()
+
+
+def _unreadable(source: str, error: Exception) -> UserError:
+    return UserError(f"Cannot read {source} ({first_line(error)}). Check that it is whole and in the format it names.")
+
+
+def _guarded(source: str, rows: NumberedRows) -> NumberedRows:
+    try:
+        yield from rows
+    except (OSError, ValueError, EOFError) as error:
+        raise _unreadable(source, error) from error
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def stem(source: str) -> str:
+    path = Path(source)
+    return Path(path.name.removesuffix(".gz")).stem if _suffix(path) in _SUFFIXES else path.resolve().name
+
+
+def _file(path: Path, question: Wanted, answer: Wanted) -> dict[str, NumberedRows]:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise UserError(f"{path} is over the limit of 16 GiB for one file. Split it, or keep fewer columns.")
+    suffix = _suffix(path)
+    if suffix in _JSON:
+        return json_splits(path)
+    if suffix in _TABLES:
+        return {"": table_rows(path, question, answer)}
+    if suffix == ".parquet":
+        from pyarrow.parquet import ParquetFile
+
+        return {"": _arrow_rows(ParquetFile(path).iter_batches(_BATCH_ROWS))}
+    raise UserError(f"{path} is not in a supported format. Save it as .jsonl, .json, .csv, .tsv or .parquet.")
+
+
+def _folder(path: Path, question: Wanted, answer: Wanted) -> dict[str, NumberedRows]:
+    if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
+        import datasets
+
+        return _dataset_splits(datasets.load_from_disk(str(path)))
+    files = sorted(
+        file
+        for file in (*path.iterdir(), *path.glob("data/*"))
+        if _suffix(file) in _SUFFIXES and file.suffix != ".txt" and not file.name.startswith(".")
+    )
+    if not files:
+        raise UserError(f"{path} holds no data files and was not written by save_to_disk. Check the path.")
+    shards: dict[str, list[NumberedRows]] = {}
+    for file in files:
+        split = re.sub(r"-\d+-of-\d+.*", "", stem(file.name))
+        for inner, rows in _file(file, question, answer).items():
+            shards.setdefault(inner or split, []).append(rows)
+    return {split: chain.from_iterable(parts) for split, parts in shards.items()}
+
+
+def _hub(source: str) -> dict[str, NumberedRows]:
+    import datasets
+
+    subset, _, repository = source.rpartition("@")
+    try:
+        loaded = datasets.load_dataset(repository, subset or None)
+    except Exception as error:  # the hub client raises its HTTP library's types too
+        raise UserError(
+            f"{source!r} is not a local path, and the hub did not give it ({first_line(error)})."
+            " Check the name and the network; a subset is written config@owner/name."
+        ) from error
+    return _dataset_splits(loaded)
+
+
+def _dataset_splits(loaded: Any) -> dict[str, NumberedRows]:
+    splits = loaded if isinstance(loaded, dict) else {"": loaded}
+    return {str(name): _arrow_rows(split.with_format("arrow").iter(_BATCH_ROWS)) for name, split in splits.items()}
+
+
+def _arrow_rows(batches: Iterable[Any]) -> NumberedRows:
+    def rows() -> Iterator[Row]:
+        for batch in batches:
+            for index, column in enumerate(batch.schema):
+                if column.type == "float32":
+                    # Widened directly, 0.1 would become 0.10000000149.
+                    batch = batch.set_column(index, column.name, batch[index].cast("string").cast("float64"))
+            yield from batch.to_pylist()
+
+    return enumerate(rows(), start=1)

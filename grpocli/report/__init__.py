@@ -1,0 +1,1 @@
+"""What a run shows: console, files, wandb and the HTML page."""

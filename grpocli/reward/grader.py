@@ -1,0 +1,80 @@
+"""The built-in grader: extract, compare exactly where possible, and leave algebra to the workers."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+from grpocli.records import Reason
+from grpocli.reward.equivalence import matches_any
+from grpocli.reward.extraction import extract_answer
+from grpocli.reward.pool import Judgement, WorkerPool
+
+_CACHE_SIZE = 2**16
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reason: Reason
+    extracted: str | None
+    detail: str = ""
+
+    @property
+    def correct(self) -> bool:
+        return self.reason is Reason.CORRECT
+
+
+@dataclass(frozen=True)
+class PendingVerdict:
+    extracted: str | None
+    judgement: Judgement | Future[Judgement]
+
+    def result(self) -> Verdict:
+        reason, detail = self.judgement.result() if isinstance(self.judgement, Future) else self.judgement
+        return Verdict(reason, self.extracted, detail)
+
+
+class _NeedsAlgebra(Exception):
+    pass
+
+
+def _defer(answer: str, gold: str) -> bool:
+    raise _NeedsAlgebra
+
+
+def exact_match(answer: str, golds: tuple[str, ...]) -> bool | None:
+    """The verdict of the exact rules alone; None where they cannot tell."""
+    try:
+        return matches_any(answer, golds, _defer)
+    except _NeedsAlgebra:
+        return None
+
+
+class Grader:
+    def __init__(self, answer_format: str = "boxed", workers: int = 1, cpu_seconds: float = 2.0) -> None:
+        self._answer_format = answer_format
+        self._pool = WorkerPool(workers, cpu_seconds)
+        self._judge = lru_cache(_CACHE_SIZE)(self._judge_afresh)
+
+    def submit(self, response: str, golds: tuple[str, ...]) -> PendingVerdict:
+        """Start grading and return at once, so that generation can go on meanwhile."""
+        answer = extract_answer(response, self._answer_format)
+        return PendingVerdict(answer, (Reason.NO_ANSWER, "") if answer is None else self._judge(answer, golds))
+
+    def grade(self, response: str, golds: tuple[str, ...]) -> Verdict:
+        return self.submit(response, golds).result()
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _judge_afresh(self, answer: str, golds: tuple[str, ...]) -> Judgement | Future[Judgement]:
+        correct = exact_match(answer, golds)
+        if correct is None:
+            return self._pool.submit(answer, golds)
+        return Reason.CORRECT if correct else Reason.WRONG, ""

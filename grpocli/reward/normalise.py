@@ -1,0 +1,115 @@
+"""Reduce the many spellings of an answer to one dialect of LaTeX, in linear time."""
+
+import re
+import unicodedata
+
+_SYMBOLS = str.maketrans(
+    {
+        **dict.fromkeys("−–—‐", "-"),
+        **dict.fromkeys("·⋅∙", "\\cdot "),
+        **dict.fromkeys("°º", "^\\circ "),
+        **dict.fromkeys("≤⩽", "\\le "),
+        **dict.fromkeys("≥⩾", "\\ge "),
+        **dict.fromkeys("\u200b\ufeff"),
+        "×": "\\times ",
+        "÷": "\\div ",
+        "±": "\\pm ",
+        "≠": "\\ne ",
+        "≈": "\\approx ",
+        "π": "\\pi ",
+        "∞": "\\infty ",
+        "∪": "\\cup ",
+        "∩": "\\cap ",
+        "∈": "\\in ",
+        "∅": "\\emptyset ",
+        "√": "\\sqrt ",
+        "⁄": "/",
+    }
+)
+_SCRIPTS = re.compile("(?P<raised>[⁰¹²³⁴-⁹⁺⁻ⁿ]+)|[₀-₉]+")
+_VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
+_RADICAL = re.compile(r"√ ?(?:(\d+(?:\.\d+)?)|\(([^()]*)\))")
+_TOKEN = re.compile(r"\\(?:left|right)\.|\\[a-zA-Z]+|\\.|[{}$%~]|[^\\{}$%~]+|\\", re.DOTALL)
+_UPRIGHT_CONSTANT = re.compile(r"\\(?:mathrm|text)\{([eid])\}")
+_BARE_FRACTION = re.compile(r"\\frac ?(\d|\{[^{}]{1,40}\}) ?(\d|\{[^{}]{1,40}\})")
+_IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
+
+_RESPELLED = {
+    **dict.fromkeys(r"$ \( \) \[ \] \! \left \right \left. \right. \displaystyle \textstyle \rm \bf".split(), ""),
+    **dict.fromkeys(r"\big \Big \bigg \Bigg \bigl \bigr \Bigl \Bigr \biggl \biggr".split(), ""),
+    **dict.fromkeys([*r"~ \, \; \: \quad \qquad".split(), "\\ "], " "),
+    **dict.fromkeys(r"\dfrac \tfrac \cfrac".split(), r"\frac"),
+    **dict.fromkeys(r"\dbinom \tbinom".split(), r"\binom"),
+    **dict.fromkeys(r"\textbf \textit \textrm \textsf \texttt \textnormal \mathrm \mbox".split(), r"\text"),
+    "%": r"\%",
+    r"\degree": r"^\circ",
+    r"\varnothing": r"\emptyset",
+    r"\lbrace": r"\{",
+    r"\rbrace": r"\}",
+}
+_DECORATIONS = {r"\mathbf", r"\mathit", r"\mathsf", r"\boldsymbol", r"\bm", r"\underline", r"\boxed", r"\fbox"}
+
+
+def normalise(answer: str) -> str:
+    text = _respell(_UPRIGHT_CONSTANT.sub(r" \1", _from_unicode(answer)))
+    text = " ".join(text.replace("{,}", ",").replace("^{\\circ}", "^\\circ ").split())
+    text = _BARE_FRACTION.sub(lambda match: "\\frac{%s}{%s}" % tuple(g.strip("{}") for g in match.groups()), text)  # noqa: UP031
+    text = _strip_outer_braces(text.strip("*` ").removesuffix(".").strip("*` "))
+    # A number set wholly as text, such as \text{19 marbles}, reads like a bare one.
+    whole_text = re.fullmatch(r"\\text\{ ?((?:\\\$|[-+\d€£¥])[^{}]*)\}", text)
+    return whole_text[1].strip() if whole_text else text
+
+
+def compact(text: str) -> str:
+    """Without the spaces that carry no meaning: all but those between digits."""
+    return _IDLE_SPACE.sub("", text)
+
+
+def unwrap_text(text: str) -> str:
+    return " ".join(re.sub(r"\\text ?\{([^{}]*)\}", r" \1", text).split())
+
+
+def _from_unicode(text: str) -> str:
+    if text.isascii():
+        return text
+    # Before NFKC, which would flatten 2³ to 23 and 1½ to 11/2.
+    text = _SCRIPTS.sub(lambda match: ("^{" if match["raised"] else "_{") + _fold(match[0]) + "}", text)
+    text = _VULGAR_FRACTION.sub(lambda match: "\\frac{" + _fold(match[0]).replace("⁄", "}{") + "}", text)
+    text = _RADICAL.sub(lambda match: "\\sqrt{" + (match[1] or match[2]) + "}", text)
+    return _fold(text.translate(_SYMBOLS)).translate(_SYMBOLS)
+
+
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFKC", text)
+
+
+def _respell(text: str) -> str:
+    """Swap commands for their synonyms, and drop decorations such as bold with their braces."""
+    pieces: list[str] = []
+    closers: list[str] = []
+    decorating = False
+    for token in _TOKEN.findall(text):
+        if token == "{":
+            # After ^, _ or a command the braces still group an argument.
+            droppable = decorating and not (pieces and pieces[-1].endswith(("^", "_", "\\sqrt")))
+            pieces.append(" " if droppable else "{")
+            closers.append("" if droppable else "}")
+        elif token == "}":
+            pieces.append(closers.pop() if closers else "}")
+        elif token not in _DECORATIONS:
+            pieces.append(_RESPELLED.get(token, token))
+        decorating = token in _DECORATIONS
+    return "".join(pieces)
+
+
+def _strip_outer_braces(text: str) -> str:
+    partner, opened = {}, []
+    for brace in re.finditer(r"\\.|[{}]", text):
+        if brace[0] == "{":
+            opened.append(brace.start())
+        elif brace[0] == "}" and opened:
+            partner[opened.pop()] = brace.start()
+    first, last = 0, len(text) - 1
+    while partner.get(first) == last:
+        first, last = first + 1, last - 1
+    return text[first : last + 1].strip()

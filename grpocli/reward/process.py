@@ -1,0 +1,80 @@
+"""Process supervision: split responses into steps and score each step."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from grpocli.config.values import unescape
+from grpocli.errors import RunError
+from grpocli.records import Prompt, StepReward, TokenIds
+from grpocli.reward.arithmetic import arithmetic_reward
+from grpocli.reward.plugins import Plugin
+from grpocli.reward.scorer import Submission
+
+# (prompts, completions, the steps of each) -> the rewards of each one's steps
+StepSource = Callable[[Sequence[Prompt], Sequence[str], Sequence[list[str]]], list[list[float]]]
+Decode = Callable[[TokenIds], str]
+
+
+def names_a_model(source: str | None) -> bool:
+    return source is not None and source != "arithmetic" and ".py" not in source
+
+
+def split_steps(text: str, separator: str) -> tuple[list[str], list[int]]:
+    """The non-blank steps, and the character offset at which each ends, its separator included."""
+    steps, ends, offset = [], [], 0
+    for part in text.split(separator):
+        offset = min(len(text), offset + len(part) + len(separator))
+        if part.strip():
+            steps.append(part)
+            ends.append(offset)
+    return steps, ends
+
+
+def last_tokens(token_ids: TokenIds, ends: Sequence[int], decode: Decode) -> list[int]:
+    """For each character offset, the sampled token that reaches it. The last step takes the stop token too."""
+    positions: list[int] = []
+    for end in ends[:-1]:
+        # A character split over tokens decodes to U+FFFD until it is whole.
+        positions.append(
+            bisect_left(
+                range(len(token_ids) - 1),
+                end,
+                lo=positions[-1] if positions else 0,
+                key=lambda index: len(decode(token_ids[: index + 1]).rstrip("\ufffd")),
+            )
+        )
+    return [*positions, len(token_ids) - 1] if ends else []
+
+
+def arithmetic_source(_prompts: Any, _completions: Any, steps: Sequence[list[str]]) -> list[list[float]]:
+    return [[arithmetic_reward(step) for step in each] for each in steps]
+
+
+def function_source(spec: str) -> StepSource:
+    plugin = Plugin.load("process_reward", spec)
+
+    def source(prompts: Sequence[Prompt], completions: Sequence[str], steps: Sequence[list[str]]) -> list[list[float]]:
+        rewards = plugin(prompts, completions, steps=list(steps))
+        for given, wanted in zip(rewards, steps, strict=True):
+            if not hasattr(given, "__len__") or len(given) != len(wanted):
+                raise RunError(f"{plugin.name} returned {given!r:.80} for {len(wanted)} steps. Return one per step.")
+        return [[plugin.number(value) for value in each] for each in rewards]
+
+    return source
+
+
+class ProcessScorer:
+    def __init__(self, source: StepSource, separator: str, decode: Decode) -> None:
+        self._source, self._separator, self._decode = source, unescape(separator), decode
+
+    def step_rewards(self, submissions: Sequence[Submission]) -> list[tuple[StepReward, ...]]:
+        if not submissions:
+            return []
+        texts = [each.text for each in submissions]
+        splits = [split_steps(text, self._separator) for text in texts]
+        rewards = self._source([each.prompt for each in submissions], texts, [steps for steps, _ in splits])
+        return [
+            tuple(map(StepReward, last_tokens(submission.completion.token_ids, ends, self._decode), values))
+            for submission, (_, ends), values in zip(submissions, splits, rewards, strict=True)
+        ]
