@@ -84,6 +84,11 @@ def join(placement: Placement, device_type: str) -> World:
     return World(placement.rank, placement.size, device, cores, store, cpu_group)
 
 
+def leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 def _claim_device(placement: Placement, device_type: str) -> torch.device:
     if device_type == "cpu":
         return torch.device("cpu")

@@ -9,7 +9,7 @@ SWITCHES = """
     model_rollout pure_model_based online_evaluation best_of_n_eval dump_all_buffer activation_offloading
     disable_fast_tokenizer model_offload disable_trace_cache load_in_4bit lora_sync_only
     gradient_checkpointing_use_reentrant whiten_rewards
-""".split()  # noqa: SIM905
+""".split()
 
 VALUED = """
     launch_type shm_size_mb algo label_smoothing gamma_beta_ratio dpo_positive_lambda sft_weight len_reg_alpha
@@ -18,7 +18,7 @@ VALUED = """
     exp_method max_model_data_ratio burn_in_period model_data_strategy max_queries num_bon bon_temperature eval_split
     eval_query_interval max_epochs max_sgd_steps r_buffer_maxlen critic_max_step_adjustment buffer_clear_every
     dump_replay_every local_rank zpg
-""".split()  # noqa: SIM905
+""".split()
 
 _PREFERENCES = "preference learning and learned reward models are not supported; score responses with --reward_fn"
 

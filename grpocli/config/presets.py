@@ -5,7 +5,13 @@ from typing import Any
 Values = dict[str, Any]
 
 PRESETS: dict[str, Values] = {
-    "drgrpo": {"critic_type": "drgrpo", "beta": 0.0, "learning_rate": 1e-6, "lr_scheduler": "constant", "num_samples": 8},
+    "drgrpo": {
+        "critic_type": "drgrpo",
+        "beta": 0.0,
+        "learning_rate": 1e-6,
+        "lr_scheduler": "constant",
+        "num_samples": 8,
+    },
     "grpo": {"critic_type": "grpo", "beta": 0.04, "learning_rate": 1e-6, "steps_per_generation": 1},
     "gspo": {
         "critic_type": "grpo",

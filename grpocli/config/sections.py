@@ -139,7 +139,9 @@ class RewardConfig:
     process_reward: str | None = flag(None, "Step rewards from: arithmetic, file.py:name, or a reward model.")
     process_separator: str = flag("\\n\\n", "Text between steps; \\n and \\t are understood.")
     grader_timeout: float = flag(2.0, "CPU seconds for one symbolic comparison.", above=0, on_resume=FREE)
-    max_silent_steps: int = flag(10, "Stop after N steps in a row without signal; 0 is off.", at_least=0, on_resume=FREE)
+    max_silent_steps: int = flag(
+        10, "Stop after N steps in a row without signal; 0 is off.", at_least=0, on_resume=FREE
+    )
     oracle: Literal["math"] = flag("math", "The built-in grader; use --reward_fn for others.")
     oracle_type: Literal["reward"] = flag("reward", "Preference oracles are not supported.")
     verifier_version: Literal["fast", "math_verify"] = flag("fast", "Both name the one grader.", on_resume=FREE)

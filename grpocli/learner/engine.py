@@ -69,7 +69,9 @@ class Engine:
         self._adam = self._build_adam(optimiser)
         settings = _deepspeed_config(config, self.stage, optimiser.max_norm, dtype, world.device.type)
         # DeepSpeed casts buffers with the weights, but rotary frequencies are wrong in half precision.
-        buffers = [(owner, name, each) for owner in module.modules() for name, each in owner.named_buffers(recurse=False)]
+        buffers = [
+            (owner, name, each) for owner in module.modules() for name, each in owner.named_buffers(recurse=False)
+        ]
         self._engine = self._deepspeed.initialize(model=module, optimizer=self._adam, config=settings)[0]
         for owner, name, buffer in buffers:
             owner._buffers[name] = buffer
@@ -143,7 +145,9 @@ class Engine:
                     tensor = utils.safe_get_full_optimizer_state(parameter, kind)
                 yield f"{kind}/{name}", tensor
 
-    def restore(self, read: Callable[[str], Tensor], counters: dict[str, Any], any_output: Callable[[], Tensor]) -> None:
+    def restore(
+        self, read: Callable[[str], Tensor], counters: dict[str, Any], any_output: Callable[[], Tensor]
+    ) -> None:
         """The inverse of `state_tensors` and `counters`, for any rank count and stage. A collective."""
         self._restore_kind(MASTER, read)
         # An update that changes nothing creates Adam's state and copies the masters into the working weights.

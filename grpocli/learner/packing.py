@@ -60,7 +60,11 @@ def _bundles(samples: Mapping[int, Sample], budget: int) -> Iterator[_Bundle]:
         for key in group:
             sample = samples[key]
             added = _length(sample) - (common_prefix(samples[keys[-1]].inputs, sample.inputs) if keys else 0)
-            if keys and added and (cost + added > budget or cost > _RESPONSE_TOKENS_PER_PROMPT_TOKEN * len(sample.prompt)):
+            if (
+                keys
+                and added
+                and (cost + added > budget or cost > _RESPONSE_TOKENS_PER_PROMPT_TOKEN * len(sample.prompt))
+            ):
                 yield cost, keys
                 cost, keys, added = 0, [], _length(sample)
             cost += added

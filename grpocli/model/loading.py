@@ -22,7 +22,9 @@ def load_weights(loader: Any, name: str, dtype: torch.dtype, device: torch.devic
     try:
         model, report = loader.from_pretrained(name, dtype=dtype, output_loading_info=True)
     except (OSError, SafetensorError, ValueError) as error:
-        raise UserError(f"Cannot load the weights of {name} ({first_line(error)}). Check that they are whole.") from error
+        raise UserError(
+            f"Cannot load the weights of {name} ({first_line(error)}). Check that they are whole."
+        ) from error
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{name} lacks weights for {', '.join(missing[:3])}. Choose a model of the right kind.")
     for module in model.modules():

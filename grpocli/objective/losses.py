@@ -105,7 +105,9 @@ def policy_loss(logprobs: Tensor, targets: Targets, config: ObjectiveConfig) -> 
     if targets.reference_logprobs is not None:
         kl = k3(logprobs, torch.where(live, targets.reference_logprobs, logprobs))
     if config.beta:
-        total = total + config.beta * (targets.weights * (ratio * kl if config.kl_estimator == "k3_ratio" else kl)).sum()
+        total = (
+            total + config.beta * (targets.weights * (ratio * kl if config.kl_estimator == "k3_ratio" else kl)).sum()
+        )
     return PolicyLoss(total, surrogate.detach(), ratio.detach(), is_clipped, kl.detach())
 
 

@@ -19,9 +19,7 @@ _LATEX_ONLY = [
     )
 ]
 # The parser takes any integer beside a rational for a mixed number, so 2(3) would be 5.
-_JUXTAPOSED = re.compile(
-    r"((?<![\w^.])\d+|\)) ?(?=[(\[][\d\\]|\\(?:binom|sqrt|lfloor|lceil|log|ln|sin|cos|tan|gcd))"
-)
+_JUXTAPOSED = re.compile(r"((?<![\w^.])\d+|\)) ?(?=[(\[][\d\\]|\\(?:binom|sqrt|lfloor|lceil|log|ln|sin|cos|tan|gcd))")
 
 
 def _exact_number(_parser: Any, text: str) -> Any:

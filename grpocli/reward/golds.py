@@ -53,7 +53,6 @@ def _gold(value: Any) -> str:
         raise UnusableGold("empty answer")
     if len(text) > MAX_GOLD_LENGTH or len(re.findall(r"(?<![\\\w])[A-Za-z]{2,}", text)) > _MAX_WORDS:
         raise UnusableGold("worked solution without a box or ####")
-    if "{" in text or "}" in text:
-        if last_box(f"\\boxed{{{text}}}") != text:
-            raise UnusableGold("unbalanced braces")
+    if last_box(f"\\boxed{{{text}}}") != text:
+        raise UnusableGold("unbalanced braces")
     return text

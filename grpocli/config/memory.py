@@ -1,0 +1,100 @@
+"""Memory per device in each phase, on paper."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from grpocli.config.config import Config
+
+GIB = 2**30
+_HEAD_WORKSPACE = {"cpu": 0.5 * GIB, "cuda": 1.8 * GIB}  # three chunks of logits, and the kept probabilities
+
+ADVICE = {
+    "load": "use --zero_stage 3, --lora_rank, --ref_offload or more --gpus, or lower --vllm_gpu_ratio",
+    "generate": "lower --vllm_gpu_ratio or --sampler_cache_gib, or add --swap_optimizer and --ref_offload",
+    "train": "add --gradient_checkpointing or --vllm_sleep, lower --max_tokens_per_device,"
+    " or use --adam_offload, --zero_stage 3, --lora_rank or more --gpus",
+    "save": "add --vllm_sleep, or lower --vllm_gpu_ratio",
+}
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    parameters: float
+    layers: int
+    hidden: int
+    intermediate: int
+    vocabulary: int
+
+    @classmethod
+    def guessed_from(cls, name: str) -> "ModelShape | None":
+        """A typical decoder of the size that a name such as Qwen-1.5B states."""
+        if not (size := re.search(r"(?<![A-Za-z\d.])(\d+(?:\.\d+)?)([BM])(?![A-Za-z])", name, re.IGNORECASE)):
+            return None
+        parameters, layers = float(size[1]) * (1e9 if size[2] in "Bb" else 1e6), 28
+        hidden = round((parameters / (20 * layers)) ** 0.5)
+        return cls(parameters, layers, hidden, 5 * hidden, 152_000)
+
+
+def cache_bytes(config: Config, capacity: float) -> float:
+    """The KV cache of the torch sampler, or of vLLM on a CPU."""
+    if config.sampler.sampler_cache_gib is not None:
+        return config.sampler.sampler_cache_gib * GIB
+    return GIB if config.cluster.device == "cpu" else capacity / 4
+
+
+def estimate(config: Config, shape: ModelShape, ranks: int, capacity: float) -> dict[str, dict[str, float]]:
+    """Bytes by phase and by part, for a device with `capacity` bytes."""
+    engine, objective, on_gpu = config.engine, config.objective, config.cluster.device == "cuda"
+    width = 4 if config.dtype_name == "float32" else 2
+    whole = shape.parameters * width
+    adapters = config.model.lora_rank * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
+    trained = (adapters or shape.parameters) + objective.has_critic * shape.parameters
+    weights = whole * (1 + objective.has_critic) / (ranks if engine.zero_stage == 3 else 1)
+    optimiser = 0.0 if engine.adam_offload and on_gpu else 12 * trained / (ranks if engine.zero_stage else 1)
+    gradients = 4 * trained / ranks if engine.zero_stage >= 2 else 4 * trained
+    reference = whole * objective.has_reference
+    per_layer = (10 * shape.hidden + 4 * shape.intermediate) * width
+    per_token = shape.layers * per_layer
+    if config.model.gradient_checkpointing:
+        per_token = shape.layers * shape.hidden * width + per_layer
+    tokens = max(engine.max_tokens_per_device, config.rollout.generate_max_length)
+    head = _HEAD_WORKSPACE[config.cluster.device] + (4 + width) * shape.vocabulary * shape.hidden
+    if config.sampler.sampler == "vllm" and on_gpu:
+        sampler = config.sampler.vllm_gpu_ratio * capacity
+        resting = 0.0 if config.sampler.vllm_sleep else sampler
+    else:
+        resting = whole * (engine.zero_stage == 3 or config.sampler.sampler == "vllm")
+        sampler = resting + cache_bytes(config, capacity) + whole * (not on_gpu)
+    return {
+        "generate": {
+            "weights": weights,
+            "optimiser": 0.0 if engine.swap_optimizer and on_gpu else optimiser,
+            "reference": 0.0 if engine.ref_offload and on_gpu else reference,
+            "sampler": sampler,
+        },
+        "train": {
+            "weights": weights,
+            "optimiser": optimiser,
+            "gradients": gradients,
+            "reference": reference,
+            "activations": tokens * per_token + head,
+            "sampler": resting,
+        },
+    }
+
+
+def memory_lines(config: Config, shape: ModelShape, ranks: int, capacity: float) -> Iterator[tuple[str, str]]:
+    for phase, parts in estimate(config, shape, ranks, capacity).items():
+        total = sum(parts.values())
+        details = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
+        yield f"Memory: {phase}", f"about {total / GIB:.1f} GiB per device of {capacity / GIB:.0f} ({details})"
+        if total > 0.95 * capacity:
+            yield "Will not fit", f"to {phase}, {ADVICE[phase]}"
+    if config.sampler.sampler == "vllm" and config.cluster.device == "cuda":
+        needed = 2 * shape.parameters / config.sampler.num_gpus_per_actor + 2 * GIB
+        if config.sampler.vllm_gpu_ratio * capacity < needed:
+            yield (
+                "Will not fit",
+                f"vLLM needs over {needed / GIB:.0f} GiB: raise --vllm_gpu_ratio or --num_gpus_per_actor",
+            )

@@ -1,0 +1,83 @@
+"""A run's batch arithmetic and objective, in words."""
+
+from collections.abc import Iterator
+
+from grpocli.config.config import Config
+
+_ADVANTAGES = {
+    "centred": "reward minus the group's mean",
+    "standardised": "reward minus the group's mean, over its standard deviation",
+    "leave_one_out": "reward minus the mean of the group's other responses",
+    "gae": "GAE from a value model",
+}
+_AGGREGATIONS = {
+    "sequence": "averaged within each response",
+    "constant": "divided by the length limit",
+    "token": "averaged over all tokens",
+}
+
+
+def plan_lines(config: Config, ranks: int, prompts: int | None) -> Iterator[tuple[str, str]]:
+    """(topic, text) rows; `prompts` is None where the data is not at hand."""
+    rollout, optimiser = config.rollout, config.optimiser
+    lora = f", LoRA rank {config.model.lora_rank}" if config.model.lora_rank else ""
+    yield "Model", f"{config.model.pretrain or '(none given)'} ({config.dtype_name}{lora})"
+    learner = "" if config.mode.eval_only else f", ZeRO-{config.engine.zero_stage} learner"
+    yield "Devices", f"{ranks} × {config.cluster.device}, {config.sampler.sampler} sampler{learner}"
+    if config.mode.eval_only:
+        return
+    yield (
+        "Rollout",
+        f"{rollout.rollout_batch_size:,} prompts × {rollout.num_samples} samples = {config.responses_per_step:,}"
+        f" responses per step, up to {rollout.generate_max_length:,} tokens each",
+    )
+    passes = f" ({optimiser.num_ppo_epochs} passes)" if optimiser.num_ppo_epochs > 1 else ""
+    yield (
+        "Updates",
+        f"{_counted(config.updates_per_step, 'update')} per step{passes}, of {optimiser.train_batch_size:,} responses,"
+        f" in packs of up to {config.engine.max_tokens_per_device:,} tokens",
+    )
+    if not config.mode.dry_run:
+        yield "Steps", _steps(config, prompts)
+    yield "Advantage", _advantage(config)
+    yield "Loss", _loss(config)
+    yield "Learning rate", f"{optimiser.learning_rate:g}, {optimiser.lr_scheduler}"
+
+
+def _counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _steps(config: Config, prompts: int | None) -> str:
+    epochs, most = _counted(config.data.num_prompt_epoch, "epoch"), config.optimiser.max_steps
+    if prompts is None:
+        return f"prompts × {epochs} / {config.rollout.rollout_batch_size}" + (f", at most {most:,}" if most else "")
+    total = config.total_steps(prompts)
+    if total == most:
+        return f"{total:,} (--max_steps), drawing on {prompts:,} prompts"
+    return f"{total:,}: {prompts:,} prompts × {epochs} / {config.rollout.rollout_batch_size}"
+
+
+def _advantage(config: Config) -> str:
+    objective, parts = config.objective, []
+    if objective.outcome_weight:
+        parts.append(_ADVANTAGES[objective.advantage])
+    if config.reward.process_reward:
+        parts.append(f"{objective.process_reward_weight:g} × the step rewards to come")
+    if objective.kl_penalty_coef:
+        parts.append(f"rewards less {objective.kl_penalty_coef:g} × KL")
+    if config.rollout.dynamic_sampling != "off":
+        parts.append(f"groups without signal dropped ({config.rollout.dynamic_sampling})")
+    return "; ".join(parts)
+
+
+def _loss(config: Config) -> str:
+    objective = config.objective
+    ratio, upper = f"{objective.importance_sampling_level} ratio", 1 + objective.upper_epsilon
+    surrogate = {
+        "clipped": f"{ratio} clipped to [{1 - objective.epsilon:g}, {upper:g}]",
+        "cispo": f"log-prob weighted by the {ratio}, capped at {upper:g}",
+        "reinforce": "REINFORCE",
+    }[objective.surrogate]
+    kl = f"KL ({objective.kl_estimator}) × {objective.beta:g}" if objective.beta else "no KL term"
+    return f"{surrogate}, {_AGGREGATIONS[objective.loss_aggregation]}; {kl}"

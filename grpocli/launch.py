@@ -1,0 +1,60 @@
+"""From a checked Config to an exit status: start or join the ranks, run, and end them all together."""
+
+import os
+import sys
+import traceback
+from functools import partial
+
+from grpocli.cluster.placement import Placement, place, resolve_device
+from grpocli.cluster.signals import StopRequest
+from grpocli.config.config import Config
+from grpocli.errors import Interrupted, Stop
+
+_KEYBOARD_STATUS = 130
+
+
+def launch(config: Config) -> int:
+    stop = StopRequest()
+    stop.listen()  # before the slow imports, during which a signal can come too
+    import torch
+
+    visible_gpus = torch.cuda.device_count()
+    device, placement = resolve_device(config.cluster, visible_gpus), place(config.cluster, visible_gpus, os.environ)
+    try:
+        if placement.host != "launcher":
+            return run_rank(config, device, placement, stop)
+        from grpocli.cluster.spawn import spawn_ranks
+
+        return spawn_ranks(partial(run_rank, config, device), placement, stop)
+    except KeyboardInterrupt:
+        return _KEYBOARD_STATUS
+
+
+def run_rank(config: Config, device: str, placement: Placement, stop: StopRequest) -> int:
+    from grpocli.cluster.failure import PeerWatch, fail
+    from grpocli.cluster.world import join, leave
+
+    try:
+        world = join(placement, device)
+    except Stop as failure:
+        print(f"Error: {failure}", file=sys.stderr)
+        return failure.exit_status
+    watch, status = PeerWatch(world), 0
+    try:
+        # Imported after join, which sets what these libraries read on import.
+        from grpocli.run import Run
+
+        run = Run(config, world, stop)
+        run.execute()
+    except Interrupted as interruption:
+        status = interruption.exit_status
+        if world.is_main:
+            print(interruption, flush=True)
+    except Stop as failure:
+        fail(world, f"Error: {failure}", failure.exit_status)
+    except Exception:
+        fail(world, f"Rank {world.rank} failed:\n{traceback.format_exc()}", 1)
+    watch.part()
+    run.close()
+    leave()
+    return status

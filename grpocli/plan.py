@@ -1,0 +1,72 @@
+"""`--print_plan`: show what a run would do, with as much as is at hand of the GPUs, the model and the data."""
+
+import logging
+from collections.abc import Iterator
+
+import psutil
+import torch
+
+from grpocli.config.config import Config
+from grpocli.config.hardware import settle
+from grpocli.config.memory import GIB, ModelShape, memory_lines
+from grpocli.config.notes import notes
+from grpocli.config.plan import plan_lines
+from grpocli.errors import UserError
+from grpocli.report.console import Console
+
+log = logging.getLogger(__name__)
+
+_ASSUMED_GPU_BYTES = 80 * GIB
+
+
+def print_plan(config: Config) -> int:
+    cluster, visible = config.cluster, torch.cuda.device_count()
+    on_gpu = cluster.device == "cuda" or (cluster.device == "auto" and (visible > 0 or (cluster.gpus or 1) > 1))
+    local_ranks = cluster.gpus or (visible if on_gpu else 0) or 1
+    ranks = local_ranks * cluster.num_groups
+    with Console(enabled=True) as console:
+        capacity = psutil.virtual_memory().total / local_ranks
+        if on_gpu and visible:
+            capacity = torch.cuda.get_device_properties(0).total_memory
+        elif on_gpu:
+            log.info("No GPU is visible, so the plan assumes 80 GiB GPUs with vLLM installed.")
+            capacity = _ASSUMED_GPU_BYTES
+            config = config.with_values(sampler="vllm") if config.sampler.sampler == "auto" else config
+        config = settle(config, "cuda" if on_gpu else "cpu", ranks)
+        for note in notes(config, ranks):
+            log.info(note)
+        shape, prompts = _what_is_at_hand(config)
+        console.table([*plan_lines(config, ranks, prompts), *_memory(config, shape, ranks, capacity)])
+    return 0
+
+
+def _what_is_at_hand(config: Config) -> tuple[ModelShape | None, int | None]:
+    from grpocli.inputs import load_inputs
+    from grpocli.model import metadata
+
+    shape = None
+    try:
+        if not config.model.pretrain:
+            raise UserError("No --pretrain is given.")
+        model_config = metadata.load_config("pretrain", config.model.pretrain)
+        text = model_config.get_text_config()
+        parameters = metadata.skeleton("pretrain", model_config).num_parameters()
+        intermediate = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
+        shape = ModelShape(parameters, text.num_hidden_layers, text.hidden_size, intermediate, text.vocab_size)
+        if not config.data.prompt_data:
+            return shape, None
+        inputs = load_inputs(config, grader_workers=1)
+    except UserError as problem:
+        log.warning(f"The plan is partial, and a real run would stop here: {problem}")
+        return shape, None
+    inputs.scorer.grader.close()
+    return shape, len(inputs.problems) if inputs.problems else None
+
+
+def _memory(config: Config, shape: ModelShape | None, ranks: int, capacity: float) -> Iterator[tuple[str, str]]:
+    if shape is None and (shape := ModelShape.guessed_from(config.model.pretrain)):
+        yield "Model size", f"guessed from its name: {shape.parameters / 1e9:g}B parameters"
+    if shape is None:
+        yield "Memory", "unknown without the model's config"
+    elif not config.mode.eval_only:
+        yield from memory_lines(config, shape, ranks, capacity)

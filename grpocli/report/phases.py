@@ -1,0 +1,50 @@
+"""Time each phase of a step, note its peak memory, and explain running out of it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from grpocli.cluster.resources import peak_resident_bytes
+from grpocli.cluster.world import World
+from grpocli.config.memory import ADVICE, GIB
+from grpocli.errors import RunError, first_line
+from grpocli.records import Metrics, Progress
+from grpocli.report.console import Console
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    text = str(error)
+    return isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text
+
+
+class Phases:
+    def __init__(self, console: Console, world: World) -> None:
+        self._console, self._world = console, world
+        self._figures: dict[str, Metrics] = {}
+
+    @contextmanager
+    def __call__(self, name: str) -> Iterator[Progress]:
+        on_gpu = self._world.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        started = time.perf_counter()
+        try:
+            with self._console.progress(name) as progress:
+                yield progress
+        except (MemoryError, RuntimeError) as error:
+            if not _is_out_of_memory(error):
+                raise
+            advice = ADVICE.get(name, ADVICE["generate"])
+            raise RunError(f"Out of memory in the {name} phase ({first_line(error)}). To fit, {advice}.") from error
+        if on_gpu:
+            torch.cuda.synchronize()
+        peak = torch.cuda.max_memory_allocated() if on_gpu else peak_resident_bytes()
+        seconds = time.perf_counter() - started
+        self._figures[name] = {f"perf/{name}_time": seconds, f"perf/{name}_peak_memory_gib": peak / GIB}
+
+    def take(self, *names: str) -> Metrics:
+        """The figures of those phases that ran since they were last taken, each the largest over ranks."""
+        ranks = self._world.gather({key: value for name in names for key, value in self._figures.pop(name, {}).items()})
+        return {key: max(each[key] for each in ranks) for key in ranks[0]}

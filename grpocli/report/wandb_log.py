@@ -1,0 +1,96 @@
+"""Weights & Biases, on a thread of its own so that it never holds up training. Nothing else imports wandb."""
+
+import logging
+import os
+import queue
+import shlex
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from grpocli.config.sections import OutputConfig
+from grpocli.errors import first_line
+from grpocli.records import Metrics
+
+log = logging.getLogger(__name__)
+
+_SAMPLE_COLUMNS = ["prompt", "response", "answer", "extracted", "reason", "reward", "advantage"]
+_START_SECONDS, _FINISH_SECONDS = 20, 60
+
+
+def _has_key() -> bool:
+    from requests.utils import get_netrc_auth
+
+    host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
+    return bool(os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE") or get_netrc_auth(host))
+
+
+class WandbLog:
+    def __init__(self, config: OutputConfig, folder: Path, run_id: str, flags: dict[str, Any]) -> None:
+        self._settings = {
+            "id": run_id,
+            "entity": config.wb_org,
+            "project": config.wb_project,
+            "group": config.wb_group,
+            "name": config.wb_run_name or folder.name,
+            "dir": str(folder),
+            "config": flags,
+        }
+        self._folder, self._marker = folder, folder / "wandb" / "last_step"
+        self._queue: queue.SimpleQueue[tuple[Metrics, Sequence[dict[str, Any]]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, daemon=True, name="wandb")
+        self._thread.start()
+
+    def log(self, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None:
+        if self._thread.is_alive():
+            self._queue.put((metrics, samples))
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join(_FINISH_SECONDS)
+        if self._thread.is_alive():
+            log.warning(f"wandb is still uploading. To finish later: {self._sync_command()}")
+
+    def _sync_command(self) -> str:
+        return f"wandb sync {shlex.quote(str(self._folder / 'wandb'))}/*run-*"
+
+    def _serve(self) -> None:
+        try:
+            import wandb
+
+            run = self._start(wandb)
+            # Steps after the last checkpoint are run again on resuming, but must be sent only once.
+            sent = int(self._marker.read_text() or -1) if self._marker.exists() else -1
+            self._marker.parent.mkdir(exist_ok=True)
+            while (item := self._queue.get()) is not None:
+                metrics, samples = item
+                if (step := int(metrics["step"])) > sent:
+                    rows = [[_cell(sample[column]) for column in _SAMPLE_COLUMNS] for sample in samples]
+                    table = {"samples": wandb.Table(columns=_SAMPLE_COLUMNS, data=rows)} if rows else {}
+                    run.log(metrics | table, step=step, commit=True)
+                    self._marker.write_text(str(step))
+            run.finish()
+            wandb.teardown()
+        except Exception as error:  # whatever wandb does, training goes on
+            log.warning(f"wandb stopped ({first_line(error)}). Training goes on, and metrics.jsonl has every step.")
+
+    def _start(self, wandb: Any) -> Any:
+        settings = wandb.Settings(console="off", silent=True, init_timeout=_START_SECONDS)
+        mode = os.environ.get("WANDB_MODE") or ("online" if _has_key() else "offline")
+        if mode not in ("offline", "dryrun"):
+            try:
+                run = wandb.init(**self._settings, mode=mode, resume="allow", settings=settings)
+            except wandb.Error as error:
+                log.warning(f"wandb cannot log online ({first_line(error)}).")
+                wandb.teardown()
+            else:
+                log.info(f"wandb: {run.url or mode}")
+                return run
+        log.info(f"wandb logs offline. To upload later: {self._sync_command()}")
+        return wandb.init(**self._settings, mode="offline", settings=settings)
+
+
+def _cell(value: Any) -> Any:
+    """A column must hold one type."""
+    return " | ".join(value) if isinstance(value, list) else "" if value is None else value

@@ -1,0 +1,50 @@
+"""What the rest of the program knows of a sampler."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from grpocli.model.weights import Weights
+from grpocli.records import Completion, Prompt
+
+
+@dataclass(frozen=True)
+class Sampling:
+    n: int
+    max_tokens: int
+    temperature: float = 1.0  # 0 is greedy
+    top_p: float = 1.0
+    top_k: int = -1
+    stop_strings: tuple[str, ...] = ()
+    seed: tuple[int, ...] = (0,)  # the run's seed, the step, and whether this is an evaluation
+
+    def seed_for(self, prompt: Prompt, index: int) -> int:
+        """Independent of ranks and batches, so that a sample is too."""
+        return int(np.random.SeedSequence([*self.seed, prompt.key, index]).generate_state(1, np.uint64)[0] >> 1)
+
+    def limit_for(self, prompt: Prompt, context: int) -> int:
+        return min(self.max_tokens, context - len(prompt.token_ids))
+
+
+class Finished(NamedTuple):
+    prompt: int  # its place among the prompts given
+    sample: int
+    completion: Completion
+
+
+class Sampler(Protocol):
+    def wake(self, weights: Weights | None) -> float:
+        """Get ready to sample from `weights`, and return the seconds spent copying them.
+
+        None keeps the last ones, which only --sync_params_every asks for.
+        """
+
+    def generate(self, prompts: Sequence[Prompt], sampling: Sampling, stop: Callable[[], bool]) -> Iterator[Finished]:
+        """Completions as they finish. Ends early once `stop()` is true."""
+
+    def sleep(self) -> None:
+        """Give memory back to the learner."""
+
+    def close(self) -> None: ...

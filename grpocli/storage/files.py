@@ -1,0 +1,85 @@
+"""Writes that a crash or a full disk cannot leave half done: write, sync, rename, and only then prune."""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from grpocli.errors import RunError, first_line
+
+
+def step_name(step: int) -> str:
+    return f"step_{step:05d}"
+
+
+def step_folders(parent: Path) -> dict[int, Path]:
+    """Oldest first."""
+    found = [path for path in parent.glob("step_*") if re.fullmatch(r"step_\d+", path.name)]
+    return dict(sorted((int(path.name.removeprefix("step_")), path) for path in found))
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        # Renamed first, so that a half-deleted folder never passes for a whole one.
+        doomed = path.with_name(".deleting")
+        shutil.rmtree(doomed, ignore_errors=True)
+        shutil.rmtree(path.rename(doomed))
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def reporting_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise RunError(
+            f"Cannot write {path} ({first_line(error)}). What was saved before is intact."
+            " Free some space and run the same command again."
+        ) from error
+
+
+@contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yields a draft path, for a file or a folder, which becomes `path` once it is whole."""
+    draft = path.with_name(".partial")
+    with reporting_failure(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        _remove(draft)
+        try:
+            yield draft
+            for written in (*draft.rglob("*"), draft):
+                _sync(written)
+            if draft.is_dir():
+                _remove(path)
+            draft.replace(path)
+            _sync(path.parent)
+        finally:
+            _remove(draft)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def prune(parent: Path, newest: int, max_count: int, max_gigabytes: float | None) -> None:
+    """Delete the oldest step folders beyond the limits. Step `newest` always stays."""
+    folders = [path for step, path in reversed(step_folders(parent).items()) if step <= newest]
+    used = 0
+    for age, folder in enumerate(folders):
+        used += sum(file.stat().st_size for file in folder.rglob("*"))
+        if age and (age >= max_count or (max_gigabytes is not None and used > max_gigabytes * 1e9)):
+            _remove(folder)

@@ -1,0 +1,75 @@
+"""Build the parts of a run that hold weights, as the flags describe them."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+
+from grpocli.cluster.world import World
+from grpocli.config.config import Config
+from grpocli.config.memory import cache_bytes
+from grpocli.config.values import unescape
+from grpocli.inputs import Inputs
+from grpocli.learner.learner import Learner
+from grpocli.learner.models import Models
+from grpocli.model.loading import ModelLoader
+from grpocli.model.reward_model import RewardModel
+from grpocli.model.weights import Weights
+from grpocli.reward.process import ProcessScorer, names_a_model
+from grpocli.rollout.generation import Generator
+from grpocli.rollout.sampler import Sampler, Sampling
+from grpocli.rollout.torch_sampler import TorchSampler
+from grpocli.rollout.vllm_sampler import VllmSampler
+
+
+def model_loader(config: Config, inputs: Inputs, world: World) -> ModelLoader:
+    return ModelLoader(config.model, getattr(torch, config.dtype_name), world.device, inputs.context)
+
+
+def build_learner(config: Config, inputs: Inputs, world: World) -> Learner:
+    return Learner(config, Models(config, model_loader(config, inputs, world), world), world, inputs.total_steps)
+
+
+def untrained_weights(config: Config, inputs: Inputs, world: World) -> Weights:
+    return Weights(model_loader(config, inputs, world).frozen(config.model.pretrain, "model"), lambda _: nullcontext())
+
+
+def build_generator(config: Config, inputs: Inputs, world: World, stop: Callable[[], bool]) -> Generator:
+    reward, source = config.reward, inputs.step_source
+    if reward.process_reward and names_a_model(reward.process_reward) and not config.mode.eval_only:
+        dtype = getattr(torch, config.dtype_name)
+        source = RewardModel(reward.process_reward, unescape(reward.process_separator), dtype, world.device)
+    process_scorer = ProcessScorer(source, reward.process_separator, inputs.vocabulary.decode) if source else None
+    sampler = _build_sampler(config, inputs, world)
+    return Generator(
+        sampler, inputs.scorer, process_scorer, inputs.vocabulary, world, config.sampler.num_gpus_per_actor, stop
+    )
+
+
+def _build_sampler(config: Config, inputs: Inputs, world: World) -> Sampler:
+    capacity = torch.cuda.get_device_properties(world.device).total_memory if world.device.type == "cuda" else 0
+    cache = cache_bytes(config, capacity)
+    if config.sampler.sampler == "vllm":
+        return VllmSampler(config, inputs.vocabulary, inputs.context, cache, world)
+    sharded = config.engine.zero_stage == 3 and not config.mode.eval_only
+    replica = untrained_weights(config, inputs, world).policy if sharded else None
+    return TorchSampler(inputs.vocabulary, inputs.context, cache, replica)
+
+
+def training_sampling(config: Config, inputs: Inputs, step: int) -> Sampling:
+    flags, seed = config.rollout, (config.optimiser.seed, step, 0)
+    return Sampling(
+        flags.num_samples,
+        flags.generate_max_length,
+        flags.temperature,
+        flags.top_p,
+        flags.top_k,
+        inputs.stop_strings,
+        seed,
+    )
+
+
+def evaluation_sampling(config: Config, inputs: Inputs, step: int) -> Sampling:
+    flags, seed = config.evaluation, (config.optimiser.seed, step, 1)
+    limit, temperature = flags.eval_generate_max_length, flags.eval_temperature
+    return Sampling(flags.eval_n, limit, temperature, flags.eval_top_p, flags.eval_top_k, inputs.stop_strings, seed)
