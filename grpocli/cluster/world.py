@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from grpocli.cluster.placement import LOOPBACK, Placement
-from grpocli.cluster.resources import cores_per_rank
+from grpocli.cluster.resources import avoid_page_faults, cores_per_rank
 from grpocli.errors import RunError, Stop, UserError, first_line
 
 T = TypeVar("T")
@@ -91,6 +91,7 @@ def leave() -> None:
 
 def _claim_device(placement: Placement, device_type: str) -> torch.device:
     if device_type == "cpu":
+        avoid_page_faults()
         return torch.device("cpu")
     # With --gpus-per-task=1 each task sees only its own GPU, so its local rank is no device index.
     visible = torch.cuda.device_count()

@@ -34,16 +34,15 @@ class Guard:
         return cls(config.objective.max_logprob_gap or limit / min(1.0, rollout.temperature), slack)
 
     def check(self, packs: Sequence[Pack], world: World, *, enforce: bool) -> Metrics:
-        """A collective. Each rank has its own sampler, so the mean is over what all of them drew."""
+        """A collective, over every token of the step whose old log-prob is known."""
         learner = torch.cat([pack.old_logprobs for pack in packs if pack.old_logprobs is not None])
         sampler = torch.cat([pack.sampler_logprobs for pack in packs])
         learner, sampler = learner[~sampler.isnan()], sampler[~sampler.isnan()]
         lift = sampler - learner
         gaps = (lift - self.slack).clamp(min=0) + (-lift).clamp(min=0)
-        largest = (sampler.exp() - learner.exp()).abs().max().item() if len(lift) else 0.0
-        counts, lifts, gap_sums, largests = zip(
-            *world.gather((len(lift), lift.sum().item(), gaps.sum().item(), largest)), strict=True
-        )
+        ours = [len(lift), lift.sum().item(), gaps.sum().item()]
+        ours += [each.max().item() if len(lift) else 0.0 for each in (gaps, (sampler.exp() - learner.exp()).abs())]
+        counts, lifts, gap_sums, largest_gaps, largest_differences = zip(*world.gather(ours), strict=True)
         tokens = max(1, sum(counts))
         gap = sum(gap_sums) / tokens
         if enforce and not gap <= self.limit:
@@ -54,6 +53,7 @@ class Guard:
             )
         return {
             "train/kl_sample_train_v1": sum(lifts) / tokens,
-            "train/sampler_learner_prob_diff_max": max(largests),
+            "train/sampler_learner_prob_diff_max": max(largest_differences),
             "train/sampler_learner_logprob_gap": gap,
+            "train/sampler_learner_logprob_gap_max": max(largest_gaps),
         }

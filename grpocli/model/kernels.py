@@ -52,6 +52,9 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 
 def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
     """[tokens, out] and [tokens, in] to [out, in]."""
+    # oneDNN copies a transposed first operand, so the narrower one goes there.
+    if output_grad.is_cpu and output_grad.shape[1] > 2 * inputs.shape[1]:
+        return linear(inputs.T, output_grad.T).T
     return linear(output_grad.T, inputs.T)
 
 

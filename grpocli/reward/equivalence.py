@@ -21,6 +21,7 @@ _IN_BASE = re.compile(r"\(?(\d[\dA-Za-z.]*|[A-F][\dA-F]+)\)?(?:_\{?|\(?base)(\d+
 _ASSIGNMENT = re.compile(r"((?:[A-Za-z]|\\[a-z]+)(?:_\w|_\{\w+\})?) ?=([^=]+)")
 _LIST_TOKEN = re.compile(r"\\text\{ ?(?:or|and) ?\}| (?:or|and) |\\[{}]|\\.|[][(){},;]")
 _WORDS = re.compile(r"\(?([^\W\d_]+(?:[ '][^\W\d_]+)*)[.)]?")
+_INEQUALITY = re.compile(r"[<>]|\\[lg]eq?(?![a-z])")
 _OPENERS, _CLOSERS = ("(", "[", "{", "\\{"), (")", "]", "}", "\\}")
 
 
@@ -37,7 +38,7 @@ def _equal(answer: str, gold: str, algebra: Algebra) -> bool:
     for rule in (_same_time, _same_in_base, _same_words):
         if (verdict := rule(answer, gold)) is not None:
             return verdict
-    for compound_rule in (_same_collection, _same_assignment, _same_approximation):
+    for compound_rule in (_same_union, _same_collection, _same_assignment, _same_approximation):
         if (verdict := compound_rule(answer, gold, algebra)) is not None:
             return verdict
     return _same_quantity(split_unit(answer, lenient=True), split_unit(gold, lenient=False), algebra)
@@ -135,7 +136,7 @@ def _same_collection(answer: str, gold: str, algebra: Algebra) -> bool | None:
     ours, theirs = _collection(answer), _collection(gold)
     if bool(ours) != bool(theirs) and _value(split_unit(gold if ours else answer, lenient=False)) is not None:
         return False  # a hedge, or one value of several
-    if not (ours and theirs) or re.search(r"\\pm|\\mp|[<>]|\\[lg]eq?\b", answer + gold):
+    if not (ours and theirs) or re.search(r"\\pm|\\mp", answer + gold) or _INEQUALITY.search(answer + gold):
         return None
     kinds = {ours.brackets, theirs.brackets} - {""}
     is_vector = kinds == {"()", "[]"} and len(theirs.items) > 2
@@ -145,8 +146,20 @@ def _same_collection(answer: str, gold: str, algebra: Algebra) -> bool | None:
         # A bare pair may stand for a point, but not for an interval's closed ends.
         comparable = kinds == {"()"} or is_vector or ours.brackets == theirs.brackets
         return comparable and all(_equal(a, b, algebra) for a, b in zip(ours.items, theirs.items, strict=True))
-    unmatched = list(ours.items)
-    for item in theirs.items:
+    return _same_in_any_order(ours.items, theirs.items, algebra)
+
+
+def _same_union(answer: str, gold: str, algebra: Algebra) -> bool | None:
+    """`x < 1 or x > 3` answers a union of intervals."""
+    parts, intervals = _split(answer) or [], [each.strip() for each in gold.split("\\cup")]
+    if len(parts) < 2 or len(parts) != len(intervals) or "and" in answer or not all(map(_INEQUALITY.search, parts)):
+        return None
+    return _same_in_any_order(parts, intervals, algebra)
+
+
+def _same_in_any_order(ours: list[str], theirs: list[str], algebra: Algebra) -> bool:
+    unmatched = list(ours)
+    for item in theirs:
         partner = next((candidate for candidate in unmatched if _equal(candidate, item, algebra)), None)
         if partner is None:
             return False
@@ -167,4 +180,4 @@ def _same_approximation(answer: str, gold: str, algebra: Algebra) -> bool | None
     if answer.count("\\approx") != 1 or "\\approx" in gold:
         return None
     exact, rounded = (side.strip() for side in answer.split("\\approx"))
-    return _equal(rounded if len(exact) <= 1 or re.search(r"\.\d", gold) else exact, gold, algebra)
+    return _equal(rounded if re.fullmatch("[A-Za-z]?", exact) or re.search(r"\.\d", gold) else exact, gold, algebra)

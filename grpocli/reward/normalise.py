@@ -32,6 +32,7 @@ _RADICAL = re.compile(r"√ ?(?:(\d+(?:\.\d+)?)|\(([^()]*)\))")
 _TOKEN = re.compile(r"\\(?:left|right)\.|\\[a-zA-Z]+|\\.|[{}$%~]|[^\\{}$%~]+|\\", re.DOTALL)
 _UPRIGHT_CONSTANT = re.compile(r"\\(?:mathrm|text)\{([eid])\}")
 _BARE_FRACTION = re.compile(r"\\frac ?(\d|\{[^{}]{1,40}\}) ?(\d|\{[^{}]{1,40}\})")
+_RAISED_ORDINAL = re.compile(r"(?<=\d)\^(?:\{\\text\{(?:st|nd|rd|th)\}\}|(?:\\text)?\{(?:st|nd|rd|th)\})")
 _IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 _RESPELLED = {
@@ -52,7 +53,7 @@ _DECORATIONS = {r"\mathbf", r"\mathit", r"\mathsf", r"\boldsymbol", r"\bm", r"\u
 
 def normalise(answer: str) -> str:
     text = _respell(_UPRIGHT_CONSTANT.sub(r" \1", _from_unicode(answer)))
-    text = " ".join(text.replace("{,}", ",").replace("^{\\circ}", "^\\circ ").split())
+    text = " ".join(_RAISED_ORDINAL.sub("", text).replace("{,}", ",").replace("^{\\circ}", "^\\circ ").split())
     text = _BARE_FRACTION.sub(lambda match: "\\frac{%s}{%s}" % tuple(g.strip("{}") for g in match.groups()), text)  # noqa: UP031
     text = _strip_outer_braces(text.strip("*` ").removesuffix(".").strip("*` "))
     # A number set wholly as text, such as \text{19 marbles}, reads like a bare one.

@@ -1,0 +1,62 @@
+"""Grades per second beside plain math-verify's, from a cold cache: python benchmarks/grading.py [--data SOURCE]
+
+Each group has 8 responses to one problem: 4 state the gold, 3 state two other problems' answers, and 1 has no box.
+"""
+
+import argparse
+import random
+import time
+
+from math_verify import parse, verify
+
+from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, Wanted, cell
+from grpocli.prompts.sources import open_source
+from grpocli.reward.golds import gold_answers
+from grpocli.reward.grader import Grader
+
+REASONING = "We set up the equation $3x + 5 = 20$, so $x = 5$. Substituting gives $\\frac{x^2}{2} + 7 = 19.5$.\n\n" * 12
+
+
+def generated_golds(count: int, rng: random.Random) -> list[str]:
+    """Roughly MATH's mix: two thirds integers, then fractions, surds, polynomials and points."""
+    shapes = ["{0}"] * 13 + ["\\frac{{{0}}}{{{1}}}"] * 3 + ["{0}\\sqrt{{{1}}}", "x^2+{0}x-{1}", "({0},{1})", "{0}\\pi"]
+    return [rng.choice(shapes).format(rng.randint(2, 999), rng.randint(2, 99)) for _ in range(count)]
+
+
+def stored_golds(source: str, split: str | None) -> list[str]:
+    answer = Wanted("", None, ANSWER_NAMES)
+    splits = open_source(source, Wanted("", None, QUESTION_NAMES), answer)
+    rows = [row for _, row in splits[split or next(iter(splits))]]
+    path = answer.require(rows, source)
+    return [gold_answers(cell(row, path))[0] for row in rows]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", help="a source of golds, such as HuggingFaceH4/MATH-500; generated if unset")
+    parser.add_argument("--split")
+    options, rng = parser.parse_args(), random.Random(0)
+    golds = stored_golds(options.data, options.split) if options.data else generated_golds(500, rng)
+    cases = []
+    for gold in golds:
+        first, second = rng.sample(golds, 2)
+        endings = [f"$\\boxed{{{answer}}}$." for answer in (*[gold] * 4, first, first, second)] + ["unclear."]
+        cases += [(f"{REASONING}The answer is {ending}", gold) for ending in endings]
+
+    # Both have their imports paid for; neither has seen any of these answers.
+    verify(parse("$2z$"), parse("$z+z$"))
+    started = time.perf_counter()
+    for response, gold in cases:
+        verify(parse(f"${gold}$"), parse(response))
+    theirs = len(cases) / (time.perf_counter() - started)
+    with Grader(workers=1) as grader:
+        grader.grade("\\boxed{z+z}", ("2z",))
+        started = time.perf_counter()
+        for pending in [grader.submit(response, (gold,)) for response, gold in cases]:
+            pending.result()
+        ours = len(cases) / (time.perf_counter() - started)
+    print(f"{len(cases)} grades: {ours:.0f} a second with one worker, against {theirs:.0f}: {ours / theirs:.1f}×")
+
+
+if __name__ == "__main__":
+    main()

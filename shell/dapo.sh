@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# DAPO's objective and data (arXiv:2503.14476), at a model size and response length that one node holds.
+# The paper trains Qwen2.5-32B with responses of up to 20,480 tokens.
+set -euo pipefail
+exec grpo-train \
+  --preset dapo \
+  --pretrain "${MODEL:-Qwen/Qwen2.5-7B}" \
+  --prompt_data "${PROMPT_DATA:-BytedTsinghua-SIA/DAPO-Math-17k}" \
+  --dedup \
+  --prompt_template chat \
+  --answer_format answer_line \
+  --incorrect_reward -1 \
+  --num_prompt_epoch 20 \
+  --prompt_max_length 2048 \
+  --generate_max_length "${MAX_LENGTH:-8192}" \
+  --rollout_batch_size 512 \
+  --train_batch_size 512 \
+  --learning_rate 0.000001 \
+  --lr_scheduler constant \
+  --gradient_checkpointing \
+  --enable_prefix_caching \
+  --vllm_sleep \
+  --vllm_gpu_ratio 0.5 \
+  --save_steps 20 \
+  --save_ckpt \
+  "$@"

@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# GSPO's objective (arXiv:2507.18071) on the reference run's model and data: 4 updates of 256 responses per rollout.
+set -euo pipefail
+export RUN_NAME=${RUN_NAME:-RLVR-GSPO}
+exec bash "$(dirname "$0")/math_rl.sh" \
+  --preset gspo \
+  --critic_type grpo \
+  --train_batch_size 256 \
+  "$@"

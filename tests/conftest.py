@@ -1,0 +1,64 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """`models("qwen2")` is the folder of a tiny model of that kind."""
+    from tiny import write_model
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(kind="llama", seed=0):
+        path = root / f"{kind}-{seed}"
+        if not path.exists():
+            write_model(path, kind, seed)
+        return str(path)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def world():
+    from grpocli.cluster.placement import Placement
+    from grpocli.cluster.world import join
+
+    return join(Placement(), "cpu")
+
+
+@pytest.fixture(scope="session")
+def grader():
+    from grpocli.reward.grader import Grader
+
+    with Grader() as shared:
+        yield shared
+
+
+@pytest.fixture
+def flags(models, tmp_path):
+    """A run of a few seconds whose reward always varies."""
+    from tiny import REWARDS, write_problems
+
+    return {
+        "pretrain": models(),
+        "prompt_data": write_problems(tmp_path / "train.jsonl", 8),
+        "prompt_template": "no",
+        "reward_fn": f"{REWARDS}:sevens",
+        "device": "cpu",
+        "rollout_batch_size": 4,
+        "num_samples": 4,
+        "generate_max_length": 8,
+        "eval_generate_max_length": 8,
+        "num_prompt_epoch": 200,
+        "max_steps": 2,
+        "beta": 0,
+        "learning_rate": 1e-2,
+        "lr_scheduler": "constant",
+        "run_dir": str(tmp_path / "run"),
+    }

@@ -1,0 +1,228 @@
+"""Ways to drive the product: a learner whose gradients can be read, a run in this process, and real processes."""
+
+import json
+import multiprocessing
+import os
+import sys
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import naive
+import numpy as np
+import psutil
+import torch
+from safetensors.torch import load_file
+
+from grpocli import cli
+from grpocli.cluster.placement import Placement
+from grpocli.cluster.world import join, serve_rendezvous
+from grpocli.config.hardware import settle
+from grpocli.config.resolve import resolve
+from grpocli.learner.learner import Learner
+from grpocli.learner.models import Models
+from grpocli.learner.updates import split_into_updates
+from grpocli.model.loading import ModelLoader
+from grpocli.run import Run
+
+# Forks of a server that has paid for the imports start in a fraction of a second.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["grpocli.run", "deepspeed", "peft", "transformers.models.llama.modeling_llama"])
+
+
+def make_learner(world, **flags):
+    """With Adam's first decay at 0 and no clipping, its first moment is the update's gradient."""
+    defaults = {
+        "prompt_data": "unused",
+        "adam_beta_1": 0,
+        "max_norm": 0,
+        "lr_scheduler": "constant",
+        "temperature": 0.7,
+    }
+    sizes = {"rollout_batch_size": 4, "num_samples": 4, "generate_max_length": 16, "max_logprob_gap": 10}
+    config = settle(resolve(defaults | sizes | flags), world.device.type, world.size)
+    loader = ModelLoader(config.model, getattr(torch, config.dtype_name), world.device, longest=64)
+    return config, Learner(config, Models(config, loader, world), world, total_steps=1)
+
+
+def read_state(engine, role, kind):
+    prefix = kind + "/"
+    state = engine.state_tensors()
+    return {
+        f"{role}/{name.removeprefix(prefix)}": each.cpu().clone() for name, each in state if name.startswith(prefix)
+    }
+
+
+def record_updates(learner):
+    """Lists that fill, for each update, with the weights before it and with its gradient."""
+    snapshots, gradients, step = [], [], learner._step
+
+    def state(kind):
+        return {
+            k: v for role, engine in learner.models.engines.items() for k, v in read_state(engine, role, kind).items()
+        }
+
+    def recording_step(factor):
+        snapshots.append(state("weight"))
+        norm = step(factor)
+        gradients.append(state("exp_avg"))
+        return norm
+
+    learner._step = recording_step
+    return snapshots, gradients
+
+
+def with_sampler_logprobs(groups, pretrain, temperature):
+    """As from a sampler that is a little off, so that the correction and its cap both act."""
+    model, rng = naive.load(pretrain), np.random.default_rng(0)
+
+    def filled(prompt, response):
+        exact = naive.logprobs(model, prompt.token_ids.tolist(), response.completion.token_ids.tolist(), temperature)
+        noisy = (exact.detach().numpy() + rng.normal(0, 0.5, len(exact))).astype(np.float32)
+        return replace(response, completion=replace(response.completion, logprobs=noisy))
+
+    return [replace(group, responses=tuple(filled(group.prompt, each) for each in group.responses)) for group in groups]
+
+
+def relative_error(ours, expected, role="policy"):
+    names = [name for name in expected if name.startswith(role)]
+    error = torch.cat([(ours[name] - expected[name]).flatten() for name in names]).norm()
+    return (error / torch.cat([expected[name].flatten() for name in names]).norm().clamp(min=1e-12)).item()
+
+
+def compare_with_naive(world, groups, **flags):
+    """The largest relative error over all updates, the tokens clipped, and the learner's metrics."""
+    config, learner = make_learner(world, **flags)
+    groups = with_sampler_logprobs(groups, config.model.pretrain, config.rollout.temperature)
+    snapshots, gradients = record_updates(learner)
+    metrics = learner.train(groups, step=1).metrics
+    rng = np.random.default_rng([config.optimiser.seed, 1])
+    updates = split_into_updates(groups, config.optimiser.train_batch_size, rng) * config.optimiser.num_ppo_epochs
+    expected = naive.gradients(config.values(), groups, updates, snapshots)
+    errors = [
+        relative_error(ours, theirs, role)
+        for ours, (theirs, _) in zip(gradients, expected, strict=True)
+        for role in learner.models.engines
+    ]
+    return max(errors), sum(clipped for _, clipped in expected), metrics
+
+
+def train(world, flags, **changes):
+    run = Run(resolve(flags | changes), world)
+    run.execute()
+    return run
+
+
+def read_jsonl(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def metrics_of(run_dir):
+    return read_jsonl(Path(run_dir) / "metrics.jsonl")
+
+
+def final_weights(run_dir):
+    return load_file(max((Path(run_dir) / "saved_models").glob("step_*")) / "model.safetensors")
+
+
+def largest_difference(first, second):
+    assert first.keys() == second.keys()
+    return max((first[name] - second[name]).abs().max().item() for name in first)
+
+
+def arguments(flags):
+    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
+
+
+def _command_main(argv, log, environment, prepare):
+    os.environ.update(environment)
+    with open(log, "w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    if prepare:
+        prepare()
+    cli.main(argv)
+
+
+class Command:
+    """`grpo-train` in a process of its own. `prepare` runs there first."""
+
+    def __init__(self, flags, log, environment=(), prepare=None):
+        self._log = Path(log)
+        self.process = FORKS.Process(target=_command_main, args=(arguments(flags), log, dict(environment), prepare))
+        self.process.start()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait(self, seconds=240):
+        self.process.join(seconds)
+        if self.process.is_alive():
+            self.process.kill()
+            raise AssertionError(f"still running:\n{self.output}")
+        return self.process.exitcode
+
+    def succeed(self):
+        assert self.wait() == 0, self.output
+
+    def wait_for_step(self, step):
+        wait_until(
+            lambda: (
+                (self._log.exists() and f"{step}/" in self.output.partition("\nstep ")[2]) or not self.process.is_alive()
+            )
+        )
+        assert self.process.is_alive(), self.output
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+
+def wait_until(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def all_gone(processes):
+    def gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    return all(map(gone, processes))
+
+
+def _rank_main(function, placement, results):
+    result = function(join(placement, "cpu"))
+    if placement.rank == 0:
+        results.send(result)
+    torch.distributed.barrier()
+    sys.stdout.flush()
+    os._exit(0)
+
+
+def on_two_ranks(function, *args, **kwargs):
+    """Rank 0's result of `function(world, ...)`."""
+    server = serve_rendezvous(Placement())
+    receiver, sender = FORKS.Pipe(duplex=False)
+    work = partial(_call, function, args, kwargs)
+    placements = [Placement(rank, 2, rank, 2, port=server.port, host="launcher") for rank in range(2)]
+    ranks = [FORKS.Process(target=_rank_main, args=(work, placement, sender)) for placement in placements]
+    for rank in ranks:
+        rank.start()
+    try:
+        wait_until(lambda: receiver.poll() or any(rank.exitcode for rank in ranks), seconds=300)
+        assert receiver.poll(), "a rank failed; its traceback is in the captured output"
+        return receiver.recv()
+    finally:
+        for rank in ranks:
+            rank.join(5)
+            rank.kill()
+
+
+def _call(function, args, kwargs, world):
+    return function(world, *args, **kwargs)

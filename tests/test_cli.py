@@ -1,0 +1,214 @@
+"""Flags: parsing, precedence, refusals, notes and the printed plan."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from harness import arguments
+from tiny import ROOT, SHARED_DATA
+
+from grpocli import cli
+from grpocli.cluster.placement import Placement, first_host, place
+from grpocli.config import leftovers
+from grpocli.config.config import FLAGS
+from grpocli.config.hardware import settle
+from grpocli.config.notes import notes
+from grpocli.config.resolve import resolve
+from grpocli.config.sections import ClusterConfig
+from grpocli.errors import UserError
+from grpocli.run import Run
+
+REQUIRED = ["--pretrain", "model", "--prompt_data", "data"]
+
+
+def parse(*words):
+    seen = []
+    with pytest.raises(SystemExit) as exit_info:
+        cli.build_app(lambda config: seen.append(config) or 0)(args=[*REQUIRED, *words])
+    return seen[0] if exit_info.value.code == 0 else exit_info.value.code
+
+
+def script_words(name, tmp_path):
+    """The words that a script in shell/ passes to grpo-train."""
+    (tmp_path / "grpo-train").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (tmp_path / "grpo-train").chmod(0o755)
+    environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    command = ["bash", ROOT / "shell" / name, "--max_steps", "7"]
+    return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout.splitlines()
+
+
+def test_spellings():
+    config = parse(
+        *"--zero-stage=3 --save_steps -1 --tis_c None --no-flash-attn --sleep --cliprange 0.1 --epsilon 0.3".split(),
+        *"--num-iterations 2 --bf16 --no_bf16 --reward_fn math --reward-fn a.py:f@2".split(),
+    )
+    values = config.values()
+    expected = {
+        "zero_stage": 3,
+        "save_steps": -1,
+        "tis_c": None,
+        "flash_attn": False,
+        "vllm_sleep": True,
+        "epsilon": 0.3,
+    }
+    assert values | expected | {"num_ppo_epochs": 2, "bf16": False, "reward_fn": ("math", "a.py:f@2")} == values
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("", {"beta": 0.1, "advantage": "centred", "loss_aggregation": "constant", "max_tokens_per_device": 1536}),
+        ("--critic_type grpo", {"beta": 0.1, "advantage": "standardised", "loss_aggregation": "sequence"}),
+        ("--preset gspo", {"epsilon": 3e-4, "epsilon_high": 4e-4, "beta": 0, "train_batch_size": 64}),
+        ("--train_batch_size 128 --preset gspo --beta 0.5", {"train_batch_size": 128, "beta": 0.5}),
+        ("--preset dapo --generate_max_length 100", {"overlong_buffer": 20, "loss_aggregation": "token"}),
+        ("--preset dapo --critic_type drgrpo", {"advantage": "centred", "dynamic_sampling": "refill"}),
+        ("--preset grpo --remove_len_bias", {"advantage": "standardised", "loss_aggregation": "constant"}),
+        ("--demo --preset grpo", {"beta": 0.04, "learning_rate": 2e-5}),
+        ("--prompt_template r1", {"answer_format": "answer_tags"}),
+    ],
+)
+def test_precedence(words, expected):
+    assert expected.items() <= parse(*words.split()).values().items()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--lerning_rate 1", "learning_rate"),
+        ("--num_samples 1", "R - R = 0"),
+        ("--num_samples 8 --train_batch_size 100", "128 × --num_samples 8 = 1024 responses.*--train_batch_size 64"),
+        ("--steps_per_generation 3", "256 / 3"),
+        ("--steps_per_generation 4 --train_batch_size 128", "128 × --steps_per_generation 4 = 512"),
+        ("--learning_rate nan", "finite"),
+        ("--top_p 0", "above 0"),
+        ("--num_samples 2.5", "whole number"),
+        ("--zero_stage 4", "0, 1, 2, 3"),
+        ("--temperature 0", "Greedy"),
+        ("--bf16 --fp16", "exclude"),
+        ("--beta 0 --ref_update_steps 5", "needs a reference"),
+        ("--remove_len_bias --loss_aggregation token", "Remove one"),
+        ("--max_train 1,2", "one for each of the 1 sources"),
+        ("--chat_template_kwargs {", "JSON"),
+        ("--asynchronous", "take turns"),
+        ("--algo DPO", "policy-gradient"),
+        ("--load_in_4bit", "--lora_rank"),
+    ],
+)
+def test_refusals(words, message, capsys):
+    assert parse(*words.split()) == 2
+    assert re.search(message, capsys.readouterr().err)
+
+
+def test_a_sampler_that_shares_weights_cannot_lag():
+    with pytest.raises(UserError, match="--sync_params_every needs --sampler vllm"):
+        settle(parse("--sync_params_every", "2"), "cpu", 1)
+
+
+def test_idle_flags_are_each_named_once():
+    words = "--shm_size_mb 5 --algo PPO --lora_alpha 3 --gamma 0.9 --vllm_gpu_ratio 0.3 --eval_batch_size 3"
+    text = "\n".join(notes(settle(parse(*words.split(), "--pi_buffer_maxlen_per_device", "5"), "cpu", 1), 1))
+    assert [text.count(word) for word in words.split()[::2]] == [1] * 6
+    assert "it is 256" in text
+
+
+def test_every_flag_is_read_somewhere():
+    files = [path for path in (ROOT / "grpocli").rglob("*.py") if path.name != "sections.py"]
+    with_a_choice = [name for name, flag in FLAGS.items() if len(flag.choices) != 1]
+    source = "".join(path.read_text() for path in files)
+    assert [name for name in with_a_choice if not re.search(rf"\b{name}\b", source)] == []
+    assert not FLAGS.keys() & {*leftovers.SWITCHES, *leftovers.VALUED}
+
+
+def test_help_is_grouped_and_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "grpocli", "--help"], capture_output=True, text=True
+    )
+    assert "Objective:" in done.stdout
+    assert all(f"--{name}" in done.stdout for name in FLAGS)
+    assert "shm_size_mb" not in done.stdout
+    assert not re.search(r"\| +(torch|numpy|transformers|datasets)$", done.stderr, re.MULTILINE)
+
+
+@pytest.mark.parametrize(
+    "name",
+    sorted(
+        path.name
+        for path in (ROOT / "shell").glob("*.sh")
+        if "exec grpo-train \\" in path.read_text() or '/math_rl.sh"' in path.read_text() or "7b" in path.name
+    ),
+)
+def test_recipes_parse_and_end_in_the_users_flags(name, tmp_path):
+    config = parse(*script_words(name, tmp_path))
+    assert config.optimiser.max_steps == 7
+    assert config.updates_per_step == {"gspo.sh": 4, "dapo.sh": 16}.get(name, 8)
+
+
+@pytest.mark.skipif(not SHARED_DATA.exists(), reason="oat's command line is not beside the checkout")
+def test_math_rl_carries_oats_flags(tmp_path):
+    for folder in ("data/train/math_12k", "data/evaluation_suite"):
+        (tmp_path / folder).mkdir(parents=True)
+    assert script_words("math_rl.sh", tmp_path)[:-2] == (SHARED_DATA / "math_rl.flags").read_text().split()
+
+
+def test_the_plan_needs_no_gpu_model_or_data(tmp_path, capsys):
+    words = script_words("math_rl.sh", tmp_path)
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([*words, "--print_plan"])
+    plan = capsys.readouterr().out
+    assert all(text in plan for text in ("1,024 responses", "8 updates per step", "Memory: train"))
+    assert "Will not fit" not in plan
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([*words, "--print_plan", "--pretrain", "someone/model-70B"])
+    assert "--zero_stage 3" in capsys.readouterr().out
+
+
+def test_the_plan_counts_steps_when_the_data_is_at_hand(flags, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(arguments(flags | {"max_steps": None, "print_plan": True}))
+    assert "400: 8 prompts × 200 epochs / 4" in capsys.readouterr().out
+    assert not Path(flags["run_dir"]).exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"prompt_data": "missing.jsonl"}, "no file or folder"),
+        ({"input_key": "text"}, "Its columns: 'problem', 'answer'"),
+        ({"rollout_batch_size": 16}, "exceeds the 8 usable prompts"),
+        ({"pretrain": "nobody/nothing"}, "--pretrain nobody/nothing"),
+        ({"pretrain": "./nothing"}, "no such folder"),
+        ({"generate_max_length": 2048}, "Lower --generate_max_length"),
+        ({"max_model_len": 10}, "--prompt_max_length 2"),
+        ({"prompt_max_length": 2}, "Raise --prompt_max_length"),
+        ({"prompt_template": "qwen"}, "qwen_math"),
+        ({"system_prompt": "Be brief."}, "--prompt_template chat"),
+        ({"lora_rank": 2, "target_modules": "nothing"}, "--target_modules"),
+        ({"process_reward": "./nothing"}, "--process_reward"),
+        ({"resume_dir": "nothing"}, "no whole checkpoint"),
+    ],
+    ids=str,
+)
+def test_bad_input_is_refused_before_any_weights_load(world, flags, changes, message, monkeypatch):
+    monkeypatch.setattr(Run, "_load", lambda _: pytest.fail("weights were about to load"))
+    with pytest.raises(UserError, match=message):
+        Run(resolve(flags | changes), world).execute()
+    assert not list(Path(flags["run_dir"]).glob("[!.]*"))
+
+
+SRUN = {"SLURM_JOB_ID": "3", "SLURM_STEP_NODELIST": "gpu[03-04]", "SLURM_STEP_NUM_NODES": "2", "SLURM_NODEID": "1"}
+
+
+def test_placement():
+    per_gpu = SRUN | {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "9", "SLURM_LOCALID": "1"}
+    assert place(ClusterConfig(), 1, per_gpu) == Placement(9, 16, 1, 8, "gpu03", 15021)
+    per_node = SRUN | {"SLURM_STEP_NUM_TASKS": "2"}
+    assert place(ClusterConfig(), 8, per_node) == Placement(8, 16, 0, 8, "gpu03", 15021, "launcher")
+    assert place(ClusterConfig(), 4, {"SLURM_PROCID": "0"}) == Placement(0, 4, 0, 4, host="launcher")
+    assert first_host("a[1,3]-b[07-09],c") == "a1-b07"
+    for visible in (0, 4):
+        with pytest.raises(UserError, match="--device cpu"):
+            place(ClusterConfig(gpus=8), visible, {})

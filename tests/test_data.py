@@ -1,0 +1,212 @@
+"""Data as people have it, templates and tokens."""
+
+import gzip
+import json
+import subprocess
+import sys
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import BOS, ROOT, SHARED_DATA, make_tokenizer
+
+from grpocli.config.sections import DataConfig, EvalConfig
+from grpocli.errors import UserError
+from grpocli.prompts import demo, sources, textfiles
+from grpocli.prompts.loading import load_benchmarks, load_training
+from grpocli.prompts.stream import PromptStream
+from grpocli.prompts.templates import TEMPLATES, PromptEncoder
+
+EXAMPLES = ROOT / "data" / "examples"
+TOKENIZER = make_tokenizer()
+CSV, JSONL = (EXAMPLES / "table.csv").read_text(), (EXAMPLES / "problem_answer.jsonl").read_text()
+ROWS = json.loads((EXAMPLES / "capitalised.json").read_text())
+EXPECTED = [(row["Problem"], (row["Answer"],)) for row in ROWS]
+
+
+def encoder(chosen=True, tokenizer=TOKENIZER, **flags):
+    return PromptEncoder(DataConfig(**{"prompt_template": "no"} | flags), tokenizer, chosen=chosen)
+
+
+def load(source, **flags):
+    config = DataConfig(prompt_data=str(source), **flags)
+    return load_training(config, encoder(), room=2000, needs_answer=True, keeps_columns=True)
+
+
+def contents(problems):
+    prompts = [problems.prompt(index, index) for index in range(len(problems))]
+    return [(prompt.question, prompt.answers) for prompt in prompts]
+
+
+def saved(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return tmp_path / name
+
+
+@pytest.mark.parametrize(
+    "path", sorted(set(EXAMPLES.iterdir()) - {EXAMPLES / "responses.jsonl"}), ids=lambda path: path.name
+)
+def test_every_layout_reads_alike_and_no_answer_is_retyped(path):
+    assert contents(load(path)) == EXPECTED
+
+
+TSV = (EXAMPLES / "table.tsv").read_text()
+SAVED_OTHERWISE = {
+    "bom.csv": CSV.encode("utf-8-sig"),
+    "utf16.tsv": TSV.encode("utf-16"),
+    "utf16-no-mark.jsonl": JSONL.encode("utf-16-le"),
+    "windows.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "old-mac.csv": CSV.replace("\n", "\r"),
+    "semicolons.csv": "sep=;\n" + TSV.replace("\t", ";"),
+    "tabs.csv": TSV,
+    "title.csv": "My problems, week 3\n\n,\n" + CSV.replace("problem,answer", " Problem , ANSWER ,") + "\n,\n",
+    "blank-lines.jsonl": "\n" + JSONL.replace("\n", "\r\n\r\n"),
+    "lines.json": JSONL,
+    "array.jsonl": json.dumps(ROWS),
+    "indented.jsonl": "".join(json.dumps(row, indent=2) + "\n" for row in ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
+    "splits.json": json.dumps({"test": ROWS[:1], "train": ROWS}, indent=1),
+    "columns.json": json.dumps({key: {index: row[key] for index, row in enumerate(ROWS)} for key in ROWS[0]}),
+    "zipped.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
+    "CAPITALS [1].CSV": CSV,
+}
+
+
+@pytest.mark.parametrize("name", SAVED_OTHERWISE)
+def test_other_ways_of_saving_give_the_same_rows(tmp_path, name):
+    assert contents(load(saved(tmp_path, name, SAVED_OTHERWISE[name]))) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("a.csv", "problem,answer\nAdd 1, 2,3\n", "line 2: 3 cells under 2 headings"),
+        ("a.csv", 'problem,answer\n"open,3\nnext,4\n', "Close each quoted cell"),
+        ("a.csv", "problem;answer\nHalf?;0,5\n", "decimal or a list"),
+        ("a.csv", "problem,answer,Answer\nq,1,2\n", "two columns"),
+        ("a.csv", "problem,answer\nСколько?,1\n".encode("cp1251"), "Save it as UTF-8"),
+        ("a.csv", "text,result\nq,1\n", "Its columns: 'text', 'result'.*--input_key"),
+        ("a.jsonl", JSONL + '{"problem": "cut', "line 5: not valid JSON"),
+        ("a.jsonl", "", "no rows"),
+        ("a.json", "[1, 2]", "expected an object"),
+        ("a.parquet", "not parquet", "Cannot read"),
+        ("a.xlsx", "PK", "Save it as"),
+    ],
+)
+def test_bad_files_are_refused_with_the_cause(tmp_path, name, data, message):
+    with pytest.raises(UserError, match=message):
+        load(saved(tmp_path, name, data))
+
+
+def test_limits_on_rows_and_files(tmp_path, monkeypatch):
+    long_row = json.dumps({"problem": "x" * textfiles.MAX_ROW_CHARACTERS, "answer": 1})
+    with pytest.raises(UserError, match="line 5: a row may hold at most 4 MiB"):
+        load(saved(tmp_path, "a.jsonl", JSONL + long_row))
+    monkeypatch.setattr(sources, "MAX_FILE_BYTES", 10)
+    with pytest.raises(UserError, match="16 GiB"):
+        load(EXAMPLES / "table.csv")
+
+
+def test_long_decimals_and_float32_survive(tmp_path):
+    path = saved(tmp_path, "a.jsonl", '{"problem": "q", "answer": 0.12345678901234567890123}')
+    assert contents(load(path)) == [("q", ("0.12345678901234567890123",))]
+    pq.write_table(pa.table({"problem": ["q"], "answer": pa.array([0.1], pa.float32())}), tmp_path / "a.parquet")
+    assert contents(load(tmp_path / "a.parquet")) == [("q", ("0.1",))]
+
+
+def test_rows_are_counted_and_bad_ones_named(tmp_path, caplog):
+    rows = [("a", "1"), ("b", ""), ("", "2"), ("c" * 30, "3"), (" A ", "1"), ("d" * 19, "4")]
+    path = saved(tmp_path, "a.jsonl", "\n".join(json.dumps({"problem": q, "answer": a}) for q, a in rows))
+    problems = load(path, prompt_max_length=20, dedup=True)
+    assert problems.summary() == "6 rows, 3 unique, 2 dropped as unusable, 1 overlong, 1 duplicates removed; 2 used"
+    assert "row 2 (empty answer), row 3 (no question text)" in caplog.text
+
+
+def test_sources_limits_splits_and_dotted_keys(tmp_path, caplog):
+    table = datasets.Dataset.from_list(ROWS)
+    datasets.DatasetDict({"test": table}).save_to_disk(tmp_path / "disk")
+    assert (
+        contents(load(f"{tmp_path / 'disk'},{EXAMPLES / 'table.csv'}", max_train="1,2")) == EXPECTED[:1] + EXPECTED[:2]
+    )
+    assert "training on its only one, 'test'" in caplog.text
+    assert contents(load(EXAMPLES / "nested.parquet", output_key="reward_model.style"))[0][1] == ("rule",)
+    with pytest.raises(UserError, match="Choose among test"):
+        load(tmp_path / "disk", train_split="dev")
+
+
+def test_a_hub_id_with_a_subset_reaches_datasets(monkeypatch):
+    with pytest.raises(UserError, match="the hub did not give it"):
+        load("no-such-owner/no-such-data")
+    calls, loaded = [], datasets.DatasetDict({"train": datasets.Dataset.from_list(ROWS)})
+    monkeypatch.setattr(datasets, "load_dataset", lambda *arguments: calls.append(arguments) or loaded)
+    assert contents(load("main@openai/gsm8k")) == EXPECTED
+    assert calls == [("openai/gsm8k", "main")]
+
+
+def test_benchmarks_are_named_and_selected(tmp_path):
+    def benchmarks(**flags):
+        return load_benchmarks(EvalConfig(**flags), encoder(), needs_answer=True, keeps_columns=False)
+
+    saved(tmp_path, "aime.csv", CSV)
+    saved(tmp_path, "math.jsonl", JSONL)
+    assert list(benchmarks(eval_data=str(tmp_path), eval_input_key="input")) == ["aime", "math"]
+    assert (
+        len(benchmarks(eval_data=f"{tmp_path}/aime.csv,{tmp_path}/math.jsonl", test_split="math", max_eval=3)["math"])
+        == 3
+    )
+    with pytest.raises(UserError, match="Choose among aime, math"):
+        benchmarks(eval_data=str(tmp_path), test_split="aime,amc")
+
+
+def test_each_epoch_holds_every_prompt_in_a_new_order():
+    problems = load("demo:arithmetic", max_train="20")
+    stream = PromptStream(problems, seed=1)
+    first, second = ([stream.at(position).question for position in range(start, start + 20)] for start in (0, 20))
+    assert first != second
+    assert sorted(first) == sorted(second) == sorted(question for question, _ in contents(problems))
+    assert PromptStream(problems, seed=1).at(27).question == second[7]
+
+
+def test_the_demo_never_trains_on_a_held_out_problem_or_its_mirror():
+    train, held_out = ({tuple(sorted(row["problem"][8:-1].split())) for row in rows} for rows in demo.splits().values())
+    assert len(held_out) >= 100
+    assert not held_out & (train | {("+", "3", "4")})
+
+
+@pytest.mark.skipif(not SHARED_DATA.exists(), reason="oat's prompt strings are not beside the checkout")
+def test_templates_match_oats_byte_for_byte():
+    assert json.loads((SHARED_DATA / "prompt_formats.json").read_text()).items() <= TEMPLATES.items()
+
+
+@pytest.mark.parametrize("text", ["12", "<s>12", "<s><s>12"])
+def test_one_bos_whatever_the_template_holds(text):
+    assert encoder().encode(text).tolist() == [BOS, 5, 6]
+    assert encoder(tokenizer=make_tokenizer(adds_bos=False)).encode("12").tolist() == [5, 6]
+
+
+def test_template_files_chat_and_messages(tmp_path):
+    template = saved(tmp_path, "template.txt", "\ufeff{x} {question}\r\n\\boxed{}")
+    assert encoder(prompt_template=str(template)).render("{question}{0}") == "{x} {question}{0}\n\\boxed{}"
+    chat = encoder(prompt_template="chat", system_prompt="S", chat_template_kwargs='{"suffix": "!"}')
+    assert chat.render("Q") == "<s>[system]S[user]Q[assistant]!"
+    messages = [{"role": "user", "content": "Q"}]
+    assert encoder(chosen=False, prompt_template="qwen_math").render(messages) == "<s>[user]Q[assistant]"
+    assert encoder(prompt_template="no").render(messages) == "Q"
+
+
+@given(st.text(min_size=1), st.integers(0, 150), st.sampled_from(["no", "qwen3", "chat"]))
+def test_the_length_bound_never_undercounts(question, limit, template):
+    prompts = encoder(prompt_template=template)
+    exact, bound = len(prompts.encode(prompts.render(question))), prompts.length_bound(question, limit)
+    assert bound == exact or exact <= bound <= limit
+
+
+@pytest.mark.slow
+def test_loading_is_linear_in_time_and_small_in_memory():
+    script = [sys.executable, ROOT / "benchmarks" / "loading.py", "--rows", "40000", "400000", "--json"]
+    small, large = map(json.loads, subprocess.run(script, capture_output=True, check=True).stdout.splitlines())
+    assert large["seconds"] < 15 * small["seconds"]
+    assert large["gib"] - small["gib"] < 0.2

@@ -1,0 +1,315 @@
+"""The built-in grader. grading_cases.jsonl and the pairs below are model-labelled."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+from harness import all_gone, read_jsonl, wait_until
+from hypothesis import given
+from hypothesis import strategies as st
+from tiny import ROOT, SHARED_DATA
+
+from grpocli import cli
+from grpocli.records import Reason
+from grpocli.reward import pool
+from grpocli.reward.extraction import FORMATS, extract_answer
+from grpocli.reward.golds import UnusableGold, gold_answers
+from grpocli.reward.grader import Grader, exact_match
+from grpocli.reward.normalise import normalise
+
+CASES = read_jsonl(ROOT / "tests" / "grading_cases.jsonl")
+
+
+def pairs(text):
+    return [tuple(side.strip() for side in line.split(" | ")) for line in text.strip().splitlines()]
+
+
+# answer | gold
+EQUAL = pairs(r"""
+    1 000 000 | 10^6
+    10,\!080 | 10080
+    1\,234.50 | 1234.5
+    +.5 | \frac12
+    1.5E+3 | 1500
+    2 1/2 | 2.5
+    -1\frac{1}{2} | -1.5
+    1½ | 3/2
+    2³ | 8
+    ５ | 5
+    √12 | 2\sqrt3
+    0.1\overline{6} | \frac16
+    0.1x | \frac{x}{10}
+    1.07\times 10^{16} | 10700000000000000
+    7 \text{ million} | 7,000,000
+    \$1.5\text{ billion} | 1.5e9
+    €20 | 20
+    20 dollars | \$20
+    46cm | 46
+    5 m | 5\text{ meters}
+    12\pi\text{ cm}^2 | 12\pi
+    36 \text{ square inches} | 36\text{ in}^2
+    60\text{ miles per hour} | 60 \text{ mph}
+    9.8\,\mathrm{m/s^2} | 9.8
+    25^\circ\text{C} | 25
+    \text{19 marbles} | 19
+    3\text{ times} | 3
+    5^{\text{th}} | 5
+    0.37 | 37\%
+    62.5 | 62.5%
+    twenty-one | 21
+    \text{seven} | 7
+    16:40 | 4:40 \text{ p.m.}
+    4 PM | 4:00\text{ p.m.}
+    09:05 | 9:05
+    52 | 52_8
+    1101_{\text{two}} | 1101_2
+    (b) | \text{(B)}
+    \text{Yes.} | yes
+    x = -4 \text{ or } x = 11 | -4, 11
+    3 \text{ and } 5 | 5, 3
+    (1,2),(3,4) | (3,4),(1,2)
+    (1,234) | (1, 234)
+    x \in [1, 2) | [1,2)
+    x < 1 \text{ or } x > 3 | (-\infty,1)\cup(3,\infty)
+    \frac{1}{3} \approx 0.33 | \frac13
+    \sqrt2 \approx 1.41 | 1.41
+    2(3) | 6
+    2\binom{4}{2} | 12
+    (1+i)^2 | 2i
+    \mathrm{e}^{2} | e^2
+    \sin^2 x + \cos^2 x | 1
+    5! | 120
+    2^{\mathbf{10}} | 1024
+    f(x) = x^2 | x^2
+""")
+DIFFERENT = pairs(r"""
+    0 | 0.5
+    0.333333 | \frac13
+    1.414214 | \sqrt2
+    100000000000000000001 | 1e20
+    \sqrt2\times10^{-30} | \sqrt3\times10^{-30}
+    1e-9 x | 2e-9 x
+    (1e-20, 1) | (2e-20, 1)
+    10^{100}+1 | 10^{100}
+    2(3) | 5
+    2\binom{4}{2} | 8
+    1 2 | 3
+    1 2 | 12
+    2 1/2 | 21/2
+    2³ | 23
+    5m | 5
+    2ab | 2
+    2 | 2 m
+    46 \text{ m} | 46\text{ cm}
+    5\text{ cm}^2 | 5\text{ cm}
+    5\text{ cents} | \$5
+    5 \text{ or more} | 5
+    5 \text{ squared} | 5
+    5 \text{ thirds} | 5
+    5 \text{ or maybe six} | 5
+    \text{not } 5 | 5
+    \text{at least } 5 | 5
+    5 \pm 1 | 5
+    x \ne 5 | 5
+    5\text{i} | 5
+    3 \approx 7 | 7
+    4:40 \text{ a.m.} | 4:40 \text{ p.m.}
+    52_9 | 52_8
+    101_2 | 101
+    silent | listen
+    \text{on} | no
+    A, B | A
+    1, 1, 2 | 1, 2
+    250, 83 | 83,250
+    0,5 | 5
+    y = 5 | x = 5
+    3, 4 | [3,4]
+    \frac{1}{0} | 0
+    x | 5
+""")
+
+
+def is_correct(grader, answer, gold):
+    return grader.grade(f"\\boxed{{{answer}}}", gold_answers(gold)).correct
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case["kind"] != "blowup"], ids=lambda case: case["kind"])
+def test_labelled_cases(grader, case):
+    assert grader.grade(case["response"], gold_answers(case["answer"])).correct == case["correct"]
+
+
+@pytest.mark.parametrize(("answer", "gold"), EQUAL)
+def test_equal(grader, answer, gold):
+    assert is_correct(grader, answer, gold)
+
+
+@pytest.mark.parametrize(("answer", "gold"), DIFFERENT)
+def test_different(grader, answer, gold):
+    assert not is_correct(grader, answer, gold)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case["kind"] == "blowup"], ids=lambda case: case["answer"])
+def test_a_blow_up_is_cheap_and_harms_no_later_grade(grader, case):
+    assert is_correct(grader, "x+x", "2x")
+    workers = [psutil.Process(worker.process.pid) for worker in grader._pool._workers]
+
+    def cpu_seconds():
+        return sum(sum(each.cpu_times()[:4]) for worker in workers for each in (worker, *worker.children()))
+
+    before = cpu_seconds()
+    assert grader.grade(case["response"], gold_answers(case["answer"])).reason in (Reason.WRONG, Reason.TIMEOUT)
+    assert cpu_seconds() - before < 2.5
+    assert is_correct(grader, f"x+x+{len(case['answer'])}", f"2x+{len(case['answer'])}")
+
+
+def test_a_frozen_or_killed_worker_is_replaced(monkeypatch):
+    monkeypatch.setattr(pool, "_WALL_SECONDS_PER_CPU_SECOND", 1)
+    with Grader() as grader:
+        assert is_correct(grader, "a+a", "2a")
+        group = grader._pool._workers[0].process.pid
+        os.killpg(group, signal.SIGSTOP)
+        assert grader.grade("\\boxed{b+b}", ("2b",)).reason is Reason.TIMEOUT
+        assert is_correct(grader, "c+c", "2c")
+
+
+def test_workers_do_not_outlive_a_killed_run():
+    script = "from grpocli.reward.grader import *; g = Grader()"
+    script += "; print(g.grade(r'\\boxed{a+a}', ('2a',)), flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
+        run.stdout.readline()
+        workers = psutil.Process(run.pid).children(recursive=True)
+        run.kill()
+    assert len(workers) == 2
+    wait_until(lambda: all_gone(workers), seconds=10)
+
+
+def test_text_is_never_executed(grader, tmp_path):
+    for answer in (f"__import__('pathlib').Path('{tmp_path}/ran').touch()", f"\\text{{open('{tmp_path}/ran','w')}}+1"):
+        assert not is_correct(grader, answer, "x")
+    assert not list(tmp_path.iterdir())
+
+
+def test_text_never_reaches_sympys_evaluating_parser():
+    script = """
+import sympy.parsing.sympy_parser as parser
+from grpocli.reward.algebra import symbolically_equal
+seen = []
+parser.eval_expr = lambda *arguments: seen.append(arguments[0])
+assert symbolically_equal('1.5x + 2e3 + 007', r'\\frac{3x}{2} + 2007')
+assert not seen, seen
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("answer_format", "response", "expected"),
+    [
+        ("boxed", "x</think>\\boxed{4}", "4"),
+        ("boxed", "\\boxed{1} then \\boxed{\\{2\\}", None),
+        ("answer_tags", "</think>\n\n<answer> \\boxed{72} </answer>", "72"),
+        ("answer_tags", "<answer>1</answer><answer>2", None),
+        ("hashes", "6 * 12\n#### 72\nNext question", "72"),
+        ("answer_line", "**Final Answer:** 72", "72"),
+        ("last_number", "From 3-5 we get -1,250.5.", "-1,250.5"),
+        ("last_number", "<think>5</think>no idea", None),
+    ],
+)
+def test_answer_formats(answer_format, response, expected):
+    assert extract_answer(response, answer_format) == expected
+
+
+@pytest.mark.parametrize(
+    ("cell", "expected"),
+    [
+        (142.0, ("142.0",)),
+        (0, ("0",)),
+        (["6.4", "6.4\n", ""], ("6.4",)),
+        ("Half of 144.\n#### 72", ("72",)),
+        ("So $\\boxed{1}$, no, $\\boxed{\\frac12}$.", ("\\frac12",)),
+        ("We get $\\boxed 2$.", ("2",)),
+        ("['\\\\frac{1}{2}', '0.5']", ("\\frac{1}{2}", "0.5")),
+        ("[1, 2]", ("[1, 2]",)),
+    ],
+)
+def test_gold_cells(cell, expected):
+    assert gold_answers(cell) == expected
+
+
+@pytest.mark.parametrize("cell", [None, "", " $ $ ", float("nan"), [], {"a": 1}, "\\frac{1}{2", "we then add " * 20])
+def test_unusable_gold_cells(cell):
+    with pytest.raises(UnusableGold):
+        gold_answers(cell)
+
+
+PIECES = (
+    r"\boxed{ \text{ \frac \mathbf{ { } ( ) [ ] , . ^ _ $ \ - / : = e 0 1 99 x cm √ ² ½ % </think> #### \approx".split()
+)
+texts = st.one_of(st.text(), st.lists(st.sampled_from([*PIECES, " "]), max_size=25).map("".join))
+
+
+@given(texts, texts)
+def test_nothing_raises(text, gold):
+    assert all(isinstance(extract_answer(text, name), str | None) for name in FORMATS)
+    assert exact_match(text, (gold,)) in (True, False, None)
+    assert exact_match(text, (text,)) == bool(normalise(text))
+
+
+@given(st.fractions(max_denominator=10**30), st.integers(1, 99))
+def test_rationals_compare_exactly(value, factor):
+    answer = f"\\frac{{{value.numerator * factor}}}{{{value.denominator * factor}}}"
+    assert exact_match(answer, (str(value),))
+    assert exact_match(answer, (str(value + type(value)(1, 10**40)),)) is False
+
+
+@pytest.mark.parametrize("piece", [*PIECES, " ", "1,", "1 ", "\\frac{", "√(", "<answer>", "Answer:"])
+def test_time_is_linear_on_long_and_nested_text(piece):
+    def seconds(count):
+        text = "\\boxed{" + piece * count + "}" * count
+        started = time.process_time()
+        normalise(text)
+        for name in FORMATS:
+            extract_answer(text, name)
+        return time.process_time() - started
+
+    assert seconds(40_000) < 25 * max(seconds(4_000), 0.005)
+    started = time.process_time()
+    exact_match(piece * (1990 // len(piece)) + "!", ("1",))
+    assert time.process_time() - started < 0.5
+
+
+@pytest.mark.skipif(not SHARED_DATA.exists(), reason="oat's data sets are not beside the checkout")
+def test_real_golds_match_themselves_and_no_other(grader):
+    import datasets
+
+    folders = [SHARED_DATA / "evaluation_suite", *(SHARED_DATA / "train").iterdir()]
+    splits = [list(split["answer"]) for folder in folders for split in datasets.load_from_disk(folder).values()]
+    for cell in (cell for split in splits for cell in split):
+        assert all(is_correct(grader, each, cell) for each in (cell if isinstance(cell, list) else [cell])), cell
+
+    def plain(gold):
+        return gold.replace("^{\\circ}", "").replace("^\\circ", "").strip("$").lstrip("0").removesuffix(".0")
+
+    rng = random.Random(0)
+    for _ in range(2000):
+        first, second = (gold_answers(rng.choice(rng.choice(splits))) for _ in range(2))
+        assert plain(first[0]) in map(plain, second) or not is_correct(grader, first[0], list(second)), (first, second)
+
+
+def test_grade_file_prints_one_line_per_row(tmp_path, capsys):
+    rows = [("\\boxed{0.5}", "\\frac12"), ("\\boxed{x}", 3), ("4", "4"), ("\\boxed{1}", "")]
+    path = tmp_path / "responses.jsonl"
+    path.write_text("".join(json.dumps({"response": response, "answer": answer}) + "\n" for response, answer in rows))
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--grade_file", str(path)])
+    assert list(map(json.loads, capsys.readouterr().out.splitlines())) == [
+        {"correct": True, "reason": "correct", "extracted": "0.5"},
+        {"correct": False, "reason": "wrong", "extracted": "x"},
+        {"correct": False, "reason": "no_answer", "extracted": None},
+        {"correct": False, "reason": "error", "extracted": None},
+    ]

@@ -1,0 +1,104 @@
+"""Properties of advantages, schedules, the layout and packing."""
+
+import naive
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from grpocli.config.sections import ObjectiveConfig, OptimiserConfig
+from grpocli.evaluation import pass_at_k
+from grpocli.learner.packing import plan_packs
+from grpocli.learner.schedule import learning_rate_factor
+from grpocli.model.layout import lay_out
+from grpocli.objective.advantages import GROUP_ADVANTAGES, generalised_advantages
+from grpocli.objective.losses import Targets, policy_loss, token_weights
+from grpocli.records import Sample
+
+rewards = st.floats(-10, 10).map(lambda value: round(value, 3))
+token_lists = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=12).map(lambda ids: np.array(ids, np.int32))
+
+
+@given(st.lists(rewards, min_size=2, max_size=16), st.sampled_from(list(GROUP_ADVANTAGES)))
+def test_group_advantages_follow_their_formulas(group, kind):
+    ours = GROUP_ADVANTAGES[kind](torch.tensor([group], dtype=torch.float64))[0]
+    assert ours.tolist() == pytest.approx(naive.group_advantages(group, kind), abs=1e-8)
+
+
+@given(rewards, st.integers(2, 64), st.sampled_from(list(GROUP_ADVANTAGES)))
+def test_constant_fractional_rewards_give_exactly_zero(reward, size, kind):
+    assert not GROUP_ADVANTAGES[kind](torch.full((1, size), reward)).any()
+
+
+@given(st.integers(1, 300), st.floats(0, 1), st.floats(0, 1))
+def test_gae_follows_its_formula(length, gamma, lam):
+    token_rewards, values = np.random.default_rng(length).normal(size=(2, length))
+    ours = generalised_advantages(torch.tensor(token_rewards), torch.tensor(values), gamma, lam)
+    assert ours.tolist() == pytest.approx(naive.gae(token_rewards.tolist(), values.tolist(), gamma, lam), abs=1e-8)
+
+
+def test_gspo_weighs_short_and_long_responses_alike():
+    lengths, logprobs = torch.tensor([2, 20]), torch.zeros(22, requires_grad=True)
+    weights = token_weights("sequence", lengths, 99).repeat_interleave(lengths)
+    targets = Targets(lengths, weights, torch.ones(22), torch.zeros(22), torch.zeros(22), None)
+    policy_loss(logprobs, targets, ObjectiveConfig(importance_sampling_level="sequence", beta=0)).total.backward()
+    assert logprobs.grad[:2].sum() == pytest.approx(logprobs.grad[2:].sum().item())
+
+
+def test_a_masked_token_cannot_overflow_the_loss():
+    logprobs = torch.tensor([-1.0, 0.0], requires_grad=True)
+    far = torch.tensor([-1.0, -500.0])
+    targets = Targets(torch.tensor([1, 1]), torch.tensor([1.0, 0.0]), -torch.ones(2), far, far, torch.zeros(2))
+    policy_loss(logprobs, targets, ObjectiveConfig(kl_estimator="k3_ratio")).total.backward()
+    assert logprobs.grad.isfinite().all()
+
+
+@pytest.mark.parametrize(("name", "middle"), [("cosine_with_min_lr", 0.868), ("polynomial", 0.775)])
+def test_schedules_warm_up_and_end_at_a_tenth(name, middle):
+    config = OptimiserConfig(lr_scheduler=name, lr_warmup_ratio=0.035)
+    factors = [learning_rate_factor(config, update, 101) for update in (0, 3, 28, 100)]
+    assert factors == pytest.approx([0.25, 1, middle, 0.1], abs=1e-3)
+
+
+def test_pass_at_k():
+    assert [pass_at_k(4, 1, k) for k in (1, 2, 4)] == [0.25, 0.5, 1]
+    assert pass_at_k(4, 0, 4) == 0
+
+
+@given(st.lists(token_lists, min_size=1, max_size=10))
+def test_a_layout_holds_every_sequence_and_each_prefix_once(sequences):
+    layout = lay_out(sequences)
+    for sequence, path in zip(sequences, layout.paths, strict=True):
+        assert layout.token_ids[path].tolist() == sequence.tolist()
+        assert layout.positions[path].tolist() == list(range(len(sequence)))
+    prefixes = {tuple(sequence[:end]) for sequence in sequences for end in range(1, len(sequence) + 1)}
+    own_slots = np.concatenate([segment.path[-segment.length :] for segment in layout.segments])
+    assert own_slots.tolist() == list(range(len(prefixes)))
+
+
+@given(
+    st.lists(st.tuples(token_lists, st.lists(token_lists, min_size=1, max_size=5)), min_size=1, max_size=6),
+    st.integers(1, 80),
+    st.integers(1, 4),
+    st.booleans(),
+)
+def test_packs_hold_each_sample_once_within_the_budget(groups, budget, ranks, shared):
+    samples = dict(enumerate(Sample(prompt, response) for prompt, responses in groups for response in responses))
+    plan = plan_packs(samples, budget, ranks, shared=shared)
+    assert len(plan) == ranks
+    assert len({len(packs) for packs in plan}) == 1
+    assert sorted(key for packs in plan for pack in packs for key in pack) == list(samples)
+    for inputs in ([samples[key].inputs for key in pack] for packs in plan for pack in packs if pack):
+        longest = max(map(len, inputs))
+        assert (len(lay_out(inputs).token_ids) if shared else longest * len(inputs)) <= max(budget, longest)
+
+
+def test_long_responses_are_balanced_over_ranks():
+    rng = np.random.default_rng(0)
+    prompts = rng.integers(1000, size=(16, 90), dtype=np.int32)
+    responses = [rng.integers(1000, size=rng.integers(200, 4096), dtype=np.int32) for _ in range(128)]
+    samples = {key: Sample(prompts[key // 8], response) for key, response in enumerate(responses)}
+    plan = plan_packs(samples, 8192, 8, shared=True)
+    loads = np.array([[sum(len(responses[key]) for key in pack) for pack in packs] for packs in plan])
+    assert loads.max(axis=0).sum() < 1.1 * loads.sum() / 8

@@ -1,0 +1,59 @@
+"""The shape of the code, and docs that must follow it."""
+
+import ast
+import re
+from graphlib import TopologicalSorter
+
+import pytest
+from tiny import ROOT
+
+from grpocli.config import reference
+from grpocli.config.config import FLAGS
+
+# Each may import only those before it.
+LAYERS = """
+    __init__ errors records config cluster objective model reward prompts rollout learner storage report
+    evaluation inputs wiring run launch plan grade_file cli __main__
+""".split()
+SOURCES = sorted((ROOT / "grpocli").rglob("*.py"))
+PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way():
+    graph = {".".join(path.relative_to(ROOT).with_suffix("").parts): set(imports(path)) for path in SOURCES}
+    for module, imported in graph.items():
+        for name in imported & graph.keys():
+            assert LAYERS.index(name.split(".")[1]) <= LAYERS.index(module.split(".")[1]), f"{module} imports {name}"
+    TopologicalSorter(graph).prepare()  # raises on a cycle
+
+
+@pytest.mark.parametrize("library", ["deepspeed", "vllm", "wandb", "math_verify", "datasets", "peft", "typer", "rich"])
+def test_each_outside_library_stands_behind_one_file(library):
+    assert len([path for path in SOURCES if any(name.split(".")[0] == library for name in imports(path))]) == 1
+
+
+def test_the_flag_reference_is_current():
+    assert (ROOT / "docs" / "flags.md").read_text() == reference.markdown() + "\n"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_docs_link_to_files_that_exist(page):
+    links = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_messages_name_flags_that_exist():
+    known = {*FLAGS, *(flag.alias for flag in FLAGS.values()), "help", "no", "dry_run_"}
+    named = {
+        name for path in SOURCES for name in re.findall(r"(?<![\w-])--([a-z][a-z_0-9]+)(?![\w-])", path.read_text())
+    }
+    assert named - known - {"no_"} == set()

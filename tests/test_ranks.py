@@ -1,0 +1,96 @@
+"""Two gloo ranks and every ZeRO stage give what one rank gives."""
+
+from pathlib import Path
+
+import pytest
+from harness import compare_with_naive, final_weights, largest_difference, metrics_of, on_two_ranks, read_jsonl, train
+from test_gradients import OFF_POLICY, TOLERANCE
+from tiny import REWARDS, make_groups, write_problems
+
+from grpocli.config.presets import PRESETS
+
+STAGES = [{"zero_stage": stage} for stage in range(4)]
+
+
+def compare_each(world, groups, variants):
+    return {str(flags): compare_with_naive(world, groups, **flags)[:2] for flags in variants}
+
+
+def test_each_preset_on_two_ranks(models):
+    common = {"pretrain": models(), "ref_pretrain": models(seed=1), "max_tokens_per_device": 30} | OFF_POLICY
+    results = on_two_ranks(compare_each, make_groups(), [common | {"preset": preset} for preset in PRESETS])
+    assert all(error < TOLERANCE and clipped for error, clipped in results.values()), results
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_every_stage_gives_the_naive_gradient(world, models, ranks):
+    extras = [
+        {"zero_stage": 3, "gradient_checkpointing": True, "pretrain": models("wide")},
+        {"zero_stage": 3, "preset": "ppo", "pretrain": models("hybrid")},
+        *({"zero_stage": stage, "adam_offload": True} for stage in (1, 2, 3)),
+    ]
+    variants = [{"pretrain": models(), "max_tokens_per_device": 30} | OFF_POLICY | each for each in STAGES + extras]
+    results = (
+        compare_each(world, make_groups(), variants)
+        if ranks == 1
+        else on_two_ranks(compare_each, make_groups(), variants)
+    )
+    assert all(error < TOLERANCE for error, _ in results.values()), results
+
+
+def test_a_rank_with_nothing_to_train_on_takes_part(models):
+    (group,) = make_groups(1, size=3)
+    lone = type(group)(group.prompt, group.responses[:2])  # two equal responses make one bundle
+    variants = [{"pretrain": models(), "beta": 0, "num_samples": 2} | stage for stage in STAGES]
+    results = on_two_ranks(compare_each, [lone, type(group)(group.prompt, group.responses[1:])], variants)
+    assert all(error < TOLERANCE for error, _ in results.values()), results
+
+
+def train_each(world, flags, variants):
+    for name, changes in variants.items():
+        train(world, flags, **changes, run_dir=f"{flags['run_dir']}-{name}")
+
+
+@pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}], ids=["full", "lora"])
+def test_ranks_and_stages_draw_the_same_samples(world, flags, tmp_path, lora):
+    flags |= lora | {"eval_data": write_problems(tmp_path / "held.jsonl", 3, 50), "learning_rate": 1e-4, "l2": 0.1}
+    train(world, flags)
+    variants = {str(stage["zero_stage"]): stage for stage in STAGES} | {"swap": {"swap_optimizer": True}}
+    on_two_ranks(train_each, flags, variants)
+    for name in variants:
+        folders = [Path(flags["run_dir"]), Path(f"{flags['run_dir']}-{name}")]
+        for file in ("rollouts/step_00001.jsonl", "rollouts/step_00002.jsonl"):
+            assert read_jsonl(folders[0] / file) == read_jsonl(folders[1] / file)
+        for key in ("train/policy_grad_norm", "train/entropy", "train/pg_loss", "eval/held/score"):
+            assert metrics_of(folders[1])[-1][key] == pytest.approx(metrics_of(folders[0])[-1][key], rel=1e-4)
+        assert largest_difference(*map(final_weights, folders)) < 2e-5
+
+
+def test_dynamic_sampling_when_one_rank_keeps_nothing(world, flags):
+    flags |= {"reward_fn": f"{REWARDS}:first_problem_only", "dynamic_sampling": "filter", "learning_rate": 1e-4}
+    train(world, flags)
+    on_two_ranks(train_each, flags, {"two": {}})
+    one, two = metrics_of(flags["run_dir"]), metrics_of(flags["run_dir"] + "-two")
+    assert [each["dyn/n_kept"] for each in two] == [1, 1]
+    assert [each["train/policy_grad_norm"] for each in two] == pytest.approx(
+        [each["train/policy_grad_norm"] for each in one], rel=1e-4
+    )
+
+
+def test_half_precision_on_two_ranks(flags):
+    variants = {f"bf16-{stage}": {"bf16": True, "zero_stage": stage} for stage in range(4)} | {"fp16": {"fp16": True}}
+    on_two_ranks(train_each, flags | {"max_steps": 4, "save_ckpt": True}, variants)
+    for name in variants:
+        assert metrics_of(f"{flags['run_dir']}-{name}")[-1]["misc/policy_sgd_step"] >= 1
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_checkpoint_moves_between_rank_counts(world, flags, stage):
+    flags |= {"save_ckpt": True, "learning_rate": 1e-4, "preset": "ppo"}
+    base = flags["run_dir"]
+    train(world, flags, max_steps=4)
+    train(world, flags, run_dir=f"{base}-up")
+    on_two_ranks(train_each, flags, {"up": {"max_steps": 4, "zero_stage": stage}, "down": {"zero_stage": stage}})
+    train(world, flags, run_dir=f"{base}-down", max_steps=4)
+    for direction in ("up", "down"):
+        assert largest_difference(final_weights(base), final_weights(f"{base}-{direction}")) < 1e-5

@@ -1,0 +1,209 @@
+"""Checkpoints: exact resumption, damage, changed flags, and the stored format."""
+
+import errno
+import itertools
+import json
+import os
+import random
+import shutil
+import signal
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+from harness import Command, final_weights, largest_difference, metrics_of, train
+from tiny import REWARDS, ROOT, write_problems
+
+from grpocli.config.resolve import resolve
+from grpocli.errors import Interrupted, RunError, UserError
+from grpocli.run import Run
+
+VARIANTS = {
+    "plain": {},
+    "dynamic": {"dynamic_sampling": "refill", "reward_fn": f"{REWARDS}:has_seven"},
+    "reference": {"beta": 0.1, "ref_update_steps": 3},
+    "ppo": {"preset": "ppo", "critic_learning_rate": 1e-3},
+}
+MORE_VARIANTS = {
+    "lora": {"lora_rank": 2, "lora_dropout": 0.2},
+    "bf16": {"bf16": True, "l2": 0.1},
+    "fp16": {"fp16": True},
+    "stage_1_bf16": {"zero_stage": 1, "bf16": True},
+    "stage_3": {"zero_stage": 3},
+    "offload": {"adam_offload": True},
+    "swap": {"swap_optimizer": True},
+}
+
+
+@pytest.fixture
+def flags(flags, tmp_path):
+    """Five steps over epochs of two, with a schedule, evaluation and several updates per step."""
+    held = write_problems(tmp_path / "held.jsonl", 2, start=50)
+    steps = {"max_steps": 5, "save_steps": 1, "save_ckpt": True, "eval_steps": 2, "steps_per_generation": 2}
+    return flags | steps | {"eval_data": held, "lr_scheduler": "cosine_with_min_lr", "learning_rate": 1e-3}
+
+
+def assert_same_run(first, second):
+    def results(folder):
+        return [
+            {k: v for k, v in each.items() if not any(w in k for w in ("perf/", "time", "elapse"))}
+            for each in metrics_of(folder)
+        ]
+
+    assert largest_difference(final_weights(first), final_weights(second)) == 0
+    assert results(first) == results(second)
+
+
+def interrupt(world, flags, step):
+    """Ask a run to stop as soon as it has trained `step`."""
+    run = Run(resolve(flags), world, stop=lambda: run.state.step >= step)
+    with pytest.raises(Interrupted, match=f"step_{step:05d}"):
+        run.execute()
+
+
+@pytest.mark.parametrize("variant", VARIANTS | MORE_VARIANTS)
+def test_a_stopped_run_resumes_exactly(world, flags, tmp_path, variant):
+    flags |= (VARIANTS | MORE_VARIANTS)[variant] | {"save_ckpt": False, "save_steps": -1}
+    train(world, flags, run_dir=tmp_path / "unbroken")
+    for step in (0, 2, 3, 5):
+        interrupt(world, flags, step)
+    train(world, flags)
+    assert_same_run(tmp_path / "unbroken", flags["run_dir"])
+
+
+def kill_at(moment):
+    """Send this process SIGKILL at its `moment`-th opening, renaming or removal of a file in the run folder."""
+    events = itertools.count()
+
+    def hook(event, details):
+        touches = event in ("open", "os.rename", "os.mkdir", "shutil.rmtree") and "/run/" in str(details[0])
+        if touches and next(events) == moment:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(hook)
+
+
+@pytest.mark.parametrize(
+    "variant", ["plain", *(pytest.param(name, marks=pytest.mark.slow) for name in list(VARIANTS)[1:])]
+)
+def test_kill_9_at_ten_seeded_moments(flags, tmp_path, variant):
+    flags |= VARIANTS[variant] | {"max_save_num": 2}
+    Command(flags | {"run_dir": tmp_path / "unbroken"}, tmp_path / "log").succeed()
+    during_a_save = 0
+    for moment in random.Random(variant).sample(range(180), 10):
+        shutil.rmtree(flags["run_dir"], ignore_errors=True)
+        assert Command(flags, tmp_path / "log", prepare=partial(kill_at, moment)).wait() == -signal.SIGKILL
+        during_a_save += any(
+            (Path(flags["run_dir"]) / name / ".partial").exists() for name in ("checkpoints", "saved_models")
+        )
+        Command(flags, tmp_path / "log").succeed()
+        assert_same_run(tmp_path / "unbroken", flags["run_dir"])
+    assert during_a_save >= 2
+
+
+@pytest.mark.parametrize("damage", ["truncate", "flip", "no_manifest"])
+def test_a_torn_checkpoint_is_passed_over(world, flags, tmp_path, capsys, damage):
+    train(world, flags, run_dir=tmp_path / "unbroken")
+    interrupt(world, flags, 3)
+    newest = Path(flags["run_dir"]) / "checkpoints" / "step_00003"
+    data = (shard := newest / "shard_00000.safetensors").read_bytes()
+    if damage == "no_manifest":
+        (newest / "checkpoint.json").unlink()
+    else:
+        shard.write_bytes(data[:-9] + (b"corrupted" if damage == "flip" else b""))
+    with (Path(flags["run_dir"]) / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 4, "act')
+    train(world, flags)
+    assert f"torn checkpoint {newest}" in capsys.readouterr().out
+    assert_same_run(tmp_path / "unbroken", flags["run_dir"])
+
+
+def test_a_full_disk_keeps_the_previous_checkpoint(world, flags, tmp_path, monkeypatch):
+    train(world, flags, run_dir=tmp_path / "unbroken")
+    interrupt(world, flags | {"max_save_num": 1}, 2)
+
+    def full(path, data):
+        path.write_text("part")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", full)
+        with pytest.raises(RunError, match="No space left"):
+            train(world, flags, max_save_num=1)
+    assert os.listdir(Path(flags["run_dir"]) / "checkpoints") == ["step_00002"]
+    train(world, flags)
+    assert_same_run(tmp_path / "unbroken", flags["run_dir"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "kept"),
+    [({"max_save_num": 2}, [4, 5]), ({"max_save_mem": 1e-9}, [5]), ({"save_steps": 2, "save_from": 3}, [4, 5])],
+)
+def test_what_is_kept(world, flags, changes, kept):
+    train(world, flags, **changes)
+    for name in ("checkpoints", "saved_models"):
+        assert sorted(os.listdir(Path(flags["run_dir"]) / name)) == [f"step_{step:05d}" for step in kept]
+
+
+def test_changed_flags_and_data(world, flags, tmp_path, capsys):
+    flags |= {"lr_scheduler": "constant", "rnd_seed": True}
+    train(world, flags, max_steps=2)
+    files = {path: path.read_bytes() for path in Path(flags["run_dir"]).rglob("*") if path.is_file()}
+    with pytest.raises(UserError, match=r"different experiment: --learning_rate 0.001 -> 0.5"):
+        train(world, flags, learning_rate=0.5)
+    write_problems(Path(flags["prompt_data"]), 8, start=1)
+    with pytest.raises(UserError, match="data has changed"):
+        train(world, flags)
+    write_problems(Path(flags["prompt_data"]), 8)
+    with pytest.raises(UserError, match="would overwrite later steps"):
+        train(world, flags, resume_tag="step_00001")
+    train(world, flags, max_steps=2)
+    assert "already finished" in capsys.readouterr().out
+    assert all(path.read_bytes() == data for path, data in files.items())
+    train(world, flags, max_steps=4)
+    assert "--max_steps 2 -> 4" in capsys.readouterr().out
+    assert [each["step"] for each in metrics_of(flags["run_dir"])] == [0, 1, 2, 3, 4]
+
+
+def test_resume_dir_continues_in_a_new_folder(world, flags, tmp_path):
+    train(world, flags)
+    source = {"resume_dir": Path(flags["run_dir"]) / "checkpoints", "resume_tag": "step_00002"}
+    train(world, flags, **source, run_dir=tmp_path / "same")
+    assert largest_difference(final_weights(flags["run_dir"]), final_weights(tmp_path / "same")) == 0
+    train(world, flags, **source, run_dir=tmp_path / "branch", learning_rate=1e-4)
+    assert largest_difference(final_weights(flags["run_dir"]), final_weights(tmp_path / "branch")) > 0
+    with pytest.raises(UserError, match="--lora_rank 0 -> 2"):
+        train(world, flags, **source, run_dir=tmp_path / "other", lora_rank=2)
+
+
+def test_folders_that_must_not_be_overwritten(world, flags):
+    with pytest.raises(UserError, match="no run folder of ours"):
+        train(world, flags, run_dir=shutil.copytree(flags["pretrain"], flags["run_dir"] + "-model"))
+    train(world, flags, save_ckpt=False, max_steps=1)
+    with pytest.raises(UserError, match="finished without a checkpoint"):
+        train(world, flags)
+
+
+def test_the_default_folder_is_safe_and_new(world, flags, tmp_path, monkeypatch):
+    flags |= {"run_dir": None, "save_path": tmp_path / "runs", "wb_run_name": "../a b/$(c)", "max_steps": 1}
+    monkeypatch.setattr("time.strftime", lambda *_: "NOW")
+    train(world, flags)
+    train(world, flags)
+    assert sorted(os.listdir(tmp_path / "runs")) == ["a_b_c_NOW", "a_b_c_NOW_2"]
+
+
+def test_a_run_folder_of_format_version_1_still_resumes(world, tmp_path, monkeypatch):
+    """Never regenerate this fixture: it stands for what users have stored."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "format_v1", tmp_path / "fixture"))
+    train(world, json.loads(Path("flags.json").read_text()), max_steps=4)
+    assert largest_difference(final_weights("run"), final_weights("expected")) < 1e-5
+    assert [each["step"] for each in metrics_of("run")] == [1, 2, 3, 4]
+
+
+def test_a_newer_format_is_refused(world, flags):
+    interrupt(world, flags, 1)
+    manifest = Path(flags["run_dir"]) / "checkpoints" / "step_00001" / "checkpoint.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
+    with pytest.raises(UserError, match="newer grpo-train"):
+        train(world, flags)

@@ -1,0 +1,117 @@
+"""The torch sampler against transformers' generate and the learner."""
+
+from collections import Counter
+from contextlib import nullcontext
+
+import naive
+import numpy as np
+import pytest
+import torch
+from tiny import BOS, END, EOS, VOCABULARY, make_prompt, make_tokenizer
+
+from grpocli.config.sections import ModelConfig
+from grpocli.model.loading import ModelLoader
+from grpocli.model.metadata import Vocabulary, load_config
+from grpocli.model.weights import Weights
+from grpocli.records import Sample
+from grpocli.rollout import torch_sampler
+from grpocli.rollout.picking import pick
+from grpocli.rollout.sampler import Sampling
+
+PROMPTS = [make_prompt(key, [BOS, 9, *range(5 + key, 8 + 3 * key)]) for key in range(5)]
+KINDS = ["llama", "wide", "qwen2", "qwen3", "gpt2", "sliding", "hybrid", "softcapped"]
+
+
+def sample(path, sampling, prompts=PROMPTS, cache_bytes=1e8, stop=lambda: False):
+    policy = ModelLoader(ModelConfig(), torch.float32, torch.device("cpu"), 64).frozen(path, "model")
+    sampler = torch_sampler.TorchSampler(Vocabulary.of(path, load_config("", path), make_tokenizer()), 64, cache_bytes)
+    sampler.wake(Weights(policy, nullcontext))
+    found = {
+        (prompts[each.prompt].key, each.sample): each.completion for each in sampler.generate(prompts, sampling, stop)
+    }
+    sampler.sleep()
+    return policy, found
+
+
+def tokens(completions):
+    return {key: completion.token_ids.tolist() for key, completion in completions.items()}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_greedy_output_matches_transformers(models, kind):
+    _, found = sample(models(kind), Sampling(1, 12, temperature=0), cache_bytes=1e5)
+    model = naive.load(models(kind))
+    for prompt in PROMPTS:
+        ids = torch.tensor(prompt.token_ids[None], dtype=torch.long)
+        expected = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=12)
+        assert found[prompt.key, 0].token_ids.tolist() == expected[0, ids.shape[1] :].tolist()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_logprobs_match_the_learners(models, kind):
+    policy, found = sample(models(kind), Sampling(3, 20, temperature=0.6, top_p=0.9, top_k=20), cache_bytes=2e5)
+    samples = [Sample(PROMPTS[key].token_ids, completion.token_ids) for (key, _), completion in found.items()]
+    ours = np.concatenate([completion.logprobs for completion in found.values()])
+    assert len(found) == 15
+    assert np.abs(policy(samples, 0.6)[0].numpy() - ours).max() < 1e-4
+
+
+def test_a_sample_does_not_depend_on_the_batch(models):
+    sampling = Sampling(4, 20)
+    together = tokens(sample(models(), sampling)[1])
+    assert tokens(sample(models(), sampling, cache_bytes=1)[1]) == together
+    assert tokens(sample(models(), sampling, PROMPTS[::-1], cache_bytes=1e5)[1]) == together
+    assert len({tuple(ids) for ids in together.values()}) > 15
+    assert tokens(sample(models(), Sampling(4, 20, seed=(1,)))[1]) != together
+
+
+def test_each_prompt_is_prefilled_once_and_the_cache_is_bounded(models, monkeypatch):
+    prefilled, sizes, prefill, cache = [], [], torch_sampler.prefill, torch_sampler.KVCache
+    monkeypatch.setattr(torch_sampler, "prefill", lambda policy, ids: prefilled.extend(ids) or prefill(policy, ids))
+    monkeypatch.setattr(torch_sampler, "KVCache", lambda *args: sizes.append(cache(*args)) or sizes[-1])
+    sample(models(), Sampling(4, 20), cache_bytes=6e4)
+    assert [len(ids) for ids in prefilled if len(ids) > 1] == [len(prompt.token_ids) for prompt in PROMPTS]
+    assert 3e4 < sum(store.nbytes for store in sizes[0]._stores) <= 6e4
+
+
+def test_every_end_token_stops_and_only_the_limit_truncates(models):
+    found = sample(models(), Sampling(16, 10))[1].values()
+    assert {each.token_ids[-1] for each in found if not each.truncated} == {EOS, END}
+    assert all(len(each.token_ids) == 10 and each.token_ids[-1] not in (EOS, END) for each in found if each.truncated)
+    assert not any({EOS, END} & set(each.token_ids[:-1]) for each in found)
+
+
+def test_a_stop_string_that_spans_tokens(models):
+    vocabulary = Vocabulary(make_tokenizer(), frozenset({EOS, END}))
+    free = {key: vocabulary.decode(each.token_ids) for key, each in sample(models(), Sampling(4, 20))[1].items()}
+    stop = next(text[2:4] for text in free.values() if len(text) > 8 and text[:5].isalnum())
+    for key, completion in sample(models(), Sampling(4, 20, stop_strings=(stop,)))[1].items():
+        before, found, _ = free[key].partition(stop)
+        assert vocabulary.decode(completion.token_ids) == before + found
+        assert not (found and completion.truncated)
+
+
+def test_a_stop_request_abandons_generation(models):
+    assert sample(models(), Sampling(4, 20), stop=lambda: True)[1] == {}
+
+
+def test_ids_beyond_the_tokenizer_decode_to_nothing():
+    assert Vocabulary(make_tokenizer(), frozenset({EOS})).decode([5, VOCABULARY - 1, 6, EOS]) == "12"
+
+
+@pytest.mark.parametrize(
+    ("sampling", "expected"),
+    [
+        (Sampling(1, 1), [0.05, 0.4, 0.1, 0.3, 0.15]),
+        (Sampling(1, 1, temperature=0.5), [0.0025, 0.16, 0.01, 0.09, 0.0225]),
+        (Sampling(1, 1, top_k=2), [0, 0.4, 0, 0.3, 0]),
+        (Sampling(1, 1, top_p=0.75), [0, 0.4, 0, 0.3, 0.15]),
+        (Sampling(1, 1, top_k=3, top_p=0.75), [0, 0.4, 0, 0.3, 0]),
+    ],
+)
+def test_tokens_follow_the_distribution(sampling, expected):
+    draws = 20_000
+    logits = torch.tensor([0.05, 0.4, 0.1, 0.3, 0.15]).log().expand(draws, -1)
+    counts = Counter(pick(logits, sampling, [np.random.default_rng(0)] * draws)[0])
+    assert [counts[token] / draws for token in range(5)] == pytest.approx(np.array(expected) / sum(expected), abs=0.012)
+    assert all(expected[token] for token in counts)
