@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import sys
 import time
 from dataclasses import replace
@@ -136,7 +137,8 @@ def arguments(flags):
 
 
 def _command_main(argv, log, environment, prepare):
-    os.environ.update(environment)
+    for name, value in environment.items():
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     with open(log, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
@@ -168,11 +170,10 @@ class Command:
         assert self.wait() == 0, self.output
 
     def wait_for_step(self, step):
-        wait_until(
-            lambda: (
-                (self._log.exists() and f"{step}/" in self.output.partition("\nstep ")[2]) or not self.process.is_alive()
-            )
-        )
+        def has_printed():
+            return self._log.exists() and re.search(rf"^step +{step}/", self.output, re.MULTILINE)
+
+        wait_until(lambda: has_printed() or not self.process.is_alive())
         assert self.process.is_alive(), self.output
 
     def descendants(self):

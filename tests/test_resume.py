@@ -29,8 +29,8 @@ MORE_VARIANTS = {
     "lora": {"lora_rank": 2, "lora_dropout": 0.2},
     "bf16": {"bf16": True, "l2": 0.1},
     "fp16": {"fp16": True},
-    "stage_1_bf16": {"zero_stage": 1, "bf16": True},
-    "stage_3": {"zero_stage": 3},
+    "stage_1_bf16": {"zero_stage": 1, "bf16": True, "l2": 0.1},
+    "stage_3": {"zero_stage": 3, "l2": 0.1},
     "offload": {"adam_offload": True},
     "swap": {"swap_optimizer": True},
 }

@@ -24,6 +24,9 @@ def _import_deepspeed() -> Any:
 
     # On a CPU it would otherwise spend minutes compiling a shared-memory op, or fail without ninja.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    if deepspeed.get_accelerator().device_name() == "cpu":
+        # It asks for float16 instructions, but torch emulates them, so --fp16 can be tried on any machine.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.utils.logger.setLevel(logging.ERROR)
     return deepspeed
 
@@ -134,6 +137,7 @@ class Engine:
     def state_tensors(self) -> Iterator[tuple[str, Tensor]]:
         """Float32 master weights and Adam's moments, made whole one at a time. A collective."""
         self.reload()
+        self._link_moments()
         utils, kinds = self._deepspeed.utils, (MASTER, *(MOMENTS if self.counters()["adam_steps"] else ()))
         for name, parameter in self.parameters.items():
             for kind in kinds:
@@ -153,6 +157,7 @@ class Engine:
         # An update that changes nothing creates Adam's state and copies the masters into the working weights.
         self.backward(any_output().sum() * 0.0)
         self.step(learning_rate=0.0)
+        self._link_moments()
         for kind in MOMENTS if counters["adam_steps"] else ():
             self._restore_kind(kind, read)
         for state in self._adam.state.values():
@@ -164,12 +169,20 @@ class Engine:
         utils = self._deepspeed.utils
         for name, parameter in self.parameters.items():
             value = read(f"{kind}/{name}").to(self._world.device)
+            if self.stage == 3:
+                # Its setters expect the padding that makes a tensor divide among the ranks.
+                value = nn.functional.pad(value.flatten(), (0, -value.numel() % self._world.size))
             if self.stage == 0:
                 self._replicated(parameter, kind).copy_(value)
             elif kind == MASTER:
                 utils.safe_set_full_fp32_param(parameter, value)
             else:
                 utils.safe_set_full_optimizer_state(parameter, value, kind)
+
+    def _link_moments(self) -> None:
+        """Stages 1 and 2 index Adam's state after the first parameter group's step, and so miss later groups."""
+        if relink := getattr(self._engine.optimizer, "_relink_hp_params_optimizer_state", None):
+            relink()
 
     def _replicated(self, parameter: Tensor, kind: str) -> Tensor:
         return parameter.detach() if kind == MASTER else self._adam.state[parameter][kind]

@@ -23,6 +23,10 @@ class Submission:
     verdict: PendingVerdict | None
 
 
+def uses_built_in(config: RewardConfig) -> bool:
+    return not config.reward_fn or any(weighted(spec)[0] == BUILT_IN for spec in config.reward_fn)
+
+
 def overlong_penalty(length: int, limit: int, buffer: int) -> float:
     """DAPO's soft penalty: 0 until `buffer` tokens before the limit, then rising to 1."""
     return min(1.0, max(0.0, (length - (limit - buffer)) / buffer)) if buffer else 0.0
@@ -34,7 +38,7 @@ class Scorer:
         self._config, self._length_limit = config, length_limit
         self._plugins = [(Plugin.load("reward_fn", name), weight) for name, weight in specs if name != BUILT_IN]
         self._built_in_weight = sum(weight for name, weight in specs if name == BUILT_IN)
-        self.uses_built_in = any(name == BUILT_IN for name, _ in specs)
+        self.uses_built_in = uses_built_in(config)
         self.grader = Grader(config.answer_format, workers, config.grader_timeout)
 
     @property

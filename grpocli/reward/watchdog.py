@@ -8,6 +8,7 @@ from grpocli.errors import RunError
 from grpocli.records import Group, Prompt, Reason, Response
 from grpocli.reward.extraction import FORMATS, extract_answer
 from grpocli.reward.grader import exact_match
+from grpocli.reward.scorer import uses_built_in
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ class Watchdog:
         pairs = [(group.prompt, response) for group in groups for response in group.responses]
         found = [([pair for pair in pairs if test(*pair)], advice, weight) for test, advice, weight in self._causes()]
         affected, advice, _ = max(found, key=lambda cause: len(cause[0]) * cause[2])
-        if self._config.reward_fn:
+        if not uses_built_in(self._config):
             advice = "got the same reward as the rest of their group: check --reward_fn"
             affected = pairs
         elif len(affected) == len(pairs) and affected[0][1].score.reason is Reason.CORRECT:
