@@ -138,6 +138,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="paired runs")
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[2, 4, 8, 16], help="sizes to try for TRL")
     parser.add_argument("--scaling", action="store_true", help="instead, time grpo-train at ten times the responses")
+    parser.add_argument("--prompts", type=int, help="prompts per step, in place of the case's")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         model, data = options.model, Path(folder) / "prompts.jsonl"
@@ -147,6 +148,7 @@ def main() -> None:
         common = {"model": str(model), "data": str(data), "folder": folder, "device": options.device, "vllm": vllm}
         for name in options.cases:
             job = common | workload.CASES[name] | {"seed": 0}
+            job["prompts"] = options.prompts or job["prompts"]
             print(f"{name}: {job['prompts']} prompts × {job['samples']} samples × up to {job['tokens']} tokens")
             workload.write_prompts(data, job["prompts"], options.data)
             (scale if options.scaling else compare)(job, options)

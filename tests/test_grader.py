@@ -85,6 +85,8 @@ EQUAL = pairs(r"""
     \mathrm{e}^{2} | e^2
     \sin^2 x + \cos^2 x | 1
     5! | 120
+    1.5e-3 x | 0.0015x
+    2e - 1 | -1 + 2e
     2^{\mathbf{10}} | 1024
     f(x) = x^2 | x^2
 """)
@@ -132,6 +134,7 @@ DIFFERENT = pairs(r"""
     3, 4 | [3,4]
     \frac{1}{0} | 0
     x | 5
+    2e - 1 | 0.2
 """)
 
 

@@ -69,6 +69,6 @@ DEMO: Values = {
     "max_tokens_per_device": 1024,
     "learning_rate": 2e-5,
     "lr_scheduler": "constant",
-    "max_steps": 15,
-    "eval_steps": 5,
+    "max_steps": 12,
+    "eval_steps": 6,
 }

@@ -166,18 +166,22 @@ class Engine:
             setattr(self._engine.optimizer.loss_scaler, name, value)
 
     def _restore_kind(self, kind: str, read: Callable[[str], Tensor]) -> None:
-        utils = self._deepspeed.utils
+        utils, world = self._deepspeed.utils, self._world
+        set_master, set_moment = utils.safe_set_full_fp32_param, utils.safe_set_full_optimizer_state
+        if self.stage == 3:
+            set_master, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
         for name, parameter in self.parameters.items():
-            value = read(f"{kind}/{name}").to(self._world.device)
+            value = read(f"{kind}/{name}").to(world.device)
             if self.stage == 3:
-                # Its setters expect the padding that makes a tensor divide among the ranks.
-                value = nn.functional.pad(value.flatten(), (0, -value.numel() % self._world.size))
+                # Its setters for whole tensors fail on one that does not divide among the ranks.
+                value = nn.functional.pad(value.flatten(), (0, -value.numel() % world.size))
+                value = value.chunk(world.size)[world.rank]
             if self.stage == 0:
                 self._replicated(parameter, kind).copy_(value)
             elif kind == MASTER:
-                utils.safe_set_full_fp32_param(parameter, value)
+                set_master(parameter, value)
             else:
-                utils.safe_set_full_optimizer_state(parameter, value, kind)
+                set_moment(parameter, value, kind)
 
     def _link_moments(self) -> None:
         """Stages 1 and 2 index Adam's state after the first parameter group's step, and so miss later groups."""

@@ -20,6 +20,8 @@ _LATEX_ONLY = [
 ]
 # The parser takes any integer beside a rational for a mixed number, so 2(3) would be 5.
 _JUXTAPOSED = re.compile(r"((?<![\w^.])\d+|\)) ?(?=[(\[][\d\\]|\\(?:binom|sqrt|lfloor|lceil|log|ln|sin|cos|tan|gcd))")
+# It also reads the e of 1.5e-3 as Euler's. Only a form such as 2e-1 may really mean that.
+_E_NOTATION = re.compile(r"(?<![\w.])(\d*\.\d+|1|\d+(?=[eE]\d))[eE]([-+]?\d+)")
 
 
 def _exact_number(_parser: Any, text: str) -> Any:
@@ -42,6 +44,7 @@ def symbolically_equal(answer: str, gold: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _parse(latex: str) -> Any:
+    latex = _E_NOTATION.sub(r"(\1 \\cdot 10^{\2})", latex)
     boxed = "\\boxed{" + _JUXTAPOSED.sub(r"\1 \\cdot ", latex) + "}"
     found = parse(boxed, _LATEX_ONLY, "no_fallback", "first_match", parsing_timeout=0)
     if not found or not _is_scalar(found[0]):

@@ -59,6 +59,8 @@ def _same_quantity(answer: Quantity, gold: Quantity, algebra: Algebra) -> bool:
 
 
 def _value(quantity: Quantity) -> Fraction | None:
+    if re.search(r"e [-+]", quantity.amount):
+        return None  # 2e - 1 is Euler's number, not 0.2
     value = exact_value(compact(quantity.amount))
     if value is None:
         value = word_value(unwrap_text(quantity.amount))
