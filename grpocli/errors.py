@@ -13,6 +13,10 @@ class UserError(Stop):
     exit_status = 2
 
 
+class Unavailable(UserError):
+    """A model or data source that is not at hand, which --print_plan can do without."""
+
+
 class RunError(Stop):
     """A diagnosed failure while running."""
 
@@ -23,6 +27,12 @@ class Interrupted(Stop):
     """A signal asked the run to stop; running the same command continues it."""
 
     exit_status = 75
+
+
+class AlreadyFinished(Stop):
+    """The run folder holds this very run, complete."""
+
+    exit_status = 0
 
 
 def first_line(error: BaseException) -> str:

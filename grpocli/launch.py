@@ -8,7 +8,7 @@ from functools import partial
 from grpocli.cluster.placement import Placement, place, resolve_device
 from grpocli.cluster.signals import StopRequest
 from grpocli.config.config import Config
-from grpocli.errors import Interrupted, Stop
+from grpocli.errors import AlreadyFinished, Interrupted, Stop
 
 _KEYBOARD_STATUS = 130
 
@@ -42,19 +42,20 @@ def run_rank(config: Config, device: str, placement: Placement, stop: StopReques
     watch, status = PeerWatch(world), 0
     try:
         # Imported after join, which sets what these libraries read on import.
-        from grpocli.run import Run
+        from grpocli.rollout.vllm_sampler import shut_down_vllm
+        from grpocli.run import open_run
 
-        run = Run(config, world, stop)
-        run.execute()
-    except Interrupted as interruption:
-        status = interruption.exit_status
+        with open_run(config, world, stop) as run:
+            run.execute()
+    except (AlreadyFinished, Interrupted) as ending:
+        status = ending.exit_status
         if world.is_main:
-            print(interruption, flush=True)
+            print(ending, flush=True)
     except Stop as failure:
         fail(world, f"Error: {failure}", failure.exit_status)
     except Exception:
         fail(world, f"Rank {world.rank} failed:\n{traceback.format_exc()}", 1)
     watch.part()
-    run.close()
+    shut_down_vllm()
     leave()
     return status

@@ -11,7 +11,7 @@ from grpocli.config.hardware import settle
 from grpocli.config.memory import GIB, ModelShape, memory_lines
 from grpocli.config.notes import notes
 from grpocli.config.plan import plan_lines
-from grpocli.errors import UserError
+from grpocli.errors import Unavailable
 from grpocli.report.console import Console
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def _what_is_at_hand(config: Config) -> tuple[ModelShape | None, int | None]:
     shape = None
     try:
         if not config.model.pretrain:
-            raise UserError("No --pretrain is given.")
+            raise Unavailable("No --pretrain is given.")
         model_config = metadata.load_config("pretrain", config.model.pretrain)
         text = model_config.get_text_config()
         parameters = metadata.skeleton("pretrain", model_config).num_parameters()
@@ -56,7 +56,7 @@ def _what_is_at_hand(config: Config) -> tuple[ModelShape | None, int | None]:
         if not config.data.prompt_data:
             return shape, None
         inputs = load_inputs(config, grader_workers=1)
-    except UserError as problem:
+    except Unavailable as problem:
         log.warning(f"The plan is partial, and a real run would stop here: {problem}")
         return shape, None
     inputs.scorer.grader.close()

@@ -1,4 +1,4 @@
-"""Build the parts of a run that hold weights, as the flags describe them."""
+"""Build the parts of a run as the flags describe them."""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -17,6 +17,7 @@ from grpocli.model.reward_model import RewardModel
 from grpocli.model.weights import Weights
 from grpocli.reward.process import ProcessScorer, names_a_model
 from grpocli.rollout.generation import Generator
+from grpocli.rollout.labels import Labeller
 from grpocli.rollout.sampler import Sampler, Sampling
 from grpocli.rollout.torch_sampler import TorchSampler
 from grpocli.rollout.vllm_sampler import VllmSampler
@@ -73,3 +74,8 @@ def evaluation_sampling(config: Config, inputs: Inputs, step: int) -> Sampling:
     flags, seed = config.evaluation, (config.optimiser.seed, step, 1)
     limit, temperature = flags.eval_generate_max_length, flags.eval_temperature
     return Sampling(flags.eval_n, limit, temperature, flags.eval_top_p, flags.eval_top_k, inputs.stop_strings, seed)
+
+
+def group_labeller(config: Config, inputs: Inputs) -> Labeller:
+    process_weight = config.objective.process_reward_weight if config.reward.process_reward else None
+    return Labeller(inputs.scorer.highest_outcome, process_weight)

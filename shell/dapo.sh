@@ -1,6 +1,5 @@
 #!/usr/bin/env bash
-# DAPO's objective and data (arXiv:2503.14476), at a model size and response length that one node holds.
-# The paper trains Qwen2.5-32B with responses of up to 20,480 tokens.
+# DAPO's objective and data, with a smaller model and shorter responses than the paper's.
 set -euo pipefail
 exec grpo-train \
   --preset dapo \

@@ -25,11 +25,11 @@ from grpocli.learner.learner import Learner
 from grpocli.learner.models import Models
 from grpocli.learner.updates import split_into_updates
 from grpocli.model.loading import ModelLoader
-from grpocli.run import Run
+from grpocli.run import open_run
 
 # Forks of a server that has paid for the imports start in a fraction of a second.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["grpocli.run", "deepspeed", "peft", "transformers.models.llama.modeling_llama"])
+FORKS.set_forkserver_preload(["grpocli.run", "deepspeed", "peft", "pytest", "transformers.models.llama.modeling_llama"])
 
 
 def make_learner(world, **flags):
@@ -110,9 +110,8 @@ def compare_with_naive(world, groups, **flags):
 
 
 def train(world, flags, **changes):
-    run = Run(resolve(flags | changes), world)
-    run.execute()
-    return run
+    with open_run(resolve(flags | changes), world) as run:
+        run.execute()
 
 
 def read_jsonl(path):

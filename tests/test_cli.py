@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import arguments
+from harness import arguments, train
 from tiny import ROOT, SHARED_DATA
 
 from grpocli import cli
@@ -16,7 +16,6 @@ from grpocli.config import leftovers
 from grpocli.config.config import FLAGS
 from grpocli.config.hardware import settle
 from grpocli.config.notes import notes
-from grpocli.config.resolve import resolve
 from grpocli.config.sections import ClusterConfig
 from grpocli.errors import UserError
 from grpocli.run import Run
@@ -133,14 +132,10 @@ def test_help_is_grouped_and_imports_nothing_heavy():
     assert not re.search(r"\| +(torch|numpy|transformers|datasets)$", done.stderr, re.MULTILINE)
 
 
-@pytest.mark.parametrize(
-    "name",
-    sorted(
-        path.name
-        for path in (ROOT / "shell").glob("*.sh")
-        if "exec grpo-train \\" in path.read_text() or '/math_rl.sh"' in path.read_text() or "7b" in path.name
-    ),
-)
+RECIPES = ["math_rl", "math_rl_lora", "drgrpo_qwen_math_1.5b", "drgrpo_qwen_math_7b", "gspo", "dapo"]
+
+
+@pytest.mark.parametrize("name", [f"{recipe}.sh" for recipe in RECIPES])
 def test_recipes_parse_and_end_in_the_users_flags(name, tmp_path):
     config = parse(*script_words(name, tmp_path))
     assert config.optimiser.max_steps == 7
@@ -171,6 +166,8 @@ def test_the_plan_counts_steps_when_the_data_is_at_hand(flags, capsys):
         cli.main(arguments(flags | {"max_steps": None, "print_plan": True}))
     assert "400: 8 prompts × 200 epochs / 4" in capsys.readouterr().out
     assert not Path(flags["run_dir"]).exists()
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(arguments(flags | {"input_key": "text", "print_plan": True}))
 
 
 @pytest.mark.parametrize(
@@ -193,9 +190,9 @@ def test_the_plan_counts_steps_when_the_data_is_at_hand(flags, capsys):
     ids=str,
 )
 def test_bad_input_is_refused_before_any_weights_load(world, flags, changes, message, monkeypatch):
-    monkeypatch.setattr(Run, "_load", lambda _: pytest.fail("weights were about to load"))
+    monkeypatch.setattr(Run, "__init__", lambda *_: pytest.fail("weights were about to load"))
     with pytest.raises(UserError, match=message):
-        Run(resolve(flags | changes), world).execute()
+        train(world, flags | changes)
     assert not list(Path(flags["run_dir"]).glob("[!.]*"))
 
 

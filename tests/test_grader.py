@@ -85,6 +85,25 @@ EQUAL = pairs(r"""
     \mathrm{e}^{2} | e^2
     \sin^2 x + \cos^2 x | 1
     5! | 120
+    \textbf{(C)}\ 12 | C
+    (x, y) = (3, 4) | (3, 4)
+    x = 5, y = 3 | (5, 3)
+    2y = 14x + 18 | y = 7x + 9
+    (9, \infty) | x > 9
+    \{\} | \emptyset
+    -6\tfrac38 | -6.375
+    12 \text{ years old} | 12
+    8 \text{ in.} | 8
+    \frac{\pi}{2} \text{ radians} | \frac{\pi}{2}
+    \frac{\sqrt{2}}{2} | \frac{1}{\sqrt2}
+    \begin{bmatrix} 1 \\ 2 \end{bmatrix} | \begin{pmatrix} 1 \\ 2 \end{pmatrix}
+    \log_2 8 | 3
+    x = 2 + 3 = 5 | 5
+    m + n = 12 | 12
+    x = \frac{10}{2} = 5 | 5
+    \{5\} | 5
+    2 + \sqrt3, 2 - \sqrt3 | 2 \pm \sqrt{3}
+    33\frac{1}{3}\% | \frac{100}{3}\%
     1.5e-3 x | 0.0015x
     2e - 1 | -1 + 2e
     2^{\mathbf{10}} | 1024
@@ -134,6 +153,27 @@ DIFFERENT = pairs(r"""
     3, 4 | [3,4]
     \frac{1}{0} | 0
     x | 5
+    (C) (D) | C
+    5 \text{ (or 6)} | 5
+    5 \quad 6 | 6
+    5; 6 | 6
+    \pm 5 | 5
+    5 \text{ to } 6 | 6
+    5 \to 6 | 6
+    x \ge 5 | 5
+    x = 3, y = 5 | x = 5, y = 3
+    x = 5 \text{ or } x = 6 | 6
+    x = 5 \quad x = 6 | 6
+    2x, 3x | 3x
+    (3, 4) \text{ or } (4, 3) | (4, 3)
+    3 < x < 14 | (3, 14]
+    y > 7x + 9 | y = 7x + 9
+    \frac{1}{2}\% | 50\%
+    \infty | -\infty
+    x = 5 = 6 | 6
+    5 = 6 | 6
+    \sqrt{x^2} | x
+    5_{3} x | 5x + 1
     2e - 1 | 0.2
 """)
 

@@ -7,6 +7,8 @@ from tiny import make_groups, make_prompt, make_response
 
 from grpocli.config.presets import PRESETS
 from grpocli.errors import RunError
+from grpocli.learner.guard import Guard
+from grpocli.learner.updates import Pack
 from grpocli.model import head, kernels
 from grpocli.records import Group
 
@@ -191,3 +193,16 @@ def test_a_long_response_never_holds_its_full_logits():
     )
     peak = torch.tensor([size for _, size in changes]).cumsum(0).max()
     assert 0 < peak < tokens * vocabulary * 4 / 4
+
+
+def test_one_spoiled_response_among_many_trips_the_guard(world):
+    def pack(gap, tokens):
+        zeros = torch.zeros(tokens)
+        return Pack([0], [], torch.tensor([tokens]), zeros, zeros - gap, old_logprobs=zeros)
+
+    healthy = [pack(0.02, 100)] * 63
+    assert (
+        Guard(limit=0.3).check([*healthy, pack(4, 2)], world, enforce=True)["train/sampler_learner_logprob_gap"] < 0.03
+    )
+    with pytest.raises(RunError, match="stale or spoiled"):
+        Guard(limit=0.3).check([*healthy, pack(4, 100)], world, enforce=True)

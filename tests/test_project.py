@@ -13,7 +13,7 @@ from grpocli.config.config import FLAGS
 # Each may import only those before it.
 LAYERS = """
     __init__ errors records config cluster objective model reward prompts rollout learner storage report
-    evaluation inputs wiring run launch plan grade_file cli __main__
+    evaluation inputs preflight wiring run launch plan grade_file cli __main__
 """.split()
 SOURCES = sorted((ROOT / "grpocli").rglob("*.py"))
 PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -16,8 +16,8 @@ from harness import Command, final_weights, largest_difference, metrics_of, trai
 from tiny import REWARDS, ROOT, write_problems
 
 from grpocli.config.resolve import resolve
-from grpocli.errors import Interrupted, RunError, UserError
-from grpocli.run import Run
+from grpocli.errors import AlreadyFinished, Interrupted, RunError, UserError
+from grpocli.run import open_run
 
 VARIANTS = {
     "plain": {},
@@ -57,8 +57,10 @@ def assert_same_run(first, second):
 
 def interrupt(world, flags, step):
     """Ask a run to stop as soon as it has trained `step`."""
-    run = Run(resolve(flags), world, stop=lambda: run.state.step >= step)
-    with pytest.raises(Interrupted, match=f"step_{step:05d}"):
+    with (
+        pytest.raises(Interrupted, match=f"step_{step:05d}"),
+        open_run(resolve(flags), world, stop=lambda: run.state.step >= step) as run,
+    ):
         run.execute()
 
 
@@ -158,8 +160,8 @@ def test_changed_flags_and_data(world, flags, tmp_path, capsys):
     write_problems(Path(flags["prompt_data"]), 8)
     with pytest.raises(UserError, match="would overwrite later steps"):
         train(world, flags, resume_tag="step_00001")
-    train(world, flags, max_steps=2)
-    assert "already finished" in capsys.readouterr().out
+    with pytest.raises(AlreadyFinished):
+        train(world, flags, max_steps=2)
     assert all(path.read_bytes() == data for path, data in files.items())
     train(world, flags, max_steps=4)
     assert "--max_steps 2 -> 4" in capsys.readouterr().out
@@ -183,6 +185,14 @@ def test_folders_that_must_not_be_overwritten(world, flags):
     train(world, flags, save_ckpt=False, max_steps=1)
     with pytest.raises(UserError, match="finished without a checkpoint"):
         train(world, flags)
+
+
+def test_corrected_flags_may_follow_a_start_that_failed(world, flags):
+    flags |= {"eval_data": None, "max_steps": 1}
+    with pytest.raises(RunError):
+        train(world, flags, reward_fn=f"{REWARDS}:raises")
+    train(world, flags)
+    assert len(metrics_of(flags["run_dir"])) == 1
 
 
 def test_the_default_folder_is_safe_and_new(world, flags, tmp_path, monkeypatch):

@@ -14,7 +14,7 @@ from grpocli.model.metadata import Vocabulary
 from grpocli.model.reward_model import RewardModel
 from grpocli.records import Group, Reason, StepReward
 from grpocli.reward.arithmetic import arithmetic_reward
-from grpocli.reward.process import ProcessScorer, arithmetic_source, function_source
+from grpocli.reward.process import ProcessScorer, arithmetic_source, function_source, last_tokens
 from grpocli.reward.scorer import Scorer, Submission
 from grpocli.reward.watchdog import Watchdog
 from grpocli.rollout.collection import collect
@@ -100,6 +100,11 @@ def test_steps_end_at_the_sampled_tokens():
     assert [step.reward for step in step_rewards(function_source(f"{REWARDS}:step_lengths"))] == [0.5, 0.5, 0.3]
     with pytest.raises(RunError, match="for 3 steps"):
         step_rewards(function_source(f"{REWARDS}:constant"))
+
+
+def test_a_character_split_over_tokens_ends_at_its_last_byte():
+    ids = np.array(list("ééééé。aé。b".encode()))
+    assert last_tokens(ids, [6, 9, 10], lambda part: bytes(part.tolist()).decode(errors="replace")) == [12, 18, 19]
 
 
 def test_a_reward_model_scores_each_step_at_its_last_token(models, tmp_path):

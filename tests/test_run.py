@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from grpocli.config.presets import PRESETS
 from grpocli.errors import RunError
 from grpocli.learner.learner import Learner
+from grpocli.model.metadata import Vocabulary
 from grpocli.model.weights import Weights
 from grpocli.report.console import printable
 from grpocli.report.page import render_page
@@ -162,9 +163,13 @@ def test_eval_only(world, flags, tmp_path):
     assert (metrics["step"], metrics["eval/held/eval_count"]) == (0, 5)
 
 
-def test_a_correct_answer_needs_no_think_tags_under_r1_distill_qwen(world, flags):
-    scorer = train(world, flags, prompt_template="r1_distill_qwen", reward_fn="math", max_steps=1).inputs.scorer
-    assert scorer.grader.grade("It is \\boxed{4}.", ("4",)).correct
+def test_a_correct_answer_needs_no_think_tags_under_r1_distill_qwen(world, flags, monkeypatch):
+    monkeypatch.setattr(Vocabulary, "decode", lambda *_: "It is \\boxed{2}.")
+    train(
+        world, flags, prompt_template="r1_distill_qwen", reward_fn="math", rollout_batch_size=8, generate_max_length=99
+    )
+    rows = read_jsonl(Path(flags["run_dir"]) / "rollouts" / "step_00001.jsonl")
+    assert {row["answer"] for row in rows if row["reward"] == 1} == {"2"}
 
 
 @pytest.mark.skipif(not SHARED_DATA.exists(), reason="oat's data sets are not beside the checkout")

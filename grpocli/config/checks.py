@@ -12,7 +12,7 @@ def check(config: Config) -> None:
         for conflicts in (_missing, _objective_conflicts, _reward_conflicts, _system_conflicts):
             for message in conflicts(config):
                 raise UserError(message)
-    values.row_limits(config.data, max(1, len(values.comma_list(config.data.prompt_data or ""))))
+    values.row_limits(config.data, max(1, len(values.source_list(config.data.prompt_data))))
     values.chat_variables(config.data)
     values.stop_strings(config.rollout.stop)
     for spec in config.reward.reward_fn:
@@ -25,9 +25,9 @@ def _missing(config: Config) -> Iterator[str]:
         yield "No model given. Pass --pretrain with a hub id or a folder, or try --demo."
     if mode.eval_only and mode.dry_run:
         yield "--eval_only and --dry_run exclude each other. Remove one."
-    if mode.eval_only and not values.comma_list(config.evaluation.eval_data or ""):
+    if mode.eval_only and not values.source_list(config.evaluation.eval_data):
         yield "--eval_only has nothing to evaluate on. Pass --eval_data."
-    if not (values.comma_list(config.data.prompt_data or "") or mode.eval_only or mode.dry_run or mode.print_plan):
+    if not (values.source_list(config.data.prompt_data) or mode.eval_only or mode.dry_run or mode.print_plan):
         yield "No training data given. Pass --prompt_data with a file, a folder or a hub id."
     if config.output.resume_tag and not (config.output.resume_dir or config.output.run_dir):
         yield "--resume_tag needs --resume_dir, the folder that holds the checkpoint."

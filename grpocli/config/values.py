@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from typing import Any
 
 from grpocli.config.sections import DataConfig
@@ -10,6 +11,11 @@ from grpocli.errors import UserError
 
 def comma_list(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
+
+
+def source_list(text: str | None) -> list[str]:
+    """Data sources; a path that itself holds a comma stays whole."""
+    return [text] if text and os.path.exists(text) else comma_list(text or "")
 
 
 def unescape(text: str) -> str:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -15,6 +16,16 @@ from grpocli.records import Metrics
 # Mean gaps in nats at temperature 1. Spoiled weights give several nats.
 _LIMITS = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.3}
 _FLOAT32_LIMIT_ON_CUDA = 2e-2  # attention kernels may round to TF32
+_LONG_RESPONSE, _RESPONSE_ALLOWANCE = 16, 5
+
+
+class _Agreement(NamedTuple):
+    tokens: float
+    lift_sum: float
+    gap_sum: float
+    largest_gap: float
+    worst_response: float
+    largest_difference: float
 
 
 @dataclass(frozen=True)
@@ -35,25 +46,33 @@ class Guard:
 
     def check(self, packs: Sequence[Pack], world: World, *, enforce: bool) -> Metrics:
         """A collective, over every token of the step whose old log-prob is known."""
-        learner = torch.cat([pack.old_logprobs for pack in packs if pack.old_logprobs is not None])
-        sampler = torch.cat([pack.sampler_logprobs for pack in packs])
-        learner, sampler = learner[~sampler.isnan()], sampler[~sampler.isnan()]
-        lift = sampler - learner
-        gaps = (lift - self.slack).clamp(min=0) + (-lift).clamp(min=0)
-        ours = [len(lift), lift.sum().item(), gaps.sum().item()]
-        ours += [each.max().item() if len(lift) else 0.0 for each in (gaps, (sampler.exp() - learner.exp()).abs())]
-        counts, lifts, gap_sums, largest_gaps, largest_differences = zip(*world.gather(ours), strict=True)
-        tokens = max(1, sum(counts))
-        gap = sum(gap_sums) / tokens
-        if enforce and not gap <= self.limit:
+        ranks = world.gather(self._measure(packs))
+        tokens = max(1, sum(each.tokens for each in ranks))
+        gap, worst = sum(each.gap_sum for each in ranks) / tokens, max(each.worst_response for each in ranks)
+        # One spoiled sampler among many would vanish in the mean, so single responses are held to a limit too.
+        if enforce and not (gap <= self.limit and worst <= _RESPONSE_ALLOWANCE * self.limit):
             raise RunError(
-                f"The sampler and the learner disagree: their log-probs differ by {gap:.3g} on average, over the limit"
-                f" of {self.limit:.3g}. The sampler's weights are stale or spoiled, so this rollout was not trained on."
-                " Try --sampler torch or --no-vllm_sleep; if such a gap is normal here, raise --max_logprob_gap."
+                f"The sampler and the learner disagree: their log-probs differ by {gap:.3g} on average (limit"
+                f" {self.limit:.3g}), and by {worst:.3g} in the worst long response. The sampler's weights are stale or"
+                " spoiled, so this rollout was not trained on. Try --sampler torch or --no-vllm_sleep; if such a gap is"
+                " normal here, raise --max_logprob_gap."
             )
         return {
-            "train/kl_sample_train_v1": sum(lifts) / tokens,
-            "train/sampler_learner_prob_diff_max": max(largest_differences),
+            "train/kl_sample_train_v1": sum(each.lift_sum for each in ranks) / tokens,
+            "train/sampler_learner_prob_diff_max": max(each.largest_difference for each in ranks),
             "train/sampler_learner_logprob_gap": gap,
-            "train/sampler_learner_logprob_gap_max": max(largest_gaps),
+            "train/sampler_learner_logprob_gap_max": max(each.largest_gap for each in ranks),
         }
+
+    def _measure(self, packs: Sequence[Pack]) -> _Agreement:
+        learner = torch.cat([pack.old_logprobs for pack in packs if pack.old_logprobs is not None])
+        sampler = torch.cat([pack.sampler_logprobs for pack in packs])
+        lengths = torch.cat([pack.lengths for pack in packs])
+        known = ~sampler.isnan()
+        sampler = torch.where(known, sampler, learner)
+        lift = sampler - learner
+        gaps = (lift - self.slack).clamp(min=0) + (-lift).clamp(min=0)
+        by_response = torch.segment_reduce(gaps, "mean", lengths=lengths) * (lengths >= _LONG_RESPONSE)
+        differences = (sampler.exp() - learner.exp()).abs()
+        figures = (known.sum(), lift.sum(), gaps.sum(), gaps.max(), by_response.max(), differences.max())
+        return _Agreement(*(figure.item() for figure in figures))

@@ -42,11 +42,8 @@ class Lesson:
 class Learner:
     def __init__(self, config: Config, models: Models, world: World, total_steps: int) -> None:
         self.models, self.counts, self._world = models, UpdateCounts(), world
-        self._optimiser, self._rollout, self._budget = (
-            config.optimiser,
-            config.rollout,
-            config.engine.max_tokens_per_device,
-        )
+        self._optimiser, self._rollout = config.optimiser, config.rollout
+        self._budget = config.engine.max_tokens_per_device
         self._updates_per_step, self._total_steps = config.updates_per_step, total_steps
         self._guard = Guard.for_run(config, models.policy.model.config.get_text_config().vocab_size)
         # A renormalised q is not the probability that the correction assumes.
@@ -98,12 +95,8 @@ class Learner:
             completions = [packer.completions[key] for key in keys]
             lengths = torch.tensor([len(each.token_ids) for each in completions])
             live = torch.tensor([not (self._objective.ignore_no_eos and each.truncated) for each in completions])
-            limit = self._rollout.generate_max_length
-            weights = dict(
-                zip(
-                    keys, (token_weights(self._objective.loss_aggregation, lengths, limit) * live).tolist(), strict=True
-                )
-            )
+            w = token_weights(self._objective.loss_aggregation, lengths, self._rollout.generate_max_length)
+            weights = dict(zip(keys, (w * live).tolist(), strict=True))
             if self.skips_zero_advantages:
                 # They stay in w's denominator. One is kept, so that the guard always has tokens to compare.
                 useful = [key for key in keys if weights[key] and credit[key].advantages.any()]
@@ -126,7 +119,7 @@ class Learner:
                     pack.reference_logprobs = reference(pack.samples, temperature)[0]
 
     def _gather_evidence(self, packs: list[Pack]) -> list[Evidence]:
-        ours = {}
+        ours: dict[int, np.ndarray] = {}
         for pack in (pack for pack in packs if pack.keys):
             assert pack.old_logprobs is not None
             zeros = torch.zeros_like(pack.old_logprobs)

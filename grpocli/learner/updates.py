@@ -62,6 +62,7 @@ class Packer:
         samples = [self._samples[key] for key in keys] or [FILLER]
         lengths = [len(sample.response) for sample in samples]
         token_weights = np.repeat([weights[key] for key in keys] or [0.0], lengths).astype(np.float32)
-        logprobs = np.concatenate([self.completions[key].logprobs for key in keys] or [[np.nan]], dtype=np.float32)
+        unknown = np.full(1, np.nan, dtype=np.float32)
+        logprobs = np.concatenate([self.completions[key].logprobs for key in keys] or [unknown])
         tensors = (torch.as_tensor(each, device=self._world.device) for each in (lengths, token_weights, logprobs))
         return Pack(keys, samples, *tensors)

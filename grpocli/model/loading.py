@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -17,8 +18,6 @@ from grpocli.model.probe import choose_path
 
 
 def load_weights(loader: Any, name: str, dtype: torch.dtype, device: torch.device) -> Any:
-    from safetensors import SafetensorError
-
     try:
         model, report = loader.from_pretrained(name, dtype=dtype, output_loading_info=True)
     except (OSError, SafetensorError, ValueError) as error:

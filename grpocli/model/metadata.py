@@ -1,6 +1,7 @@
 """What can be learned of a model without loading its weights."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from grpocli.errors import UserError, first_line
+from grpocli.errors import Unavailable, UserError, first_line
 from grpocli.records import TokenIds
 
 _UNLIMITED_CONTEXT = 2**30
@@ -17,11 +18,11 @@ _UNLIMITED_CONTEXT = 2**30
 def _from_pretrained(loader: Any, flag: str, name: str) -> Any:
     looks_local = name.startswith((".", "/", "~")) or name.count("/") > 1
     if looks_local and not Path(name).is_dir():
-        raise UserError(f"--{flag} {name}: there is no such folder. Check the path.")
+        raise Unavailable(f"--{flag} {name}: there is no such folder. Check the path.")
     try:
         return loader.from_pretrained(name)
     except Exception as error:  # the hub client raises its HTTP library's types too
-        raise UserError(
+        raise Unavailable(
             f"--{flag} {name} is not a model folder or a reachable hub model ({first_line(error)})."
             " Check the name and the network; a gated model needs HF_TOKEN."
         ) from error
@@ -66,8 +67,11 @@ class Vocabulary:
         ids = [token for each in named for token in (each if isinstance(each, list) else [each])]
         return cls(tokenizer, frozenset(token for token in ids if token is not None))
 
+    @cached_property
+    def _size(self) -> int:
+        return len(self.tokenizer)
+
     def decode(self, token_ids: TokenIds | list[int]) -> str:
         """Special tokens stay, since `</think>` may be one. Ids that only the padded head has decode to nothing."""
-        size = len(self.tokenizer)
-        known = [token for token in map(int, token_ids) if token < size and token not in self.stop_ids]
+        known = [token for token in map(int, token_ids) if token < self._size and token not in self.stop_ids]
         return self.tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from grpocli.config.presets import DEMO_SOURCE
 from grpocli.config.sections import DataConfig, EvalConfig
-from grpocli.config.values import comma_list, row_limits
+from grpocli.config.values import comma_list, row_limits, source_list
 from grpocli.errors import UserError
 from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, Wanted
 from grpocli.prompts.problems import Problems, RowRules
@@ -30,7 +30,7 @@ def load_training(
         exact_above=min(room, config.prompt_max_length),
         dedup=config.dedup,
     )
-    problems, sources = Problems(encoder, rules), comma_list(config.prompt_data or "")
+    problems, sources = Problems(encoder, rules), source_list(config.prompt_data)
     for source, limit in zip(sources, row_limits(config, len(sources)), strict=True):
         splits = open_source(source, rules.question, rules.answer)
         problems.add(source, _training_split(source, splits, config.train_split), limit)
@@ -76,7 +76,7 @@ def load_benchmarks(
 
 
 def _selected_splits(config: EvalConfig, rules: RowRules) -> dict[str, NumberedRows]:
-    sources = comma_list(config.eval_data or "")
+    sources = source_list(config.eval_data)
     wanted = None if config.test_split == "all" else comma_list(config.test_split)
     selected, available = {}, []
     for source in sources:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from grpocli.config.presets import DEMO_SOURCE
-from grpocli.errors import UserError, first_line
+from grpocli.errors import Unavailable, UserError, first_line
 from grpocli.prompts import demo
 from grpocli.prompts.columns import Row, Wanted
 from grpocli.prompts.textfiles import NumberedRows, json_splits, table_rows
@@ -31,7 +31,7 @@ def open_source(source: str, question: Wanted, answer: Wanted) -> dict[str, Numb
         elif re.fullmatch(r"([^@/]+@)?[\w-][\w.-]*/[\w.-]+", source) and not _looks_local(path):
             splits = _hub(source)
         else:
-            raise UserError(f"There is no file or folder {source!r}. Check the path; a hub id is written owner/name.")
+            raise Unavailable(f"There is no file or folder {source!r}. Check the path; a hub id is owner/name.")
     except (OSError, ValueError, EOFError) as error:
         raise _unreadable(source, error) from error
     return {name: _guarded(source, rows) for name, rows in splits.items()}
@@ -103,7 +103,7 @@ def _hub(source: str) -> dict[str, NumberedRows]:
     try:
         loaded = datasets.load_dataset(repository, subset or None)
     except Exception as error:  # the hub client raises its HTTP library's types too
-        raise UserError(
+        raise Unavailable(
             f"{source!r} is not a local path, and the hub did not give it ({first_line(error)})."
             " Check the name and the network; a subset is written config@owner/name."
         ) from error

@@ -18,7 +18,9 @@ class MetricsLog:
         self._path = folder / "metrics.jsonl"
         lines = self._path.read_text().splitlines(keepends=True) if self._path.exists() else []
         # A crash can cut the last line short.
-        self.history: list[Metrics] = [json.loads(line) for line in lines if line.endswith("\n")]
+        self.history: list[Metrics] = [
+            json.loads(line) for line in lines if line.startswith("{") and line.endswith("}\n")
+        ]
 
     def forget_from(self, step: int) -> None:
         self.history = [metrics for metrics in self.history if metrics["step"] < step]

@@ -13,6 +13,8 @@ from grpocli.errors import RunError, first_line
 from grpocli.records import Metrics, Progress
 from grpocli.report.console import Console
 
+_STEP_PHASES = ("wake", "generate", "sleep", "train")
+
 
 def _is_out_of_memory(error: BaseException) -> bool:
     text = str(error)
@@ -48,3 +50,17 @@ class Phases:
         """The figures of those phases that ran since they were last taken, each the largest over ranks."""
         ranks = self._world.gather({key: value for name in names for key, value in self._figures.pop(name, {}).items()})
         return {key: max(each[key] for each in ranks) for key in ranks[0]}
+
+    def take_step(self, tokens: int, sync_seconds: float) -> Metrics:
+        """The figures of one training step, under our names and oat's."""
+        figures = self.take(*_STEP_PHASES)
+        seconds = sum(figures[f"perf/{name}_time"] for name in _STEP_PHASES)
+        return figures | {
+            "perf/step_time": seconds,
+            "perf/tokens_per_s": tokens / seconds,
+            "perf/peak_memory_gib": max(figures[f"perf/{name}_peak_memory_gib"] for name in _STEP_PHASES),
+            "train/total_time": figures["perf/train_time"],
+            "misc/vllm_go_sleep_time": figures["perf/sleep_time"],
+            "misc/vllm_wake_up_time": figures["perf/wake_time"] - sync_seconds,
+            "misc/weight_sync_elapse": sync_seconds,
+        }

@@ -1,10 +1,12 @@
 """Send each step's results to the console, the run folder and wandb. Only rank 0 has one."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from grpocli.config.config import Config
+from grpocli.errors import RunError
 from grpocli.records import Group, Metrics
 from grpocli.report.console import Console, accuracies
 from grpocli.report.logs import MetricsLog, rollout_rows, write_evaluation, write_rollout
@@ -12,7 +14,9 @@ from grpocli.report.page import render_page
 from grpocli.report.wandb_log import WandbLog
 from grpocli.rollout.collection import Rollout
 from grpocli.storage.files import write_text
-from grpocli.storage.folder import Claim
+from grpocli.storage.folder import Claim, write_record
+
+log = logging.getLogger(__name__)
 
 _SAMPLE_GROUPS, _SAMPLES_PER_GROUP = 3, 8
 _SECONDS_BETWEEN_PAGES = 10
@@ -22,7 +26,7 @@ class Reporter:
     def __init__(self, config: Config, claim: Claim, console: Console, plan: Sequence[tuple[str, str]]) -> None:
         self._folder, self._console, self._plan = claim.path, console, plan
         self._output, self._model_name = config.output, config.model.pretrain
-        self._total_steps = claim.record["total_steps"]
+        self._record, self._total_steps = claim.record, claim.record["total_steps"]
         self._samples: list[dict[str, Any]] = []
         self._page_due = 0.0
         self.metrics = MetricsLog(claim.path)
@@ -35,16 +39,13 @@ class Reporter:
         last = self.metrics.history[-1] if self.metrics.history else {}
         return last.get("step") == step and (bool(accuracies(last)) or not with_evaluation)
 
-    def rollout(self, step: int, rollout: Rollout, advantages: Sequence[float]) -> None:
+    def trained(self, metrics: Metrics, rollout: Rollout, advantages: Sequence[float]) -> None:
         rows = list(rollout_rows(rollout, advantages))
-        write_rollout(self._folder, step, rows)
+        write_rollout(self._folder, int(metrics["step"]), rows)
         size = len(rollout.groups[0].responses)
-        shown = sorted(range(len(rollout.groups)), key=lambda index: not rollout.labels[index].informative)
-        self._samples = [
-            row for index in shown[:_SAMPLE_GROUPS] for row in rows[index * size :][: min(size, _SAMPLES_PER_GROUP)]
-        ]
-
-    def trained(self, metrics: Metrics) -> None:
+        informative_first = sorted(range(len(rollout.groups)), key=lambda index: not rollout.labels[index].informative)
+        starts = [index * size for index in informative_first[:_SAMPLE_GROUPS]]
+        self._samples = [row for start in starts for row in rows[start : start + min(size, _SAMPLES_PER_GROUP)]]
         if self._is_logging_step(metrics):
             self._console.step(metrics, self._total_steps)
 
@@ -60,14 +61,24 @@ class Reporter:
         if self._wandb and (results or self._is_logging_step(metrics)):
             self._wandb.log(metrics, self._samples)
         if time.monotonic() >= self._page_due:
-            self.write_page(live=True)
+            self._write_page(live=True)
 
-    def write_page(self, *, live: bool) -> None:
+    def _write_page(self, *, live: bool) -> None:
         page = render_page(self._folder.name, self._plan, self.metrics.history, self._samples, live=live)
         write_text(self._folder / "report.html", page)
         self._page_due = time.monotonic() + _SECONDS_BETWEEN_PAGES
 
+    def finish(self, outcome: Sequence[tuple[str, str]]) -> None:
+        write_record(self._folder, self._record | {"finished": True})
+        self._console.before_and_after(self.metrics.history)
+        for topic, text in (*outcome, ("Report", self._folder / "report.html")):
+            self._console.line(f"{topic}: {text}")
+
     def close(self) -> None:
+        try:
+            self._write_page(live=False)
+        except RunError as failure:  # must not hide the error that ended the run
+            log.warning(str(failure))
         if self._wandb:
             self._wandb.close()
 

@@ -30,7 +30,7 @@ def _exact_number(_parser: Any, text: str) -> Any:
 
 
 # The stock reader makes floats, which math-verify rounds to six places, and makes them with sympify.
-_Latex2Sympy.parse_number = _exact_number  # type: ignore[method-assign, assignment]
+_Latex2Sympy.parse_number = _exact_number
 # It warns that its own alarm is off; the worker's CPU limit replaces that.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 

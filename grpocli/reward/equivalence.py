@@ -21,6 +21,7 @@ _IN_BASE = re.compile(r"\(?(\d[\dA-Za-z.]*|[A-F][\dA-F]+)\)?(?:_\{?|\(?base)(\d+
 _ASSIGNMENT = re.compile(r"((?:[A-Za-z]|\\[a-z]+)(?:_\w|_\{\w+\})?) ?=([^=]+)")
 _LIST_TOKEN = re.compile(r"\\text\{ ?(?:or|and) ?\}| (?:or|and) |\\[{}]|\\.|[][(){},;]")
 _WORDS = re.compile(r"\(?([^\W\d_]+(?:[ '][^\W\d_]+)*)[.)]?")
+_LABELLED_CHOICE = re.compile(r"\(?([A-E])[).:] (.+)")
 _INEQUALITY = re.compile(r"[<>]|\\[lg]eq?(?![a-z])")
 _OPENERS, _CLOSERS = ("(", "[", "{", "\\{"), (")", "]", "}", "\\}")
 
@@ -35,9 +36,11 @@ def matches_any(answer: str, golds: Sequence[str], algebra: Algebra) -> bool:
 def _equal(answer: str, gold: str, algebra: Algebra) -> bool:
     if compact(answer) == compact(gold):
         return True
-    for rule in (_same_time, _same_in_base, _same_words):
+    for rule in (_same_time, _same_in_base, _same_choice, _same_words):
         if (verdict := rule(answer, gold)) is not None:
             return verdict
+    if _equates_different_integers(answer):
+        return False
     for compound_rule in (_same_union, _same_collection, _same_assignment, _same_approximation):
         if (verdict := compound_rule(answer, gold, algebra)) is not None:
             return verdict
@@ -95,6 +98,14 @@ def _same_in_base(answer: str, gold: str) -> bool | None:
     return len(digits) == 1 and len(bases) == 1
 
 
+def _same_choice(answer: str, gold: str) -> bool | None:
+    """`(C) 12` picks C, provided that it names no other choice."""
+    letter, picked = re.fullmatch(r"\(?([A-E])\)?", unwrap_text(gold)), _LABELLED_CHOICE.fullmatch(unwrap_text(answer))
+    if not (letter and picked):
+        return None
+    return picked[1] == letter[1] and not re.search(r"\b(?:[A-E]|or)\b|\([a-e]\)", picked[2])
+
+
 def _same_words(answer: str, gold: str) -> bool | None:
     first, second = (_WORDS.fullmatch(unwrap_text(text)) for text in (answer, gold))
     if not (first and second):
@@ -104,6 +115,13 @@ def _same_words(answer: str, gold: str) -> bool | None:
     # Algebra would read a word as a product of letters, and accept its anagrams.
     is_prose = "\\text" in answer + gold or re.search(r"[^\W\d_]{4}|^(?i:yes|no|odd)$|^[A-Z][a-z]{2}", second[1])
     return False if is_prose else None
+
+
+def _equates_different_integers(answer: str) -> bool:
+    """Algebra reads only the last side of `x = 5 = 6` or `x = 5 x = 6`, which would reward the hedge."""
+    name, *sides = (compact(side) for side in answer.split("="))
+    stated = {exact_value(side) for side in [name, *(side.removesuffix(name) for side in sides)]}
+    return sum(value is not None and value.denominator == 1 for value in stated) > 1
 
 
 @dataclass(frozen=True)

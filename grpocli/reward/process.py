@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from typing import Any
 
 from grpocli.config.values import unescape
@@ -14,6 +15,8 @@ from grpocli.reward.scorer import Submission
 # (prompts, completions, the steps of each) -> the rewards of each one's steps
 StepSource = Callable[[Sequence[Prompt], Sequence[str], Sequence[list[str]]], list[list[float]]]
 Decode = Callable[[TokenIds], str]
+
+_CONTEXT = 8  # tokens
 
 
 def names_a_model(source: str | None) -> bool:
@@ -33,18 +36,16 @@ def split_steps(text: str, separator: str) -> tuple[list[str], list[int]]:
 
 def last_tokens(token_ids: TokenIds, ends: Sequence[int], decode: Decode) -> list[int]:
     """For each character offset, the sampled token that reaches it. The last step takes the stop token too."""
-    positions: list[int] = []
-    for end in ends[:-1]:
+
+    def characters(start: int, stop: int) -> int:
         # A character split over tokens decodes to U+FFFD until it is whole.
-        positions.append(
-            bisect_left(
-                range(len(token_ids) - 1),
-                end,
-                lo=positions[-1] if positions else 0,
-                key=lambda index: len(decode(token_ids[: index + 1]).rstrip("\ufffd")),
-            )
-        )
-    return [*positions, len(token_ids) - 1] if ends else []
+        return len(decode(token_ids[max(0, start) : stop]).rstrip("\ufffd"))
+
+    last = len(token_ids) - 1
+    # What a token adds depends on its neighbours, but only the nearest, so this stays linear.
+    added = (characters(at - _CONTEXT, at + 1) - characters(at - _CONTEXT, at) for at in range(last))
+    offsets = list(accumulate(added)) if len(ends) > 1 else []
+    return [*(bisect_left(offsets, end) for end in ends[:-1]), last] if ends else []
 
 
 def arithmetic_source(_prompts: Any, _completions: Any, steps: Sequence[list[str]]) -> list[list[float]]:

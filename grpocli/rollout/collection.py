@@ -24,6 +24,10 @@ class Rollout:
     generate_seconds: float = 0.0
     verify_seconds: float = 0.0
 
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(each.completion.token_ids) for group in self.groups for each in group.responses)
+
     def has_signal(self, *, with_critic: bool) -> bool:
         """A critic learns from differences between groups too."""
         pools = [self.kept] if with_critic else [[group] for group in self.kept]
@@ -40,7 +44,7 @@ class Rollout:
         return {
             "actor/rewards": fmean(each.score.reward for each in responses),
             "actor/formatted": fmean(each.score.extracted is not None for each in responses),
-            "actor/response_tok_len": fmean(len(each.completion.token_ids) for each in responses),
+            "actor/response_tok_len": self.sampled_tokens / len(responses),
             "actor/no_eos_count": sum(each.completion.truncated for each in responses),
             "actor/num_data": len(responses),
             "actor/generate_time": self.generate_seconds,

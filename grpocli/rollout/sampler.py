@@ -46,5 +46,3 @@ class Sampler(Protocol):
 
     def sleep(self) -> None:
         """Give memory back to the learner."""
-
-    def close(self) -> None: ...

@@ -14,7 +14,7 @@ from grpocli.model.decoder import Policy
 from grpocli.model.kernels import set_prepacked
 from grpocli.model.metadata import Vocabulary
 from grpocli.model.weights import Weights
-from grpocli.records import Completion, Prompt
+from grpocli.records import Completion, Prompt, TokenIds
 from grpocli.rollout.kv_cache import KVCache, Prefill, prefill
 from grpocli.rollout.picking import pick
 from grpocli.rollout.sampler import Finished, Sampling
@@ -68,9 +68,6 @@ class TorchSampler:
         if self._policy is not None:
             set_prepacked(self._policy, False)
         self._policy = None
-
-    def close(self) -> None:
-        self.sleep()
 
     @torch.no_grad()
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, stop: Callable[[], bool]) -> Iterator[Finished]:
@@ -126,7 +123,8 @@ class TorchSampler:
         """Move the next prompt's rows into the batch, as many as fit, and return their hidden states."""
         index, free = waiting[0].prompt_index, capacity - len(active)
         if index not in ready:
-            batch, tokens = {}, 0
+            batch: dict[int, TokenIds] = {}
+            tokens = 0
             for upcoming, (row, *_) in groupby(islice(waiting, free), key=lambda row: row.prompt_index):
                 if (tokens := tokens + len(row.prompt.token_ids)) > _PREFILL_TOKENS and batch:
                     break

@@ -1,6 +1,7 @@
 """A vLLM engine inside this process. Nothing else imports vllm."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
@@ -143,7 +144,10 @@ class VllmSampler:
         dist.all_reduce(votes, group=get_tp_group().cpu_group)
         return bool(votes)
 
-    def close(self) -> None:
+
+def shut_down_vllm() -> None:
+    """Call last: it takes torch's process groups down too."""
+    if "vllm" in sys.modules:
         from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
 
         destroy_model_parallel()

@@ -66,7 +66,8 @@ def _drain(tensors: NamedTensors) -> None:
 
 def _write_files(folder: Path, tensors: NamedTensors, contents: dict[str, Any]) -> None:
     folder.mkdir()
-    checksums, locations = {}, {}
+    checksums: dict[str, int] = {}
+    locations: dict[str, str] = {}
     for number, shard in enumerate(_shards(tensors)):
         name, data = f"shard_{number:05d}.safetensors", safetensors.torch.save(shard)
         (folder / name).write_bytes(data)

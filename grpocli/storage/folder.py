@@ -17,7 +17,7 @@ from typing import IO, Any
 
 from grpocli import __version__
 from grpocli.config.config import Config
-from grpocli.errors import UserError
+from grpocli.errors import AlreadyFinished, UserError
 from grpocli.storage.checkpoint import Checkpoint, newest_checkpoint
 from grpocli.storage.files import write_text
 from grpocli.storage.resume import check_compatible, named_checkpoint
@@ -25,7 +25,8 @@ from grpocli.storage.resume import check_compatible, named_checkpoint
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_OUTPUTS = ("config.json", "metrics.jsonl", "rollouts", "eval_results", "saved_models", "checkpoints", "report.html")
+_RESULTS = ("rollouts", "eval_results", "saved_models", "checkpoints")
+_OUTPUTS = ("config.json", "metrics.jsonl", "report.html", *_RESULTS)
 _PACKAGES = ("torch", "transformers", "deepspeed", "vllm", "datasets", "peft", "math-verify")
 
 
@@ -36,7 +37,6 @@ class Claim:
     path: Path
     record: dict[str, Any]  # the contents of config.json
     checkpoint: Checkpoint | None
-    already_finished: bool
 
 
 class RunFolder:
@@ -61,7 +61,7 @@ class RunFolder:
             where = path if stored or not checkpoint else checkpoint.path
             check_compatible(origin, config, fingerprint, where, fork=stored is None)
         if stored and stored["finished"] and stored["total_steps"] == total_steps:
-            return Claim(path, stored, checkpoint, already_finished=True)
+            raise AlreadyFinished(f"The run in {path} is already finished.")
         _check_continuable(path, stored, checkpoint, total_steps)
         # Going back to a tag branches off, and wandb cannot take the same steps twice.
         same_history = origin and (stored or not config.output.resume_tag)
@@ -77,9 +77,9 @@ class RunFolder:
             "flags": config.values(),
         }
         write_record(path, record)
-        return Claim(path, record, checkpoint, already_finished=False)
+        return Claim(path, record, checkpoint)
 
-    def release(self) -> None:
+    def close(self) -> None:
         if self._lock_file is not None:
             self._lock_file.close()
 
@@ -134,7 +134,9 @@ def _stored_record(path: Path) -> dict[str, Any] | None:
         raise UserError(f"{path} holds {present[0]} but is no run folder of ours. Choose another --run_dir.") from None
     if version > FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}, from a newer grpo-train. Upgrade to continue it.")
-    return record
+    # A start that failed before any result leaves nothing to protect, so corrected flags may take its place.
+    metrics = path / "metrics.jsonl"
+    return record if set(present) & set(_RESULTS) or (metrics.exists() and metrics.stat().st_size) else None
 
 
 def _starting_checkpoint(config: Config, path: Path, named: Checkpoint | None) -> Checkpoint | None:

@@ -1,0 +1,24 @@
+"""The reference run's memory per 80 GiB GPU, on paper: python benchmarks/memory.py"""
+
+from grpocli.config.memory import GIB, ModelShape, estimate
+from grpocli.config.resolve import resolve
+
+SHAPES = {"1.5B": ModelShape(1.78e9, 28, 1536, 8960, 151936), "7B": ModelShape(7.62e9, 28, 3584, 18944, 152064)}
+FLAGS = {
+    "print_plan": True,
+    "device": "cuda",
+    "sampler": "vllm",
+    "bf16": True,
+    "beta": 0,
+    "vllm_sleep": True,
+    "vllm_gpu_ratio": 0.35,
+    "gradient_checkpointing": True,
+    "generate_max_length": 4096,
+}
+
+if __name__ == "__main__":
+    for name, shape in SHAPES.items():
+        for gpus in (8, 64):
+            for phase, parts in estimate(resolve(FLAGS), shape, gpus, 80 * GIB).items():
+                details = ", ".join(f"{part} {size / GIB:.1f}" for part, size in parts.items() if size)
+                print(f"{name} on {gpus} GPUs, {phase}: {sum(parts.values()) / GIB:.1f} GiB ({details})")
