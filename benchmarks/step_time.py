@@ -58,7 +58,7 @@ def time_ours(job: Job, reward: str = "hashed", label: str = "grpo-train") -> Re
             "seed": job["seed"],
             "run_dir": folder,
         }
-        run([str(HERE / "our_step.py"), *(f"--{name}={value}" for name, value in flags.items())])
+        run(["-m", "grpocli", *(f"--{name}={value}" for name, value in flags.items())])
         metrics = json.loads((Path(folder) / "metrics.jsonl").read_text().splitlines()[-1])
     result = {
         "step": metrics["perf/step_time"],

@@ -27,14 +27,11 @@ class TimedTrainer(GRPOTrainer):
 
 
 class Clock(TrainerCallback):
-    """Times the second step. The first only warms up and creates Adam's state, so its responses are cut short."""
+    """Ends up with the second step's time. The first warms up and creates Adam's state."""
 
-    def __init__(self, trainer: TimedTrainer, tokens: int) -> None:
-        self.trainer, self.tokens, self.started, self.seconds = trainer, tokens, 0.0, 0.0
+    started = seconds = 0.0
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not args.use_vllm:
-            self.trainer.generation_config.max_new_tokens = self.tokens if state.global_step else 2
         self.started = time.perf_counter()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -72,7 +69,7 @@ def main(job: dict[str, Any]) -> None:
         disable_tqdm=True,
     )
     trainer = TimedTrainer(job["model"], hashed, config, Dataset.from_list(prompts))
-    trainer.add_callback(clock := Clock(trainer, job["tokens"]))
+    trainer.add_callback(clock := Clock())
     trainer.train()
     length = [entry for entry in trainer.state.log_history if "completions/mean_length" in entry][-1]
     result = {

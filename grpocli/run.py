@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from grpocli import wiring
+from grpocli.cluster.resources import return_free_memory
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.config.plan import plan_lines
@@ -102,6 +103,7 @@ class Run:
         with self.phase("sleep"):
             self.sampler.sleep()
             torch.cuda.empty_cache()
+            return_free_memory()
             self.learner.models.reload_optimisers()
 
     def _collect(self) -> Rollout:

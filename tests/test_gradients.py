@@ -13,7 +13,7 @@ from grpocli.model import head, kernels
 from grpocli.records import Group
 
 TOLERANCE = 1e-4
-PACKED = ["llama", "wide", "qwen2", "qwen3", "gpt2", "sliding"]
+PACKED = ["llama", "wide", "in_place", "qwen2", "qwen3", "gpt2", "sliding"]
 FALLBACK = ["hybrid", "softcapped", "scaled"]
 OFF_POLICY = {"steps_per_generation": 2, "num_ppo_epochs": 2, "learning_rate": 3e-3, "critic_learning_rate": 1e-2}
 
@@ -35,6 +35,20 @@ def test_only_unsupported_models_fall_back_and_say_so(world, models, kind, caplo
     assert path.packed == (kind in PACKED)
     assert path.chunked_head == (kind not in ("softcapped", "scaled"))
     assert ("falls back" in caplog.text) == (kind in FALLBACK)
+
+
+@pytest.mark.parametrize(("kind", "recomputes"), [("wide", True), ("in_place", False)])
+def test_cheap_operators_are_recomputed_only_where_that_is_safe(world, models, kind, recomputes):
+    policy = make_learner(world, pretrain=models(kind), beta=0)[1].models.policy
+    assert policy.model.model.layers[0].gradient_checkpointing == recomputes
+
+
+def test_recomputing_keeps_loras_dropout(world, models, monkeypatch):
+    flags = {"pretrain": models("wide"), "beta": 0, "lora_rank": 2, "lora_dropout": 0.3}
+    _, (recomputed,) = gradient(world, make_groups(), **flags)
+    monkeypatch.setattr("grpocli.learner.models.recompute_cheap_operators", lambda _: None)
+    _, (kept,) = gradient(world, make_groups(), **flags)
+    assert relative_error(recomputed, kept) < 1e-6
 
 
 def test_the_probe_catches_what_the_config_does_not_name(world, models, monkeypatch):
@@ -81,7 +95,7 @@ def test_each_underlying_flag(world, models, flags):
 
 def test_head_chunks_kept_or_recomputed(world, models, monkeypatch):
     monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 32 * 7)
-    monkeypatch.setattr(head, "KEPT_PROBABILITIES", 32 * 20)
+    monkeypatch.setattr(head, "KEPT_EXPONENTIALS", 32 * 20)
     assert compare_with_naive(world, make_groups(), pretrain=models())[0] < TOLERANCE
 
 

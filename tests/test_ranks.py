@@ -26,6 +26,7 @@ def test_each_preset_on_two_ranks(models):
 def test_every_stage_gives_the_naive_gradient(world, models, ranks):
     extras = [
         {"zero_stage": 3, "gradient_checkpointing": True, "pretrain": models("wide")},
+        *({"zero_stage": stage, "preset": "ppo", "pretrain": models("wide")} for stage in (2, 3)),
         {"zero_stage": 3, "preset": "ppo", "pretrain": models("hybrid")},
         *({"zero_stage": stage, "adam_offload": True} for stage in (1, 2, 3)),
     ]

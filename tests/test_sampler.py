@@ -14,7 +14,8 @@ from grpocli.model.loading import ModelLoader
 from grpocli.model.metadata import Vocabulary, load_config
 from grpocli.model.weights import Weights
 from grpocli.records import Sample
-from grpocli.rollout import torch_sampler
+from grpocli.rollout import kv_cache, torch_sampler
+from grpocli.rollout.decode_attention import BagAttention, FusedAttention
 from grpocli.rollout.picking import pick
 from grpocli.rollout.sampler import Sampling
 
@@ -56,6 +57,17 @@ def test_logprobs_match_the_learners(models, kind):
     assert np.abs(policy(samples, 0.6)[0].numpy() - ours).max() < 1e-4
 
 
+@pytest.mark.parametrize("kernel", [BagAttention, FusedAttention])
+@pytest.mark.parametrize("kind", ["qwen3", "sliding"])
+def test_each_decoding_kernel_across_cache_blocks(models, monkeypatch, kind, kernel):
+    monkeypatch.setattr(kv_cache, "kernel_for", lambda _: kernel)
+    prompts = [make_prompt(key, np.arange(length) % 20 + 5) for key, length in enumerate([3, 31, 32, 33, 50])]
+    policy, found = sample(models(kind), Sampling(4, 40), prompts, cache_bytes=3e5)
+    samples = [Sample(prompts[key].token_ids, completion.token_ids) for (key, _), completion in found.items()]
+    ours = np.concatenate([completion.logprobs for completion in found.values()])
+    assert np.abs(policy(samples, 1.0)[0].numpy() - ours).max() < 1e-4
+
+
 def test_a_sample_does_not_depend_on_the_batch(models):
     sampling = Sampling(4, 20)
     together = tokens(sample(models(), sampling)[1])
@@ -67,8 +79,14 @@ def test_a_sample_does_not_depend_on_the_batch(models):
 
 def test_each_prompt_is_prefilled_once_and_the_cache_is_bounded(models, monkeypatch):
     prefilled, sizes, prefill, cache = [], [], torch_sampler.prefill, torch_sampler.KVCache
+
+    class Recorded(cache):
+        def __init__(self, *args):
+            super().__init__(*args)
+            sizes.append(self)
+
     monkeypatch.setattr(torch_sampler, "prefill", lambda policy, ids: prefilled.extend(ids) or prefill(policy, ids))
-    monkeypatch.setattr(torch_sampler, "KVCache", lambda *args: sizes.append(cache(*args)) or sizes[-1])
+    monkeypatch.setattr(torch_sampler, "KVCache", Recorded)
     sample(models(), Sampling(4, 20), cache_bytes=6e4)
     assert [len(ids) for ids in prefilled if len(ids) > 1] == [len(prompt.token_ids) for prompt in PROMPTS]
     assert 3e4 < sum(store.nbytes for store in sizes[0]._stores) <= 6e4

@@ -23,6 +23,7 @@ _SHAPE = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 2, 
 KINDS = {
     "llama": ("llama", _SHAPE | {"tie_word_embeddings": True}),
     "wide": ("llama", _SHAPE | {"hidden_size": 256, "intermediate_size": 256, "mlp_bias": True}),  # reaches oneDNN
+    "in_place": ("olmo", _SHAPE | {"hidden_size": 256, "clip_qkv": 1.0}),  # clamps its projections' outputs
     "qwen2": ("qwen2", _SHAPE | {"num_attention_heads": 4, "num_key_value_heads": 2}),
     "qwen3": ("qwen3", _SHAPE | {"head_dim": 32}),
     "gpt2": ("gpt2", {"n_embd": 64, "n_head": 2, "scale_attn_by_inverse_layer_idx": True}),

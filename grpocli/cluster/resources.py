@@ -6,6 +6,7 @@ import platform
 import resource
 import sys
 
+_ON_GLIBC = platform.libc_ver()[0] == "glibc"
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 
@@ -24,10 +25,16 @@ def cores_per_rank(local_ranks: int) -> int:
 def avoid_page_faults() -> None:
     """By default every large CPU tensor is fresh memory from the kernel, which costs a tenth of a step."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch reads this when it first allocates
-    if platform.libc_ver()[0] == "glibc":
+    if _ON_GLIBC:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def return_free_memory() -> None:
+    """The holes that one phase leaves in the heap seldom fit the next one's tensors, so the process would grow."""
+    if _ON_GLIBC:
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def peak_resident_bytes() -> int:

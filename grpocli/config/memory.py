@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from grpocli.config.config import Config
 
 GIB = 2**30
-_HEAD_WORKSPACE = {"cpu": 0.5 * GIB, "cuda": 1.8 * GIB}  # three chunks of logits, and the kept probabilities
+_HEAD_WORKSPACE = {"cpu": 0.5 * GIB, "cuda": 1.8 * GIB}  # three chunks of logits, and the kept exponentials
 
 ADVICE = {
     "load": "use --zero_stage 3, --lora_rank, --ref_offload or more --gpus, or lower --vllm_gpu_ratio",
@@ -59,7 +59,7 @@ def estimate(config: Config, shape: ModelShape, ranks: int, capacity: float) -> 
     if config.model.gradient_checkpointing:
         per_token = shape.layers * shape.hidden * width + per_layer
     tokens = max(engine.max_tokens_per_device, config.rollout.generate_max_length)
-    head = _HEAD_WORKSPACE[config.cluster.device] + (4 + width) * shape.vocabulary * shape.hidden
+    head = _HEAD_WORKSPACE[config.cluster.device] + 2 * width * shape.vocabulary * shape.hidden
     if config.sampler.sampler == "vllm" and on_gpu:
         sampler = config.sampler.vllm_gpu_ratio * capacity
         resting = 0.0 if config.sampler.vllm_sleep else sampler

@@ -63,6 +63,17 @@ def _deepspeed_config(config: EngineConfig, stage: int, max_norm: float, dtype: 
     }
 
 
+def _drop_float32_copies(zero: Any, rank: int) -> None:
+    """For a float32 model, ZeRO-2 holds the weights twice and the gradients twice. Once is enough."""
+    for master, partitions in zip(
+        zero.single_partition_of_fp32_groups, zero.parallel_partitioned_bit16_groups, strict=True
+    ):
+        master.data = partitions[rank].data
+    zero._link_all_hp_params()
+    # Sum gradients straight into the partition, as it does for half precision.
+    zero._use_compact_grad_partition_buffer = lambda _group: True
+
+
 class Engine:
     def __init__(self, module: nn.Module, config: EngineConfig, optimiser: OptimiserConfig, world: World) -> None:
         self._deepspeed, self._world = _import_deepspeed(), world
@@ -78,6 +89,8 @@ class Engine:
         self._engine = self._deepspeed.initialize(model=module, optimizer=self._adam, config=settings)[0]
         for owner, name, buffer in buffers:
             owner._buffers[name] = buffer
+        if self.stage == 2 and dtype == torch.float32 and not (config.adam_offload or config.swap_optimizer):
+            _drop_float32_copies(self._engine.optimizer, world.rank)
         self._scales_loss, self._offloaded = dtype == torch.float16, False
 
     def _build_adam(self, config: OptimiserConfig) -> torch.optim.AdamW:

@@ -11,9 +11,18 @@ from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.learner.engine import Engine
 from grpocli.learner.updates import FILLER
-from grpocli.model.decoder import Policy
+from grpocli.model.decoder import Decoder, Policy
 from grpocli.model.loading import ModelLoader
+from grpocli.model.recompute import recompute_cheap_operators, recompute_layers
 from grpocli.model.weights import Weights
+
+
+def _build_engine(decoder: Decoder, config: Config, world: World) -> Engine:
+    if config.model.gradient_checkpointing:
+        recompute_layers(decoder)
+    elif config.engine.zero_stage != 3:  # its gathers differ between the two passes
+        recompute_cheap_operators(decoder)
+    return Engine(decoder, config.engine, config.optimiser, world)
 
 
 class Models:
@@ -22,12 +31,12 @@ class Models:
         self._device, self._offloads_reference = world.device, config.engine.ref_offload
         self._reference_changes = config.objective.ref_update_steps > 0
         self.policy, self.adapters = loader.policy()
-        self.engine = Engine(self.policy, config.engine, config.optimiser, world)
+        self.engine = _build_engine(self.policy, config, world)
         self.weights = Weights(self.policy, self.engine.gathered)
         self.engines = {"policy": self.engine}
         self.critic = loader.critic() if config.objective.has_critic else None
         if self.critic is not None:
-            self.engines["critic"] = Engine(self.critic, config.engine, config.optimiser, world)
+            self.engines["critic"] = _build_engine(self.critic, config, world)
         self.reference: Policy | None = None
         if config.objective.has_reference:
             self.reference = loader.frozen(config.model.ref_pretrain or config.model.pretrain, "reference model")

@@ -68,11 +68,10 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = ctx.saved_tensors
         for_inputs, for_weight, for_bias = ctx.needs_input_grad
-        flat_grad = output_grad.flatten(0, -2)
         return (
             linear(output_grad, weight.T) if for_inputs else None,
-            weight_gradient(flat_grad, inputs.flatten(0, -2)) if for_weight else None,
-            flat_grad.sum(0) if for_bias else None,
+            weight_gradient(output_grad, inputs) if for_weight else None,
+            output_grad.sum(0) if for_bias else None,
         )
 
 
@@ -82,7 +81,9 @@ class TunedLinear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         if self.prepacked is not None:
             return _onednn_linear(inputs, self.prepacked, self.bias)
-        return _Linear.apply(inputs, self.weight, self.bias)
+        # Reshaped out here: a view made inside a Function could not be changed in place, as some models do.
+        output = _Linear.apply(inputs.reshape(-1, self.in_features), self.weight, self.bias)
+        return output.view(*inputs.shape[:-1], self.out_features)
 
 
 def tune_linear_layers(model: nn.Module) -> None:

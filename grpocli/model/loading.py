@@ -68,26 +68,24 @@ class ModelLoader:
 
     def frozen(self, name: str, role: str) -> Policy:
         policy = Policy(self._load(name).requires_grad_(False))
-        self._prepare(policy, role, trained=False)
+        self._prepare(policy, role)
         return policy
 
     def policy(self) -> tuple[Policy, Any]:
         """The trainable model, and its peft wrapper if it has adapters."""
         policy = Policy(self._load(self.config.pretrain))
         adapters = add_lora(policy.model, self.config) if self.config.lora_rank else None
-        self._prepare(policy, "model", trained=True)
+        self._prepare(policy, "model")
         return policy, adapters
 
     def critic(self) -> ValueModel:
         critic = ValueModel(self._load(self.config.critic_pretrain or self.config.pretrain).base_model)
-        self._prepare(critic, "value model", trained=True)
+        self._prepare(critic, "value model")
         return critic
 
     def _load(self, name: str) -> Any:
         return load_weights(AutoModelForCausalLM, name, self.dtype, self.device)
 
-    def _prepare(self, decoder: Decoder, role: str, *, trained: bool) -> None:
+    def _prepare(self, decoder: Decoder, role: str) -> None:
         tune_linear_layers(decoder.model)
         choose_path(decoder, role, flash=self.config.flash_attn, longest=self.longest)
-        if trained and self.config.gradient_checkpointing:
-            decoder.model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -11,6 +11,7 @@ from grpocli.model.attention import SegmentAttention, causal_mask
 from grpocli.model.decoder import Policy
 from grpocli.model.layout import lay_out
 from grpocli.records import TokenIds
+from grpocli.rollout.decode_attention import BLOCK, kernel_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,41 +38,51 @@ def prefill(policy: Policy, prompts: Sequence[TokenIds]) -> list[Prefill]:
     return [Prefill(hidden[path[-1]], states, policy.tensor(path)) for path in layout.paths]
 
 
+def _blocks(length: int) -> int:
+    return -(-length // BLOCK)
+
+
 class KVCache:
     """The rows in use are always the first ones, so a decoding step reads a slice and copies nothing."""
 
     def __init__(self, policy: Policy, like: Prefill, rows: int, width: int) -> None:
-        self._policy = policy
+        self._policy, self._kernel = policy, kernel_for(like.states[0])
         # Zeros, since a masked NaN would still spread.
-        self._stores = [each.new_zeros(rows, each.shape[1], width, each.shape[2]) for each in like.states]
+        self._stores = [
+            each.new_zeros(rows, each.shape[1], _blocks(width), BLOCK, each.shape[2]) for each in like.states
+        ]
+        self._stores[::2] = map(self._kernel.key_store, self._stores[::2])
+
+    @staticmethod
+    def row_bytes(like: Prefill, width: int) -> int:
+        return _blocks(width) * BLOCK * sum(states[0].nbytes for states in like.states)
 
     def load(self, rows: slice, prompt: Prefill) -> None:
+        blocks = _blocks(len(prompt.slots))
+        slots = F.pad(prompt.slots, (0, -len(prompt.slots) % BLOCK))  # what pads the last block stays masked
         for store, states in zip(self._stores, prompt.states, strict=True):
-            store[rows, :, : len(prompt.slots)] = states.index_select(0, prompt.slots).transpose(0, 1)
+            store[rows, :, :blocks] = states.index_select(0, slots).transpose(0, 1).unflatten(1, (blocks, BLOCK))
 
     def move(self, sources: list[int], destinations: list[int], length: int) -> None:
         from_rows, to_rows = torch.tensor([sources, destinations], device=self._stores[0].device)
         for store in self._stores:
-            store[to_rows, :, :length] = store[from_rows, :, :length]
+            store[to_rows, :, : _blocks(length)] = store[from_rows, :, : _blocks(length)]
 
     def decode(self, tokens: list[int], positions: list[int]) -> Tensor:
         """Feed one token to each of the first rows, and return their hidden states: [rows, dim]."""
-        count, length = len(tokens), max(positions) + 1
+        count, length = len(tokens), _blocks(max(positions) + 1) * BLOCK
         token_ids, at, rows = torch.tensor([tokens, positions, range(count)], device=self._stores[0].device)
+        block, offset, attention = at // BLOCK, at % BLOCK, self._kernel()
         masks: dict[int | None, Tensor] = {}
 
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
         ) -> Tensor:
             keys, values = self._stores[2 * layer], self._stores[2 * layer + 1]
-            keys[rows, :, at], values[rows, :, at] = key, value
+            keys[rows, :, block, offset], values[rows, :, block, offset] = key, value
             if window not in masks:
                 masks[window] = causal_mask(at, length, window, query.dtype)[:, None, None]
-            # Query heads that share a key head pose as several queries, so its keys are read once.
             grouped = query.reshape(count, key.shape[1], -1, query.shape[2])
-            output = F.scaled_dot_product_attention(
-                grouped, keys[:count, :, :length], values[:count, :, :length], masks[window], scale=scale
-            )
-            return output.flatten(1, 2)
+            return attention(grouped, keys, values, masks[window], scale).flatten(1, 2)
 
         return self._policy.run_packed(token_ids, at, attend)

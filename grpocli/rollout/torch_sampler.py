@@ -107,7 +107,7 @@ class TorchSampler:
     def _allocate(self, policy: Policy, rows: Sequence[_Row]) -> tuple[KVCache, int]:
         (shapes,) = prefill(policy, [rows[0].prompt.token_ids[:1]])
         width = max(len(row.prompt.token_ids) + row.limit for row in rows)
-        fitting = int(self._cache_bytes // (width * sum(states.nbytes for states in shapes.states)))
+        fitting = int(self._cache_bytes // KVCache.row_bytes(shapes, width))
         capacity = max(1, min(len(rows), fitting, _MAX_ROWS[policy.model.device.type]))
         return KVCache(policy, shapes, capacity, width), capacity
 
