@@ -47,10 +47,11 @@ class KVCache:
 
     def __init__(self, policy: Policy, like: Prefill, rows: int, width: int) -> None:
         self._policy, self._kernel = policy, kernel_for(like.states[0])
-        # Zeros, since a masked NaN would still spread.
-        self._stores = [
-            each.new_zeros(rows, each.shape[1], _blocks(width), BLOCK, each.shape[2]) for each in like.states
-        ]
+        shapes = [torch.Size((rows, each.shape[1], _blocks(width), BLOCK, each.shape[2])) for each in like.states]
+        sizes = [shape.numel() for shape in shapes]
+        # One allocation, which leaves no holes when freed. Zeros, since a masked NaN would still spread.
+        parts = like.states[0].new_zeros(sum(sizes)).split(sizes)
+        self._stores = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
         self._stores[::2] = map(self._kernel.key_store, self._stores[::2])
 
     @staticmethod
