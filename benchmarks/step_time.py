@@ -57,7 +57,7 @@ def time_ours(job: Job, reward: str = "hashed", label: str = "grpo-train") -> Re
             "train_batch_size_per_device": 8 if job["device"] == "cuda" else 1,
             "seed": job["seed"],
             "run_dir": folder,
-        }
+        } | job.get("flags", {})
         run(["-m", "grpocli", *(f"--{name}={value}" for name, value in flags.items())])
         metrics = json.loads((Path(folder) / "metrics.jsonl").read_text().splitlines()[-1])
     result = {
@@ -123,6 +123,7 @@ def compare(job: Job, options: argparse.Namespace) -> None:
 
 
 def scale(job: Job, options: argparse.Namespace) -> None:
+    job = job | {"flags": {"sampler_cache_gib": 0.25}}  # so that any growth in memory is the learner's
     small, large_job = time_ours(job), job | {"prompts": 10 * job["prompts"]}
     workload.write_prompts(Path(job["data"]), large_job["prompts"], options.data)
     large = time_ours(large_job, label="ten times the responses")
