@@ -10,6 +10,7 @@ import time
 
 import psutil
 import pytest
+import sympy
 from harness import all_gone, read_jsonl, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
@@ -18,6 +19,7 @@ from tiny import ROOT, SHARED_DATA
 from grpocli import cli
 from grpocli.records import Reason
 from grpocli.reward import pool
+from grpocli.reward.estimate import estimate, plainly_differ
 from grpocli.reward.extraction import FORMATS, extract_answer
 from grpocli.reward.golds import UnusableGold, gold_answers
 from grpocli.reward.grader import Grader, exact_match
@@ -356,3 +358,47 @@ def test_grade_file_prints_one_line_per_row(tmp_path, capsys):
         {"correct": False, "reason": "no_answer", "extracted": None},
         {"correct": False, "reason": "error", "extracted": None},
     ]
+
+
+EXPRESSIONS = st.recursive(
+    st.integers(-30, 30).map(sympy.Integer)
+    | st.sampled_from([sympy.pi, sympy.I, *sympy.symbols("x y"), *map(sympy.sqrt, (2, 3, 12))]),
+    lambda parts: st.builds(
+        lambda combine, a, b: combine(a, b),
+        st.sampled_from([sympy.Add, sympy.Mul, lambda a, b: a / (b or 1), lambda a, b: a**2 - b]),
+        parts,
+        parts,
+    ),
+    max_leaves=6,
+)
+
+
+@given(EXPRESSIONS)
+def test_the_estimate_is_right_or_declines(expression):
+    point = {symbol: estimate(symbol.name) for symbol in expression.free_symbols}
+    for form in (expression, expression.expand(), expression.together()):
+        if (value := estimate(normalise(sympy.latex(form)))) is not None:
+            assert value == pytest.approx(complex(expression.subs(point)), rel=1e-6)
+
+
+@given(st.lists(st.sampled_from([*"{}^+-092x.²٣ ", "\\frac", "\\sqrt", "\\pi", "99999999"]), max_size=14).map("".join))
+def test_the_estimate_never_raises_or_rejects_a_text_against_itself(text):
+    assert not plainly_differ(text, text)
+
+
+@pytest.mark.parametrize(
+    "text", [r"2\frac{1}{2}", "2 3", "x^23", r"\sqrt12", "2e", "xy", "x(2)", "1/2x", r"\sqrt{-4}", "10^{20}+1-10^{20}"]
+)
+def test_the_estimate_declines_what_is_ambiguous_or_inexact(text):
+    assert estimate(text) is None
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold"), [(r"3\sqrt{5}", r"\frac{7\pi}{2}"), ("x^2+1", "6-5i"), (r"\sqrt{2}", r"(1,2)\cup(3,4)")]
+)
+def test_plainly_wrong_answers_need_no_worker(answer, gold):
+    assert exact_match(answer, (gold,)) is False
+
+
+def test_thousands_in_a_formula_are_not_a_list(grader):
+    assert grader.grade(r"\boxed{1,000\pi}", (r"1000\pi",)).correct

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+from grpocli.reward.estimate import estimate, plainly_differ
 from grpocli.reward.normalise import compact, normalise, unwrap_text
 from grpocli.reward.numbers import exact_value, word_value
 from grpocli.reward.units import Quantity, split_unit
@@ -20,6 +21,7 @@ _TIME = re.compile(r"(\d{1,2})(?::([0-5]\d))?(:[0-5]\d)? ?(?:([ap])\.? ?m\.?)?",
 _IN_BASE = re.compile(r"\(?(\d[\dA-Za-z.]*|[A-F][\dA-F]+)\)?(?:_\{?|\(?base)(\d+|[a-z]{3,})[})]?")
 _ASSIGNMENT = re.compile(r"((?:[A-Za-z]|\\[a-z]+)(?:_\w|_\{\w+\})?) ?=([^=]+)")
 _LIST_TOKEN = re.compile(r"\\text\{ ?(?:or|and) ?\}| (?:or|and) |\\[{}]|\\.|[][(){},;]")
+_THOUSANDS = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
 _WORDS = re.compile(r"\(?([^\W\d_]+(?:[ '][^\W\d_]+)*)[.)]?")
 _LABELLED_CHOICE = re.compile(r"\(?([A-E])[).:] (.+)")
 _INEQUALITY = re.compile(r"[<>]|\\[lg]eq?(?![a-z])")
@@ -55,7 +57,7 @@ def _same_quantity(answer: Quantity, gold: Quantity, algebra: Algebra) -> bool:
         if re.fullmatch(r"[\d ]+", answer.amount) and first is None:
             return False  # several numbers side by side
         amounts = [f"{q.scale} \\cdot ({q.amount})" if q.scale > 1 else q.amount for q in (answer, gold)]
-        return compact(amounts[0]) == compact(amounts[1]) or algebra(*amounts)
+        return compact(amounts[0]) == compact(amounts[1]) or (not plainly_differ(*amounts) and algebra(*amounts))
     # 37% answers both "what percentage?" (37) and "what share?" (0.37).
     hundredths = [100 if "percent" in quantity.units else 1 for quantity in (answer, gold)]
     return first == second or first / hundredths[0] == second / hundredths[1]
@@ -154,8 +156,14 @@ def _collection(text: str) -> _Collection | None:
 
 def _same_collection(answer: str, gold: str, algebra: Algebra) -> bool | None:
     ours, theirs = _collection(answer), _collection(gold)
-    if bool(ours) != bool(theirs) and _value(split_unit(gold if ours else answer, lenient=False)) is not None:
-        return False  # a hedge, or one value of several
+    if bool(ours) != bool(theirs):
+        single = gold if ours else answer
+        if _value(split_unit(single, lenient=False)) is not None:
+            return False  # a hedge, or one value of several
+        if estimate(single) is not None:
+            # The same, unless the commas separate thousands, as in 1,000\pi.
+            joined = [_THOUSANDS.sub(lambda match: match[0].replace(",", ""), text) for text in (answer, gold)]
+            return joined != [answer, gold] and _equal(joined[0], joined[1], algebra)
     if not (ours and theirs) or re.search(r"\\pm|\\mp", answer + gold) or _INEQUALITY.search(answer + gold):
         return None
     kinds = {ours.brackets, theirs.brackets} - {""}
