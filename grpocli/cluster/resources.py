@@ -32,7 +32,7 @@ def avoid_page_faults() -> None:
 
 
 def return_free_memory() -> None:
-    """The holes that one phase leaves in the heap seldom fit the next one's tensors, so the process would grow."""
+    """The holes that tensors leave in the heap seldom fit the next ones, so without this the process keeps growing."""
     if _ON_GLIBC:
         ctypes.CDLL(None).malloc_trim(0)
 

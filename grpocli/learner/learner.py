@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, product
+from itertools import product
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from grpocli.cluster.resources import return_free_memory
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.errors import RunError
@@ -25,6 +26,7 @@ from grpocli.records import Group, Metrics, Progress, no_progress
 log = logging.getLogger(__name__)
 
 MAX_NON_FINITE_UPDATES = 3
+_PACKS_PER_TRIM = 4  # more often costs time in page faults, and less often lets the heap grow
 
 
 @dataclass
@@ -138,13 +140,15 @@ class Learner:
         check_sampler: Callable[[], Metrics],
         progress: Progress,
     ) -> Metrics:
-        passes, tally, norms, done = self._optimiser.num_ppo_epochs, Tally(), [], count(1)
+        passes, tally, norms, done = self._optimiser.num_ppo_epochs, Tally(), [], 0
         total_packs = passes * sum(len(update.packs) for update in updates)
         self._set_training(True)
         for index, (pass_number, update) in enumerate(product(range(1, passes + 1), updates)):
             for pack in update.packs:
+                if done and done % _PACKS_PER_TRIM == 0:
+                    return_free_memory()
                 self._backward(pack, credit, tally, pass_number)
-                progress(next(done), total_packs)
+                progress(done := done + 1, total_packs)
             if index == 0:
                 metrics = check_sampler()
             # A filtered step has fewer updates; they still span the step's stretch of the schedule.
