@@ -139,6 +139,7 @@ def test_the_sbatch_script_through_a_signal_a_requeue_and_a_finish(flags, tmp_pa
     del flags["run_dir"]
     flags |= {
         "max_steps": 25,
+        "max_silent_steps": 25,  # the recipe's seed is random, and some learn this task in ten steps
         "reward_fn": f"{REWARDS}:slow",
         "train_batch_size": 8,
         "eval_steps": -1,

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -28,6 +29,8 @@ def _import_deepspeed() -> Any:
         # It asks for float16 instructions, but torch emulates them, so --fp16 can be tried on any machine.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    # It calls collectives by their old names, which users can do nothing about.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     return deepspeed
 
 
