@@ -100,3 +100,8 @@ def test_oats_reference_flags_on_two_ranks(flags, tmp_path):
     assert [each["step"] for each in metrics_of(flags["run_dir"])] == [0, 1, 2]
     responses = [row["response"] for row in read_jsonl(Path(flags["run_dir"]) / "rollouts" / "step_00001.jsonl")]
     assert responses[:8] != responses[8:], "each rank had the same prompt, and must draw its own samples"
+
+
+def test_prompts_that_exceed_one_batch_of_prefill(flags, tmp_path):
+    Command(flags | {"enable_prefix_caching": False, "max_steps": 1}, tmp_path / "log").succeed()
+    assert metrics_of(flags["run_dir"])[-1]["train/sampler_learner_logprob_gap"] < 1e-4

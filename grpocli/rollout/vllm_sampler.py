@@ -49,6 +49,8 @@ def engine_arguments(config: Config, context: int, cache_bytes: float, rank: int
         "gpu_memory_utilization": sampler.vllm_gpu_ratio,
     }
     if config.cluster.device == "cpu":
+        # Splitting a seeded request's prefill makes vLLM rewind its generator, which only CUDA's can do.
+        arguments["enable_chunked_prefill"] = False
         return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": int(cache_bytes)}
     return arguments | {"enable_sleep_mode": sampler.vllm_sleep}
 
