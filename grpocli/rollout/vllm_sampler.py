@@ -1,5 +1,6 @@
 """A vLLM engine inside this process. Nothing else imports vllm."""
 
+import logging
 import os
 import sys
 import time
@@ -60,6 +61,9 @@ class VllmSampler:
         _prepare_environment(world)
         from vllm import LLM
 
+        # Rotary tables are no weights and stay as they are, but each reload would warn that they failed to load.
+        reloading = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
+        reloading.addFilter(lambda record: "RotaryEmbedding: Failed" not in record.getMessage())
         self._config, self._vocabulary, self._context = config.sampler, vocabulary, context
         self._asleep, self._request_numbers = False, count()
         try:
