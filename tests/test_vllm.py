@@ -103,5 +103,6 @@ def test_oats_reference_flags_on_two_ranks(flags, tmp_path):
 
 
 def test_prompts_that_exceed_one_batch_of_prefill(flags, tmp_path):
-    Command(flags | {"enable_prefix_caching": False, "max_steps": 1}, tmp_path / "log").succeed()
+    del flags["enable_prefix_caching"]
+    Command(flags | {"max_steps": 1}, tmp_path / "log").succeed()
     assert metrics_of(flags["run_dir"])[-1]["train/sampler_learner_logprob_gap"] < 1e-4
