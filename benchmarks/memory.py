@@ -1,6 +1,6 @@
 """The reference run's memory per 80 GiB GPU, on paper: python benchmarks/memory.py"""
 
-from grpocli.config.memory import GIB, ModelShape, estimate
+from grpocli.config.memory import GIB, ModelShape, memory_lines
 from grpocli.config.resolve import resolve
 
 SHAPES = {"1.5B": ModelShape(1.78e9, 28, 1536, 8960, 151936), "7B": ModelShape(7.62e9, 28, 3584, 18944, 152064)}
@@ -19,6 +19,5 @@ FLAGS = {
 if __name__ == "__main__":
     for name, shape in SHAPES.items():
         for gpus in (8, 64):
-            for phase, parts in estimate(resolve(FLAGS), shape, gpus, 80 * GIB).items():
-                details = ", ".join(f"{part} {size / GIB:.1f}" for part, size in parts.items() if size)
-                print(f"{name} on {gpus} GPUs, {phase}: {sum(parts.values()) / GIB:.1f} GiB ({details})")
+            for topic, text in memory_lines(resolve(FLAGS), shape, gpus, 80 * GIB):
+                print(f"{name} on {gpus} GPUs. {topic}: {text}")

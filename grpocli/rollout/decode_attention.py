@@ -36,7 +36,7 @@ class FusedAttention:
 class BagAttention:
     """Both products as weighted sums of rows, which `embedding_bag` computes at the speed of memory.
 
-    On a CPU the fused kernel takes twice as long, since BLAS repacks the whole cache for a handful of queries.
+    On a CPU the fused kernel takes twice as long for so few queries.
     """
 
     def __init__(self) -> None:
