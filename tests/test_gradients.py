@@ -220,3 +220,12 @@ def test_one_spoiled_response_among_many_trips_the_guard(world):
     )
     with pytest.raises(RunError, match="stale or spoiled"):
         Guard(limit=0.3).check([*healthy, pack(4, 100)], world, enforce=True)
+
+
+def test_the_heads_entropy_across_chunks(monkeypatch):
+    monkeypatch.setitem(head.LOGITS_PER_CHUNK, "cpu", 700)
+    torch.manual_seed(0)
+    layer, hidden = torch.nn.Linear(8, 1000), 3 * torch.randn(10, 8)
+    _, entropy = head.target_logprobs(hidden, layer, torch.zeros(10, dtype=torch.long), 0.7)
+    logprobs = (layer(hidden) / 0.7).log_softmax(dim=-1)
+    assert torch.allclose(entropy, -(logprobs.exp() * logprobs).sum(dim=-1), atol=1e-4)
