@@ -83,9 +83,9 @@ def _dispatch(config: Config) -> int:
         from grpocli.plan import print_plan
 
         return print_plan(config)
-    from grpocli.launch import launch
+    from grpocli.launch import final_status, launch
 
-    return launch(config)
+    return final_status(launch(config))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

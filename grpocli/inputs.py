@@ -4,12 +4,14 @@ import logging
 from dataclasses import dataclass
 from typing import Any
 
+from grpocli.config.checks import check
 from grpocli.config.config import Config
 from grpocli.config.values import stop_strings
 from grpocli.errors import UserError
 from grpocli.model import metadata
-from grpocli.model.loading import add_lora
+from grpocli.model.adapters import add_lora, add_saved_adapter, coverage_note, read_adapter_config
 from grpocli.model.reward_model import check_reward_model
+from grpocli.model.source import locate
 from grpocli.prompts.loading import load_benchmarks, load_training
 from grpocli.prompts.problems import Problems
 from grpocli.prompts.templates import STOP_STRINGS, PromptEncoder
@@ -38,11 +40,12 @@ class Inputs:
 
 
 def load_inputs(config: Config, grader_workers: int) -> Inputs:
+    trusted = config.model.trust_remote_code
     scorer = Scorer(config.reward, config.rollout.generate_max_length, grader_workers)
-    step_source = _step_source(config.reward.process_reward)
+    step_source = _step_source(config.reward.process_reward, trusted)
     model_config, context = check_models(config)
     name = config.model.tokenizer
-    tokenizer = metadata.load_tokenizer("tokenizer" if name else "pretrain", name or config.model.pretrain)
+    tokenizer = metadata.load_tokenizer("tokenizer" if name else "pretrain", name or config.model.pretrain, trusted)
     size = model_config.get_text_config().vocab_size
     if name and len(tokenizer) > size:
         raise UserError(f"--tokenizer has {len(tokenizer)} tokens and the model only {size}. Use the model's own.")
@@ -68,35 +71,75 @@ def load_inputs(config: Config, grader_workers: int) -> Inputs:
     return Inputs(vocabulary, size, problems, benchmarks, scorer, step_source, stops, longest, total_steps)
 
 
-def _step_source(source: str | None) -> StepSource | None:
+def _step_source(source: str | None, trusted: bool) -> StepSource | None:
     if source is None:
         return None
     if names_a_model(source):
-        check_reward_model(source)
+        check_reward_model(source, trusted)
         return None
     return arithmetic_source if source == "arithmetic" else function_source(source)
 
 
+def model_names(config: Config) -> dict[str, str]:
+    """By flag, each model whose weights this run loads."""
+    model, trains = config.model, not config.mode.eval_only
+    reward_model = config.reward.process_reward
+    names = {
+        "pretrain": model.pretrain,
+        "ref_pretrain": trains and config.objective.has_reference and model.ref_pretrain,
+        "critic_pretrain": trains and config.objective.has_critic and model.critic_pretrain,
+        "process_reward": trains and names_a_model(reward_model) and reward_model,
+    }
+    return {flag: name for flag, name in names.items() if name}
+
+
+def with_adapter_settings(config: Config) -> Config:
+    """Where --pretrain is an adapter, the LoRA flags are that adapter's."""
+    folder = locate("pretrain", config.model.pretrain).adapter
+    if folder is None:
+        return config
+    adapter, values = read_adapter_config(folder), config.values()
+    settings = {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha}
+    for flag in sorted(config.given & settings.keys()):
+        if values[flag] != settings[flag]:
+            raise UserError(
+                f"--pretrain is an adapter with --{flag} {settings[flag]}, not {values[flag]}."
+                f" Remove --{flag} to continue it, or start from the merged model."
+            )
+    if "target_modules" in config.given:
+        log.info("No effect: --target_modules (the adapter in --pretrain has its own).")
+    config = config.with_values(**settings)
+    check(config)
+    return config
+
+
+def _skeleton(flag: str, name: str, trusted: bool) -> Any:
+    skeleton = metadata.skeleton(flag, metadata.load_config(flag, name, trusted), trusted)
+    if adapter := locate(flag, name).adapter:
+        add_saved_adapter(skeleton, adapter)
+    return skeleton
+
+
 def check_models(config: Config) -> tuple[Any, int]:
     """The policy's config, and the context that every model in the run allows."""
-    model, objective = config.model, config.objective
-    policy = metadata.load_config("pretrain", model.pretrain)
-    skeleton = metadata.skeleton("pretrain", policy)
+    model, trusted = config.model, config.model.trust_remote_code
+    skeleton = _skeleton("pretrain", model.pretrain, trusted)
+    policy, shapes = skeleton.config, [each.shape for each in skeleton.parameters()]
     if model.gradient_checkpointing and not skeleton.supports_gradient_checkpointing:
         raise UserError(f"A {policy.model_type} model has no gradient checkpointing. Remove --gradient_checkpointing.")
-    if model.lora_rank:
+    if model.lora_rank and locate("pretrain", model.pretrain).adapter is None:
         add_lora(skeleton, model)
+        if note := coverage_note(skeleton, model):
+            log.info(note)
     context = metadata.context_length(policy)
-    others = {"ref_pretrain": objective.has_reference, "critic_pretrain": objective.has_critic}
-    for flag in (flag for flag, used in others.items() if used and getattr(model, flag)):
-        other = metadata.load_config(flag, getattr(model, flag))
-        if other.get_text_config().vocab_size < policy.get_text_config().vocab_size:
+    for flag in sorted(model_names(config).keys() & {"ref_pretrain", "critic_pretrain"}):
+        other = _skeleton(flag, getattr(model, flag), trusted)
+        if other.config.get_text_config().vocab_size < policy.get_text_config().vocab_size:
             raise UserError(f"--{flag} has a smaller vocabulary than --pretrain. Choose a model with the same one.")
-        if flag == "ref_pretrain" and objective.ref_update_steps:
-            shapes = [[p.shape for p in metadata.skeleton(flag, each).parameters()] for each in (policy, other)]
-            if shapes[0] != shapes[1]:
-                raise UserError("--ref_update_steps copies the policy into --ref_pretrain. Choose one of its shape.")
-        context = min(context, metadata.context_length(other))
+        is_overwritten = flag == "ref_pretrain" and config.objective.ref_update_steps
+        if is_overwritten and shapes != [each.shape for each in other.parameters()]:
+            raise UserError("--ref_update_steps copies the policy into --ref_pretrain. Choose one of its shape.")
+        context = min(context, metadata.context_length(other.config))
     if (config.sampler.max_model_len or 0) > context:
         raise UserError(f"--max_model_len {config.sampler.max_model_len} exceeds the model's {context}. Lower it.")
     return policy, config.sampler.max_model_len or context

@@ -18,16 +18,31 @@ def launch(config: Config) -> int:
     stop.listen()  # before the slow imports, during which a signal can come too
     import torch
 
+    from grpocli.cluster.devices import check_driver
+
     visible_gpus = torch.cuda.device_count()
     device, placement = resolve_device(config.cluster, visible_gpus), place(config.cluster, visible_gpus, os.environ)
+    if device == "cuda":
+        check_driver()
     try:
         if placement.host != "launcher":
             return run_rank(config, device, placement, stop)
         from grpocli.cluster.spawn import spawn_ranks
 
-        return spawn_ranks(partial(run_rank, config, device), placement, stop)
+        return spawn_ranks(partial(_run_spawned_rank, config, device), placement, stop)
     except KeyboardInterrupt:
         return _KEYBOARD_STATUS
+
+
+def final_status(status: int) -> int:
+    """For a process that is about to exit with `status`, and may have to do so at once."""
+    if sampler_module := sys.modules.get("grpocli.rollout.vllm_sampler"):
+        sampler_module.exit_if_vllm_sleeps(status)
+    return status
+
+
+def _run_spawned_rank(config: Config, device: str, placement: Placement, stop: StopRequest) -> int:
+    return final_status(run_rank(config, device, placement, stop))
 
 
 def run_rank(config: Config, device: str, placement: Placement, stop: StopRequest) -> int:
@@ -42,11 +57,15 @@ def run_rank(config: Config, device: str, placement: Placement, stop: StopReques
     watch, status = PeerWatch(world), 0
     try:
         # Imported after join, which sets what these libraries read on import.
+        from grpocli.checkup.command import check_cluster
         from grpocli.rollout.vllm_sampler import shut_down_vllm
         from grpocli.run import open_run
 
-        with open_run(config, world, stop) as run:
-            run.execute()
+        if config.mode.check_cluster:
+            status = check_cluster(config, world, stop)
+        else:
+            with open_run(config, world, stop) as run:
+                run.execute()
     except (AlreadyFinished, Interrupted) as ending:
         status = ending.exit_status
         if world.is_main:

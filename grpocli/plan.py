@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import psutil
 import torch
 
+from grpocli.cluster.devices import has_native_bf16
 from grpocli.config.config import Config
 from grpocli.config.hardware import settle
 from grpocli.config.memory import GIB, ModelShape, memory_lines
@@ -20,7 +21,7 @@ _ASSUMED_GPU_BYTES = 80 * GIB
 
 
 def print_plan(config: Config) -> int:
-    cluster, visible = config.cluster, torch.cuda.device_count()
+    cluster, visible = config.cluster, torch.cuda.device_count() if torch.cuda.is_available() else 0
     on_gpu = cluster.device == "cuda" or (cluster.device == "auto" and (visible > 0 or (cluster.gpus or 1) > 1))
     local_ranks = cluster.gpus or (visible if on_gpu else 0) or 1
     ranks = local_ranks * cluster.num_groups
@@ -32,35 +33,36 @@ def print_plan(config: Config) -> int:
             log.info("No GPU is visible, so the plan assumes 80 GiB GPUs with vLLM installed.")
             capacity = _ASSUMED_GPU_BYTES
             config = config.with_values(sampler="vllm") if config.sampler.sampler == "auto" else config
-        config = settle(config, "cuda" if on_gpu else "cpu", ranks)
+        native_bf16 = has_native_bf16("cuda" if on_gpu and visible else "cpu")
+        config = settle(config, "cuda" if on_gpu else "cpu", ranks, native_bf16=native_bf16)
+        config, shape, prompts = _what_is_at_hand(config)
         for note in notes(config, ranks):
             log.info(note)
-        shape, prompts = _what_is_at_hand(config)
         console.table([*plan_lines(config, ranks, prompts), *_memory(config, shape, ranks, capacity)])
     return 0
 
 
-def _what_is_at_hand(config: Config) -> tuple[ModelShape | None, int | None]:
-    from grpocli.inputs import load_inputs
+def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, int | None]:
+    """The flags as an adapter completes them, the model's shape, and the number of prompts."""
+    from grpocli.inputs import load_inputs, with_adapter_settings
     from grpocli.model import metadata
 
-    shape = None
+    shape, trusted = None, config.model.trust_remote_code
     try:
         if not config.model.pretrain:
             raise Unavailable("No --pretrain is given.")
-        model_config = metadata.load_config("pretrain", config.model.pretrain)
-        text = model_config.get_text_config()
-        parameters = metadata.skeleton("pretrain", model_config).num_parameters()
-        intermediate = getattr(text, "intermediate_size", None) or 4 * text.hidden_size
-        shape = ModelShape(parameters, text.num_hidden_layers, text.hidden_size, intermediate, text.vocab_size)
+        config = with_adapter_settings(config)
+        model_config = metadata.load_config("pretrain", config.model.pretrain, trusted)
+        parameters = metadata.skeleton("pretrain", model_config, trusted).num_parameters()
+        shape = ModelShape.of(model_config.get_text_config(), parameters)
         if not config.data.prompt_data:
-            return shape, None
+            return config, shape, None
         inputs = load_inputs(config, grader_workers=1)
     except Unavailable as problem:
         log.warning(f"The plan is partial, and a real run would stop here: {problem}")
-        return shape, None
+        return config, shape, None
     inputs.scorer.grader.close()
-    return shape, len(inputs.problems) if inputs.problems else None
+    return config, shape, len(inputs.problems) if inputs.problems else None
 
 
 def _memory(config: Config, shape: ModelShape | None, ranks: int, capacity: float) -> Iterator[tuple[str, str]]:

@@ -14,6 +14,7 @@ from grpocli.config.config import Config
 from grpocli.config.plan import plan_lines
 from grpocli.errors import Interrupted, RunError
 from grpocli.evaluation import evaluate, evaluation_metrics
+from grpocli.learner.guard import check_for_nan
 from grpocli.learner.learner import Lesson
 from grpocli.preflight import Checked, preflight
 from grpocli.prompts.stream import PromptStream
@@ -101,8 +102,8 @@ class Run:
     def _sleep(self) -> None:
         """Sampler out, learner in."""
         with self.phase("sleep"):
-            self.sampler.sleep()
-            torch.cuda.empty_cache()
+            with self.phase.unmapping():
+                self.sampler.sleep()
             return_free_memory()
             self.learner.models.reload_optimisers()
 
@@ -116,12 +117,15 @@ class Run:
     def _draw(self, progress: Progress, positions: range) -> Generated:
         config = self.config
         if self.stream is None:
-            return made_up_groups(positions, config.rollout.num_samples, self.inputs.vocabulary_size, config.mode)
+            made_up = made_up_groups(positions, config.rollout.num_samples, self.inputs.vocabulary_size, config.mode)
+            self.generator.rehearse([group.prompt for group in made_up.groups], wiring.dry_sampling(config), progress)
+            return made_up
         sampling = wiring.training_sampling(config, self.inputs, self.state.step + 1)
         return self.generator([self.stream.at(position) for position in positions], sampling, progress, training=True)
 
     def _train(self, rollout: Rollout) -> None:
         step, objective, fresh = self.state.step + 1, self.config.objective, self._sampler_is_fresh
+        sampler_health = {} if self.config.mode.dry_run else check_for_nan(rollout.groups)
         with self.phase("train") as progress:
             if rollout.kept:
                 lesson = self.learner.train(rollout.kept, step, sampler_is_fresh=fresh, progress=progress)
@@ -136,13 +140,16 @@ class Run:
             elapsed=time.monotonic() - self._started,
         )
         timings = self.phase.take_step(rollout.sampled_tokens, self._sync_seconds)
-        self.state.metrics = self._counters() | rollout.metrics() | lesson.metrics | timings
+        self.state.metrics = self._counters() | rollout.metrics() | sampler_health | lesson.metrics | timings
         if self.reporter:
             self.reporter.trained(self.state.metrics, rollout, lesson.advantages)
 
     def _save_if_due(self) -> None:
         last = self.state.step == self.inputs.total_steps
-        if (last or self.saver.is_due(self.state.step)) and not self.config.mode.dry_run:
+        if self.config.mode.dry_run:
+            with self.phase("save"):
+                self.saver.rehearse()
+        elif last or self.saver.is_due(self.state.step):
             with self.phase("save"):
                 self.saver.save(self.state, last=last)
 

@@ -39,7 +39,13 @@ def build_generator(config: Config, inputs: Inputs, world: World, stop: Callable
     reward, source = config.reward, inputs.step_source
     if reward.process_reward and names_a_model(reward.process_reward) and not config.mode.eval_only:
         dtype = getattr(torch, config.dtype_name)
-        source = RewardModel(reward.process_reward, unescape(reward.process_separator), dtype, world.device)
+        source = RewardModel(
+            reward.process_reward,
+            unescape(reward.process_separator),
+            dtype,
+            world.device,
+            config.model.trust_remote_code,
+        )
     process_scorer = ProcessScorer(source, reward.process_separator, inputs.vocabulary.decode) if source else None
     sampler = _build_sampler(config, inputs, world)
     return Generator(
@@ -53,7 +59,8 @@ def _build_sampler(config: Config, inputs: Inputs, world: World) -> Sampler:
     if config.sampler.sampler == "vllm":
         return VllmSampler(config, inputs.vocabulary, inputs.context, cache, world)
     sharded = config.engine.zero_stage == 3 and not config.mode.eval_only
-    replica = untrained_weights(config, inputs, world).policy if sharded else None
+    loader = model_loader(config, inputs, world)
+    replica = loader.frozen(config.model.pretrain, "sampler's model", with_lora=True) if sharded else None
     return TorchSampler(inputs.vocabulary, inputs.context, cache, replica)
 
 
@@ -68,6 +75,11 @@ def training_sampling(config: Config, inputs: Inputs, step: int) -> Sampling:
         inputs.stop_strings,
         seed,
     )
+
+
+def dry_sampling(config: Config) -> Sampling:
+    flags, length = config.rollout, config.mode.dry_run_response_len
+    return Sampling(flags.num_samples, length, flags.temperature, flags.top_p, flags.top_k, to_the_limit=True)
 
 
 def evaluation_sampling(config: Config, inputs: Inputs, step: int) -> Sampling:

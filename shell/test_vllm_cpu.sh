@@ -34,4 +34,4 @@ PY
   "${pip[@]}" install --no-deps "$downloads"/*.whl
   cp setup.cfg "$venv/.installed-$sha256"
 fi
-"$venv/bin/python" -m pytest --quiet -m "vllm and not gpu" "$@"
+"$venv/bin/python" -m pytest --quiet -m "vllm and not gpu and not sweep" "$@"

@@ -132,7 +132,10 @@ def largest_difference(first, second):
 
 
 def arguments(flags):
-    return [f"--{name}" if value is True else f"--{name}={value}" for name, value in flags.items()]
+    def word(name, value):
+        return f"--{name}" if value is True else f"--no_{name}" if value is False else f"--{name}={value}"
+
+    return [word(name, value) for name, value in flags.items()]
 
 
 def _command_main(argv, log, environment, prepare):

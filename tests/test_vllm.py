@@ -1,14 +1,17 @@
 """A real vLLM engine beside real ZeRO. Each run has its own process, since vLLM keeps global state."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from families import FAMILIES, write_family
 from harness import Command, arguments, metrics_of, read_jsonl
 from tiny import ROOT, write_problems
 
+from grpocli.model.weights import Weights
 from grpocli.rollout.vllm_sampler import VllmSampler
 
 pytestmark = pytest.mark.vllm
@@ -52,8 +55,94 @@ def assert_agreement(run_dir):
 
 @pytest.mark.parametrize("changes", [{"swap_optimizer": True}, {"lora_rank": 2}], ids=["tied", "lora"])
 def test_logprobs_agree_after_updates_though_sleep_spoils_the_weights(flags, tmp_path, changes):
-    Command(flags | changes, tmp_path / "log", prepare=spoil_during_sleep).succeed()
+    (command := Command(flags | changes, tmp_path / "log", prepare=spoil_during_sleep)).succeed()
     assert_agreement(flags["run_dir"])
+    assert "merged weights" not in command.output
+    assert "deprecated" not in command.output
+
+
+IN_CI = [("mixtral", 2), ("mistral3", 2), ("phi3:longrope", 0)]
+
+
+@pytest.mark.parametrize(
+    ("family", "rank"),
+    [
+        pytest.param(family, rank, marks=[] if (family, rank) in IN_CI else pytest.mark.sweep)
+        for family in FAMILIES
+        for rank in (0, 2)
+    ],
+)
+def test_each_family_agrees_with_the_learner(flags, tmp_path, family, rank):
+    flags |= {"pretrain": write_family(tmp_path / "start", family), "prompt_template": "no", "max_steps": 2}
+    flags |= {"lora_rank": rank, "target_modules": "all-linear"} if rank else {}
+    Command(flags | {"rollout_batch_size": 2}, tmp_path / "log", prepare=spoil_during_sleep).succeed()
+    assert_agreement(flags["run_dir"])
+
+
+def never_merge():
+    tensors = Weights.checkpoint_tensors
+    Weights.checkpoint_tensors = lambda self, merged=True: tensors(self, merged=False)
+
+
+def test_half_precision_with_an_adapter_a_float32_head_and_further_arguments(flags, tmp_path):
+    """Here merging adds nothing, so only the adapter itself can carry the updates to vLLM."""
+    flags |= {"bf16": True, "lora_rank": 2, "fp32_head": True, "vllm_args": '{"max-num-seqs": 5}'}
+    Command(flags, tmp_path / "log", prepare=never_merge).succeed()
+    assert max(each["train/sampler_learner_logprob_gap"] for each in metrics_of(flags["run_dir"])) < 0.02
+
+
+def withhold_a_weight():
+    os.environ["VLLM_LOGGING_LEVEL"] = "ERROR"
+    tensors = Weights.checkpoint_tensors
+    Weights.checkpoint_tensors = lambda *args, **options: (
+        each for each in tensors(*args, **options) if each[0] != "model.norm.weight"
+    )
+
+
+def test_a_weight_that_vllm_did_not_load_is_an_error(flags, tmp_path):
+    command = Command(flags, tmp_path / "log", prepare=withhold_a_weight)
+    assert command.wait() == 1
+    assert re.search("vLLM missed some weights.*model.norm.weight", command.output)
+
+
+def test_a_misspelt_engine_argument_is_refused_before_loading(flags, tmp_path):
+    command = Command(flags | {"vllm_args": '{"max_num_seq": 5}'}, tmp_path / "log")
+    assert command.wait() == 2
+    assert "Did you mean max_num_seqs?" in command.output
+
+
+def test_a_dry_run_generates_at_full_size(flags, tmp_path):
+    flags |= {"dry_run": True, "dry_run_prompt_len": 20, "dry_run_response_len": 30}
+    Command(flags, tmp_path / "log", prepare=insist_on_30_tokens).succeed()
+
+
+def insist_on_30_tokens():
+    generate = VllmSampler.generate
+
+    def checked(*args):
+        finished = list(generate(*args))
+        assert [len(each.completion.token_ids) for each in finished] == [30] * 32
+        return finished
+
+    VllmSampler.generate = checked
+
+
+ABORTS_AT_EXIT = """
+import atexit, os, signal
+
+def reward(completions, **_):
+    atexit.register(os.abort)
+    os.kill(os.getpid(), signal.SIGUSR1)
+    return list(range(len(completions)))
+"""
+
+
+def test_the_exit_status_survives_an_abort_in_teardown(flags, tmp_path):
+    (tmp_path / "aborts.py").write_text(ABORTS_AT_EXIT)
+    flags |= {"reward_fn": f"{tmp_path / 'aborts.py'}:reward"}
+    done = subprocess.run([sys.executable, "-m", "grpocli", *arguments(flags)], capture_output=True, text=True)
+    assert done.returncode == 75, done.stdout + done.stderr
+    assert "Stopped by a signal, and saved" in done.stdout
 
 
 @pytest.mark.parametrize("fault", [skip_the_sync, keep_the_prefix_cache])
@@ -103,6 +192,5 @@ def test_oats_reference_flags_on_two_ranks(flags, tmp_path):
 
 
 def test_prompts_that_exceed_one_batch_of_prefill(flags, tmp_path):
-    del flags["enable_prefix_caching"]
-    Command(flags | {"max_steps": 1}, tmp_path / "log").succeed()
+    Command(flags | {"max_steps": 1, "enable_prefix_caching": False}, tmp_path / "log").succeed()
     assert metrics_of(flags["run_dir"])[-1]["train/sampler_learner_logprob_gap"] < 1e-4

@@ -2,9 +2,8 @@
 
 import os
 import socket
-import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,11 +11,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from grpocli.cluster.devices import claim_device
+from grpocli.cluster.network import interface_with, own_address
 from grpocli.cluster.placement import LOOPBACK, Placement
-from grpocli.cluster.resources import avoid_page_faults, cores_per_rank
+from grpocli.cluster.resources import cores_per_rank
 from grpocli.errors import RunError, Stop, UserError, first_line
 
 T = TypeVar("T")
+# Like `map`, but it may run anywhere: the function and the items must pickle.
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
 
 # Ranks wait for the slowest one's generation. A dead rank is noticed by other means, in seconds.
 _COLLECTIVE_TIMEOUT = timedelta(hours=6)
@@ -46,18 +49,53 @@ class World:
     def any(self, condition: bool) -> bool:
         return any(self.gather(condition))
 
+    def on_each(self, action: Callable[[], T]) -> list[T]:
+        """Run `action` on every rank and give all ranks all the results, or the first failure."""
+        outcomes = self.gather(_outcome(action))
+        for outcome in outcomes:
+            if isinstance(outcome, Stop):
+                raise outcome
+        return outcomes
+
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on rank 0 and give all ranks its result, or its failure."""
-        outcome: Any = None
-        if self.is_main:
+        return self._on_leader(0, action)
+
+    def on_each_node(self, action: Callable[[], T]) -> T:
+        """The same, with the first rank of each node acting for that node."""
+        hosts = self.gather(socket.gethostname())
+        return self._on_leader(hosts.index(hosts[self.rank]), action)
+
+    def on_main_with_help(self, action: Callable[[Mapper], T]) -> T:
+        """As `on_main`, but `action` is given a `map` whose work all the ranks share."""
+
+        def shared_map(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+            self.gather((function, items))
+            return self._map(function, items)
+
+        def lead() -> T:
             try:
-                outcome = action()
-            except Stop as stop:
-                outcome = stop
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, Stop):
-            raise outcome
-        return outcome
+                return action(shared_map)
+            finally:
+                self.gather(None)
+
+        while not self.is_main and (job := self.gather(None)[0]):
+            self._map(*job)
+        return self.on_main(lead)
+
+    def _map(self, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+        shares = self.gather([function(item) for item in items[self.rank :: self.size]])
+        return [shares[index % self.size][index // self.size] for index in range(len(items))]
+
+    def _on_leader(self, leader: int, action: Callable[[], Any]) -> Any:
+        return self.on_each(action if self.rank == leader else lambda: None)[leader]
+
+
+def _outcome(action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except Stop as stop:
+        return stop
 
 
 def serve_rendezvous(placement: Placement) -> Any:
@@ -74,13 +112,17 @@ def serve_rendezvous(placement: Placement) -> Any:
 
 def join(placement: Placement, device_type: str) -> World:
     cores = cores_per_rank(placement.local_size)
-    device = _claim_device(placement, device_type)
-    _prepare_environment(placement, device, cores)
+    device = claim_device(placement, device_type)
+    _prepare_environment(device, cores)
     store = _connect(placement)
+    _choose_interface(placement, store)
+    # DeepSpeed and vLLM make groups of their own, which take these defaults and not the world's timeout.
+    dist.distributed_c10d.default_pg_timeout = _COLLECTIVE_TIMEOUT
+    dist.distributed_c10d.default_pg_nccl_timeout = _COLLECTIVE_TIMEOUT
     if not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, None, _COLLECTIVE_TIMEOUT, placement.size, placement.rank, store)
-    cpu_group = dist.new_group(backend="gloo", timeout=_COLLECTIVE_TIMEOUT) if placement.size > 1 else None
+        dist.init_process_group(backend, world_size=placement.size, rank=placement.rank, store=store)
+    cpu_group = dist.new_group(backend="gloo") if placement.size > 1 else None
     return World(placement.rank, placement.size, device, cores, store, cpu_group)
 
 
@@ -89,32 +131,29 @@ def leave() -> None:
         dist.destroy_process_group()
 
 
-def _claim_device(placement: Placement, device_type: str) -> torch.device:
-    if device_type == "cpu":
-        avoid_page_faults()
-        return torch.device("cpu")
-    # With --gpus-per-task=1 each task sees only its own GPU, so its local rank is no device index.
-    visible = torch.cuda.device_count()
-    if visible > 1 and placement.local_rank >= visible:
-        raise UserError(f"{placement.local_size} ranks share a node with {visible} GPUs. Start one rank per GPU.")
-    device = torch.device("cuda", placement.local_rank if visible > 1 else 0)
-    torch.cuda.set_device(device)
-    return device
-
-
-def _prepare_environment(placement: Placement, device: torch.device, cores: int) -> None:
-    """What DeepSpeed, vLLM and the collectives read. Choices that a user made stay."""
+def _prepare_environment(device: torch.device, cores: int) -> None:
+    """What DeepSpeed, vLLM and the compilers read. Choices that a user made stay."""
     os.environ["LOCAL_RANK"] = str(device.index or 0)
     os.environ["DS_ACCELERATOR"] = device.type
-    threads = os.environ.setdefault("OMP_NUM_THREADS", str(cores))
-    torch.set_num_threads(int(threads.split(",")[0]))
-    if placement.on_loopback:
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
-        os.environ.setdefault("VLLM_HOST_IP", LOOPBACK)
+    if device.type == "cpu":  # beside a GPU, vLLM would keep that many threads spinning
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores))
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", str(cores)).split(",")[0]))
     # Compile caches in a shared home folder make ranks on different nodes corrupt each other's files.
-    for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "VLLM_CACHE_ROOT"):
-        os.environ.setdefault(name, os.path.join(tempfile.gettempdir(), f"grpo-train-{os.getuid()}", name.lower()))
+    caches = os.path.join(tempfile.gettempdir(), f"grpo-train-{os.getuid()}")
+    for name in ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+        os.environ.setdefault(name, os.path.join(caches, name.lower()))
+    # vLLM files its graphs by rank, but they hold the device's index (vllm 38962).
+    os.environ.setdefault("VLLM_CACHE_ROOT", os.path.join(caches, f"vllm_device_{device.index or 0}"))
+
+
+def _choose_interface(placement: Placement, store: Any) -> None:
+    """Left alone, gloo binds to whatever the host's name resolves to, which is often 127.0.1.1."""
+    address = LOOPBACK if placement.on_loopback else own_address(placement, store)
+    os.environ.setdefault("VLLM_HOST_IP", address)
+    if interface := interface_with(address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if placement.on_loopback:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
 
 
 def _connect(placement: Placement) -> Any:

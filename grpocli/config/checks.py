@@ -15,12 +15,17 @@ def check(config: Config) -> None:
     values.row_limits(config.data, max(1, len(values.source_list(config.data.prompt_data))))
     values.chat_variables(config.data)
     values.stop_strings(config.rollout.stop)
+    values.vllm_arguments(config.sampler.vllm_args)
     for spec in config.reward.reward_fn:
         values.weighted(spec)
 
 
 def _missing(config: Config) -> Iterator[str]:
     mode = config.mode
+    if mode.check_cluster:
+        if mode.print_plan or mode.eval_only or mode.dry_run:
+            yield "--check_cluster excludes --print_plan, --eval_only and --dry_run. Give one at a time."
+        return
     if not config.model.pretrain and not mode.print_plan:
         yield "No model given. Pass --pretrain with a hub id or a folder, or try --demo."
     if mode.eval_only and mode.dry_run:
@@ -74,8 +79,8 @@ def _system_conflicts(config: Config) -> Iterator[str]:
         yield "--bf16 and --fp16 exclude each other. Add --no-bf16, or remove --fp16."
     if engine.adam_offload and engine.zero_stage == 0:
         yield "--adam_offload needs --zero_stage 1, 2 or 3."
-    if engine.swap_optimizer and (engine.zero_stage < 2 or engine.adam_offload):
-        yield "--swap_optimizer needs --zero_stage 2 or 3, and no --adam_offload."
+    if engine.swap_optimizer and (engine.zero_stage != 2 or engine.adam_offload):
+        yield "--swap_optimizer needs --zero_stage 2, and no --adam_offload. At other stages use --adam_offload alone."
     if cluster.group_rank >= cluster.num_groups:
         yield f"--group_rank {cluster.group_rank} must be below --num_groups {cluster.num_groups}."
     for name in ("eval_steps", "save_steps"):

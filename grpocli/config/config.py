@@ -59,6 +59,13 @@ class Config:
         return "float16" if self.model.fp16 else "bfloat16" if self.model.bf16 else "float32"
 
     @property
+    def reference_is_the_base(self) -> bool:
+        """Whether switching LoRA's adapter off gives the reference, which then needs no memory of its own."""
+        model = self.model
+        is_fixed_start = not (model.ref_pretrain or self.objective.ref_update_steps)
+        return self.objective.has_reference and model.lora_rank > 0 and is_fixed_start
+
+    @property
     def evaluates(self) -> bool:
         if self.mode.eval_only:
             return True

@@ -6,15 +6,22 @@ from grpocli.config.config import Config
 from grpocli.errors import UserError
 
 
-def settle(config: Config, device: str, ranks: int) -> Config:
-    """`config` with a definite device, precision and sampler."""
+def settle(config: Config, device: str, ranks: int, *, native_bf16: bool = True) -> Config:
+    """`config` with a definite device, precision, sampler and choice of kernels."""
+    model, on_gpu = config.model, device == "cuda"
     sampler = config.sampler.sampler
     if sampler == "auto":
-        sampler = "vllm" if device == "cuda" and find_spec("vllm") else "torch"
-    bf16 = config.model.bf16
-    if bf16 is None:
-        bf16 = device == "cuda" and not config.model.fp16
-    config = config.with_values(device=device, sampler=sampler, bf16=bf16)
+        sampler = "vllm" if on_gpu and find_spec("vllm") else "torch"
+    if model.bf16 and not native_bf16:
+        raise UserError("This GPU has no bfloat16 arithmetic. Pass --no-bf16 --fp16.")
+    half_by_default = on_gpu and model.bf16 is None and not model.fp16
+    config = config.with_values(
+        device=device,
+        sampler=sampler,
+        bf16=bool(model.bf16 or (half_by_default and native_bf16)),
+        fp16=model.fp16 or (half_by_default and not native_bf16),
+        compile=on_gpu if model.compile is None else model.compile,
+    )
     _check(config, ranks)
     return config
 

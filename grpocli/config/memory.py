@@ -1,13 +1,19 @@
 """Memory per device in each phase, on paper."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from grpocli.config.config import Config
 
 GIB = 2**30
 _HEAD_WORKSPACE = {"cpu": 0.5 * GIB, "cuda": 1.8 * GIB}  # three chunks of logits, and the kept exponentials
+_GATHERED_PARAMETERS = 1e9  # DeepSpeed's stage3_max_live_parameters
+_VLLM_WORKSPACE = 2 * GIB
+# Elements per gradient reduction. Large buckets only cost copies on a CPU.
+REDUCTION_BUCKET = {"cpu": 2_000_000, "cuda": 100_000_000}
 
 ADVICE = {
     "load": "use --zero_stage 3, --lora_rank, --ref_offload or more --gpus, or lower --vllm_gpu_ratio",
@@ -25,6 +31,16 @@ class ModelShape:
     hidden: int
     intermediate: int
     vocabulary: int
+    kv_width: int = 0  # the keys of one token in one layer; 0 where unknown
+
+    @classmethod
+    def of(cls, text_config: Any, parameters: int) -> "ModelShape":
+        """From a transformers config."""
+        hidden, heads = text_config.hidden_size, getattr(text_config, "num_attention_heads", 0)
+        intermediate = getattr(text_config, "intermediate_size", None) or 4 * hidden
+        head_size = getattr(text_config, "head_dim", None) or hidden // max(1, heads)
+        kv_width = (getattr(text_config, "num_key_value_heads", None) or heads) * head_size
+        return cls(parameters, text_config.num_hidden_layers, hidden, intermediate, text_config.vocab_size, kv_width)
 
     @classmethod
     def guessed_from(cls, name: str) -> "ModelShape | None":
@@ -53,7 +69,11 @@ def estimate(config: Config, shape: ModelShape, ranks: int, capacity: float) -> 
     weights = whole * (1 + objective.has_critic) / (ranks if engine.zero_stage == 3 else 1)
     optimiser = 0.0 if engine.adam_offload and on_gpu else 12 * trained / (ranks if engine.zero_stage else 1)
     gradients = 4 * trained / ranks if engine.zero_stage >= 2 else 4 * trained
-    reference = whole * objective.has_reference
+    if on_gpu and engine.zero_stage >= 2:
+        gradients += min(trained, REDUCTION_BUCKET["cuda"]) * (2 * width + 4)  # two buckets, and one in float32
+    is_sharded = engine.zero_stage == 3
+    has_own_reference = objective.has_reference and not config.reference_is_the_base
+    reference = whole * has_own_reference / (ranks if is_sharded else 1)
     per_layer = (10 * shape.hidden + 4 * shape.intermediate) * width
     per_token = shape.layers * per_layer
     if config.model.gradient_checkpointing:
@@ -70,6 +90,7 @@ def estimate(config: Config, shape: ModelShape, ranks: int, capacity: float) -> 
         "generate": {
             "weights": weights,
             "optimiser": 0.0 if engine.swap_optimizer and on_gpu else optimiser,
+            "gradients": 4 * trained / ranks if is_sharded else 0.0,  # stage 3 never frees their buffer
             "reference": 0.0 if engine.ref_offload and on_gpu else reference,
             "sampler": sampler,
         },
@@ -77,6 +98,7 @@ def estimate(config: Config, shape: ModelShape, ranks: int, capacity: float) -> 
             "weights": weights,
             "optimiser": optimiser,
             "gradients": gradients,
+            "gathered": width * min(shape.parameters, _GATHERED_PARAMETERS) if is_sharded else 0.0,
             "reference": reference,
             "activations": tokens * per_token + head,
             "sampler": resting,
@@ -92,9 +114,20 @@ def memory_lines(config: Config, shape: ModelShape, ranks: int, capacity: float)
         if total > 0.95 * capacity:
             yield "Will not fit", f"to {phase}, {ADVICE[phase]}"
     if config.sampler.sampler == "vllm" and config.cluster.device == "cuda":
-        needed = 2 * shape.parameters / config.sampler.num_gpus_per_actor + 2 * GIB
-        if config.sampler.vllm_gpu_ratio * capacity < needed:
-            yield (
-                "Will not fit",
-                f"vLLM needs over {needed / GIB:.0f} GiB: raise --vllm_gpu_ratio or --num_gpus_per_actor",
-            )
+        yield from _vllm_lines(config, shape, ranks, capacity)
+
+
+def _vllm_lines(config: Config, shape: ModelShape, ranks: int, capacity: float) -> Iterator[tuple[str, str]]:
+    """What its share of a GPU leaves for the KV cache, against what a rollout can ask of it."""
+    sampler, width = config.sampler, 4 if config.dtype_name == "float32" else 2
+    needed = width * shape.parameters / sampler.num_gpus_per_actor + _VLLM_WORKSPACE
+    room = sampler.vllm_gpu_ratio * capacity - needed
+    if room < 0:
+        yield "Will not fit", f"vLLM needs over {needed / GIB:.0f} GiB: raise --vllm_gpu_ratio or --num_gpus_per_actor"
+    elif shape.kv_width:
+        tokens = room * sampler.num_gpus_per_actor / (2 * shape.layers * shape.kv_width * width)
+        responses = math.ceil(config.responses_per_step * sampler.num_gpus_per_actor / ranks)
+        demand = responses * config.rollout.generate_max_length
+        text = f"about {tokens / 1e3:,.0f}k tokens; {responses:,} responses of full length need {demand / 1e3:,.0f}k"
+        advice = ", so long ones will wait or be computed again: raise --vllm_gpu_ratio" if demand > tokens else ""
+        yield "vLLM's cache", text + advice

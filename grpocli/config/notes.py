@@ -7,6 +7,11 @@ from grpocli.config.config import FLAGS, Config
 _TRAINING_SECTIONS = ("objective", "optimiser", "engine", "rollout")
 _USED_BY_EVALUATION = {"seed", "rnd_seed", "stop"}
 _USED_BY_GRADE_FILE = {"grade_file", "answer_format", "prompt_template", "grader_timeout"}
+USED_BY_CHECK_CLUSTER = {
+    *"check_cluster save_path bf16 fp16 flash_attn compile fp32_head".split(),
+    *"sampler vllm_gpu_ratio num_gpus_per_actor vllm_args zero_stage adam_offload swap_optimizer".split(),
+    *"device gpus num_groups group_rank master_addr master_port".split(),
+}
 
 
 def notes(config: Config, ranks: int) -> list[str]:
@@ -16,7 +21,7 @@ def notes(config: Config, ranks: int) -> list[str]:
         if idle and (named := sorted(unnamed.intersection(names.split()))):
             unnamed.difference_update(named)
             lines.append(f"No effect: {', '.join('--' + name for name in named)} ({reason}).")
-    if not config.mode.eval_only and config.mode.grade_file is None:
+    if not (config.mode.eval_only or config.mode.check_cluster or config.mode.grade_file is not None):
         lines += _surprises(config, ranks)
     return lines
 
@@ -37,6 +42,7 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
     made_up = " ".join(_in_sections("data", "evaluation", "reward") - {"prompt_max_length"})
     return [
         (mode.grade_file is not None, " ".join(config.given - _USED_BY_GRADE_FILE), "--grade_file only grades"),
+        (mode.check_cluster, " ".join(config.given - USED_BY_CHECK_CLUSTER), "--check_cluster makes its own runs"),
         (True, " ".join(config.given - FLAGS.keys()), "they serve parts of oat that have no counterpart here"),
         (mode.eval_only, training, "--eval_only does not train"),
         (mode.dry_run, made_up + " max_steps save_steps save_ckpt dynamic_sampling", "a dry run makes up its data"),
@@ -46,13 +52,15 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
         (config.evaluation.eval_temperature == 0, "eval_top_p eval_top_k", "evaluation is greedy"),
         (True, "verifier_version", "there is one grader: exact rules, then math-verify"),
         (True, "max_step_adjustment", "the schedule already spans the real number of updates"),
-        (not with_vllm, "vllm_sleep vllm_gpu_ratio enable_prefix_caching", "the torch sampler is in use"),
+        (not with_vllm, "vllm_sleep vllm_gpu_ratio enable_prefix_caching vllm_args", "the torch sampler is in use"),
         (on_cpu, "vllm_gpu_ratio flash_attn ref_offload", "running on a CPU"),
         (config.dtype_name == "float32", "flash_attn", "flash attention needs half precision"),
+        (config.dtype_name == "float32", "fp32_head", "the whole model is in float32"),
         (with_vllm and not on_cpu, "sampler_cache_gib", "--vllm_gpu_ratio sizes vLLM's cache"),
         ("max_tokens_per_device" in config.given, "train_batch_size_per_device", "the token budget is given"),
         (model.lora_rank == 0, "lora_alpha lora_dropout target_modules", "--lora_rank is 0"),
         (not objective.has_reference, "ref_pretrain ref_offload kl_estimator", "no KL term, so no reference model"),
+        (config.reference_is_the_base, "ref_offload", "the reference is the model with its adapter off"),
         (objective.beta == 0, "kl_estimator", "--beta is 0"),
         (
             not objective.has_critic,

@@ -21,13 +21,14 @@ class ModeConfig:
     dry_run: bool = flag(False, "Test memory with two steps on made-up sequences; saves no model.", on_resume=FIXED)
     dry_run_prompt_len: int = flag(1024, "Prompt tokens in a dry run.", at_least=1)
     dry_run_response_len: int = flag(1024, "Response tokens in a dry run.", at_least=1)
+    check_cluster: bool = flag(False, "Test this machine or allocation on models made on the spot, and exit.")
 
 
 @dataclass(frozen=True)
 class ModelConfig:
     """Model"""
 
-    pretrain: str = flag("", "Hub id or folder of the model to train. Required.")
+    pretrain: str = flag("", "Hub id or folder of the model to train, or of a LoRA adapter to continue. Required.")
     ref_pretrain: str | None = flag(None, "Reference model for the KL terms; --pretrain if unset.")
     critic_pretrain: str | None = flag(None, "Backbone of PPO's value model; --pretrain if unset.")
     tokenizer: str | None = flag(None, "Hub id or folder of the tokenizer; --pretrain if unset.")
@@ -41,6 +42,11 @@ class ModelConfig:
     target_modules: str = flag(
         "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj", "Layers that LoRA adapts, or all-linear."
     )
+    compile: bool | None = flag(
+        None, "Fuse elementwise work with torch.compile; if unset, on for a GPU and off for a CPU.", on_resume=FREE
+    )
+    fp32_head: bool = flag(False, "Compute logits in float32, in the learner and the sampler.", on_resume=FREE)
+    trust_remote_code: bool = flag(False, "Run the Python code that comes with a model.", on_resume=FREE)
 
 
 @dataclass(frozen=True)
@@ -63,13 +69,14 @@ class SamplerConfig:
     sampler: Literal["auto", "vllm", "torch"] = flag("auto", "auto is vLLM on CUDA when installed, else torch.")
     vllm_sleep: bool = flag(False, "Free vLLM's memory while the learner trains.", alias="sleep")
     vllm_gpu_ratio: float = flag(0.25, "Share of each GPU's total memory that vLLM takes.", above=0, below=1)
-    enable_prefix_caching: bool = flag(False, "Let vLLM compute shared prompt prefixes once.")
+    enable_prefix_caching: bool = flag(True, "Let vLLM compute shared prompt prefixes once.")
     max_model_len: int | None = flag(None, "Context limit in tokens; the model's own if unset.", at_least=2)
     num_gpus_per_actor: int = flag(1, "vLLM's tensor parallelism.", at_least=1)
     sampler_cache_gib: float | None = flag(
         None, "Size of the KV cache in GiB; if unset, 1 on a CPU and a quarter of a GPU.", above=0
     )
     sync_params_every: int = flag(1, "Send weights to vLLM every N steps.", at_least=1, on_resume=OnResume.FORK)
+    vllm_args: str | None = flag(None, "JSON object of further arguments for vLLM's engine.")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,28 @@ from typing import Any
 from grpocli.config.sections import DataConfig
 from grpocli.errors import UserError
 
+# The engine's arguments that a run depends on, and the flag that sets each, if one does.
+_OUR_VLLM_ARGUMENTS = {
+    "model": "--pretrain",
+    "tokenizer": "--tokenizer",
+    "dtype": "--bf16 or --fp16",
+    "seed": "--seed",
+    "tensor_parallel_size": "--num_gpus_per_actor",
+    "max_model_len": "--max_model_len",
+    "gpu_memory_utilization": "--vllm_gpu_ratio",
+    "enable_prefix_caching": "--enable_prefix_caching",
+    "enable_sleep_mode": "--vllm_sleep",
+    "trust_remote_code": "--trust_remote_code",
+    "enable_lora": "--lora_rank",
+    "max_lora_rank": "--lora_rank",
+} | dict.fromkeys(
+    """
+    distributed_executor_backend data_parallel_size pipeline_parallel_size logprobs_mode generation_config
+    override_generation_config revision skip_tokenizer_init runner
+    """.split(),
+    "",
+)
+
 
 def comma_list(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
@@ -40,6 +62,19 @@ def chat_variables(data: DataConfig) -> dict[str, Any]:
     if not isinstance(variables, dict):
         raise UserError('--chat_template_kwargs needs a JSON object, such as {"enable_thinking": false}.')
     return variables
+
+
+def vllm_arguments(text: str | None) -> dict[str, Any]:
+    arguments = _json("vllm_args", text or "{}")
+    if not isinstance(arguments, dict) or not isinstance(arguments.get("hf_overrides", {}), dict):
+        raise UserError('--vllm_args needs a JSON object, such as {"max_num_seqs": 512}; so does its hf_overrides.')
+    arguments = {name.replace("-", "_"): value for name, value in arguments.items()}
+    for name in sorted(arguments.keys() & _OUR_VLLM_ARGUMENTS.keys()):
+        fix = f"Use {_OUR_VLLM_ARGUMENTS[name]}" if _OUR_VLLM_ARGUMENTS[name] else "Remove it"
+        raise UserError(f"--vllm_args cannot set {name}, which the run must control. {fix}.")
+    if "head_dtype" in arguments.get("hf_overrides", {}):
+        raise UserError("--vllm_args cannot set head_dtype, which the learner must match. Use --fp32_head.")
+    return arguments
 
 
 def stop_strings(stop: str | None) -> tuple[str, ...]:

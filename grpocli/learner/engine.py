@@ -5,26 +5,26 @@ import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from grpocli.cluster.world import World
+from grpocli.config.memory import REDUCTION_BUCKET
 from grpocli.config.sections import EngineConfig, OptimiserConfig
 
 MASTER, MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
 
-# Elements per gradient reduction. Large buckets only cost copies on a CPU.
-_BUCKET = {"cpu": 2_000_000, "cuda": 100_000_000}
 
-
-def _import_deepspeed() -> Any:
+@cache
+def import_deepspeed() -> Any:
     """Late, because it picks its accelerator on import."""
     import deepspeed
 
-    # On a CPU it would otherwise spend minutes compiling a shared-memory op, or fail without ninja.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    # We use none of its compiled ops. Reading this table would probe them all, and on a CPU then build one.
+    deepspeed.ops.__compatible_ops__ = {}
     if deepspeed.get_accelerator().device_name() == "cpu":
         # It asks for float16 instructions, but torch emulates them, so --fp16 can be tried on any machine.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
@@ -48,8 +48,10 @@ class _GuardedAdamW(torch.optim.AdamW):
         return None if self.overflow else super().step(closure)
 
 
-def _deepspeed_config(config: EngineConfig, stage: int, max_norm: float, dtype: torch.dtype, device: str) -> Any:
-    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": _BUCKET[device]}
+def deepspeed_config(config: EngineConfig, stage: int, max_norm: float, dtype: torch.dtype, device: str) -> Any:
+    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": REDUCTION_BUCKET[device]}
+    if device == "cuda" and stage >= 2:
+        zero["overlap_comm"] = True  # each bucket is reduced while backward computes the next
     if config.adam_offload:
         zero["offload_optimizer"] = {"device": "cpu", "pin_memory": device == "cuda"}
     return {
@@ -79,22 +81,30 @@ def _drop_float32_copies(zero: Any, rank: int) -> None:
 
 class Engine:
     def __init__(self, module: nn.Module, config: EngineConfig, optimiser: OptimiserConfig, world: World) -> None:
-        self._deepspeed, self._world = _import_deepspeed(), world
+        self._deepspeed, self._world = import_deepspeed(), world
         self.parameters = {name: each for name, each in module.named_parameters() if each.requires_grad}
         dtype = next(module.parameters()).dtype
         self.stage = config.zero_stage or int(dtype != torch.float32)
         self._adam = self._build_adam(optimiser)
-        settings = _deepspeed_config(config, self.stage, optimiser.max_norm, dtype, world.device.type)
+        settings = deepspeed_config(config, self.stage, optimiser.max_norm, dtype, world.device.type)
         # DeepSpeed casts buffers with the weights, but rotary frequencies are wrong in half precision.
         buffers = [
             (owner, name, each) for owner in module.modules() for name, each in owner.named_buffers(recurse=False)
         ]
+        if self.stage == 3:
+            self._gather_adapters_with_their_weights(module)
         self._engine = self._deepspeed.initialize(model=module, optimizer=self._adam, config=settings)[0]
         for owner, name, buffer in buffers:
             owner._buffers[name] = buffer
         if self.stage == 2 and dtype == torch.float32 and not (config.adam_offload or config.swap_optimizer):
             _drop_float32_copies(self._engine.optimizer, world.rank)
         self._scales_loss, self._offloaded = dtype == torch.float16, False
+
+    def _gather_adapters_with_their_weights(self, module: nn.Module) -> None:
+        """peft reads the factors of fused experts without calling their modules, so ZeRO-3's hooks would miss them."""
+        for each in module.modules():
+            if hasattr(each, "parameter_name") and hasattr(each, "lora_A"):
+                self._deepspeed.utils.set_z3_leaf_module(each, True)
 
     def _build_adam(self, config: OptimiserConfig) -> torch.optim.AdamW:
         by_decay: dict[float, list[Tensor]] = {}
@@ -187,11 +197,12 @@ class Engine:
         if self.stage == 3:
             set_master, set_moment = utils.safe_set_local_fp32_param, utils.safe_set_local_optimizer_state
         for name, parameter in self.parameters.items():
-            value = read(f"{kind}/{name}").to(world.device)
+            value = read(f"{kind}/{name}")  # mapped from its file, so only this rank's part is ever read
             if self.stage == 3:
                 # Its setters for whole tensors fail on one that does not divide among the ranks.
-                value = nn.functional.pad(value.flatten(), (0, -value.numel() % world.size))
-                value = value.chunk(world.size)[world.rank]
+                size = math.ceil(value.numel() / world.size)
+                part = value.flatten()[world.rank * size :][:size]
+                value = nn.functional.pad(part, (0, size - len(part))).to(world.device)
             if self.stage == 0:
                 self._replicated(parameter, kind).copy_(value)
             elif kind == MASTER:

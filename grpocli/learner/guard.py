@@ -5,18 +5,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.errors import RunError
 from grpocli.learner.updates import Pack
-from grpocli.records import Metrics
+from grpocli.records import Group, Metrics
 
 # Mean gaps in nats at temperature 1. Spoiled weights give several nats.
 _LIMITS = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.3}
 _FLOAT32_LIMIT_ON_CUDA = 2e-2  # attention kernels may round to TF32
 _LONG_RESPONSE, _RESPONSE_ALLOWANCE = 16, 5
+_MOST_NAN = 0.01  # a healthy vLLM gives a rare one (trl 6166)
+
+
+def check_for_nan(groups: Sequence[Group]) -> Metrics:
+    """The comparison below passes over tokens without a log-prob, so it cannot see a sampler that gives only NaN."""
+    logprobs = [response.completion.logprobs for group in groups for response in group.responses]
+    count = sum(int(np.isnan(each).sum()) for each in logprobs)
+    share = count / sum(map(len, logprobs))
+    if share > _MOST_NAN:
+        raise RunError(
+            f"The sampler's log-probs are NaN for {share:.1%} of the tokens (limit {_MOST_NAN:.0%}), so this rollout"
+            " was not trained on. Its weights are spoiled or overflow: try --bf16, --no-vllm_sleep or --sampler torch."
+        )
+    return {"actor/nan_logprob_count": count, "actor/frac_nan_logprobs": share}
 
 
 class _Agreement(NamedTuple):

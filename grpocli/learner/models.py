@@ -1,7 +1,8 @@
 """The models that a run trains or consults, and their state."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.learner.engine import Engine
+from grpocli.learner.reference import AdapterOff, FrozenModel, Scoring
+from grpocli.learner.sharding import Zero3Sharding
 from grpocli.learner.updates import FILLER
 from grpocli.model.decoder import Decoder, Policy
 from grpocli.model.loading import ModelLoader
@@ -28,8 +31,8 @@ def _build_engine(decoder: Decoder, config: Config, world: World) -> Engine:
 class Models:
     def __init__(self, config: Config, loader: ModelLoader, world: World) -> None:
         torch.manual_seed(config.optimiser.seed)  # the adapters' first values
-        self._device, self._offloads_reference = world.device, config.engine.ref_offload
-        self._reference_changes = config.objective.ref_update_steps > 0
+        if config.engine.zero_stage == 3:
+            loader = replace(loader, sharding=Zero3Sharding(world))
         self.policy, self.adapters = loader.policy()
         self.engine = _build_engine(self.policy, config, world)
         self.weights = Weights(self.policy, self.engine.gathered)
@@ -37,26 +40,37 @@ class Models:
         self.critic = loader.critic() if config.objective.has_critic else None
         if self.critic is not None:
             self.engines["critic"] = _build_engine(self.critic, config, world)
-        self.reference: Policy | None = None
-        if config.objective.has_reference:
-            self.reference = loader.frozen(config.model.ref_pretrain or config.model.pretrain, "reference model")
-            if self._offloads_reference:
-                self.reference.to("cpu")
+        self._reference = self._load_reference(config, loader, world) if config.objective.has_reference else None
+        self._reference_changes = config.objective.ref_update_steps > 0
+
+    def _load_reference(self, config: Config, loader: ModelLoader, world: World) -> AdapterOff | FrozenModel:
+        if config.reference_is_the_base and self.policy.origin.source.adapter is None:
+            return AdapterOff(self.policy, self.engine, self.adapters)
+        offloads = config.engine.ref_offload
+        sharding = Zero3Sharding(world, on_host=offloads) if loader.sharding else None
+        name = config.model.ref_pretrain or config.model.pretrain
+        policy = replace(loader, sharding=sharding).frozen(name, "reference model")
+        return FrozenModel(policy, world.device, sharding, offloads)
+
+    @property
+    def reference(self) -> Policy | None:
+        return self._reference.policy if self._reference else None
 
     @property
     def all_packed(self) -> bool:
         return all(model.path.packed for model in (self.policy, self.critic, self.reference) if model is not None)
 
-    @contextmanager
-    def reference_on_device(self) -> Iterator[Policy]:
-        assert self.reference is not None
-        yield self.reference.to(self._device)
-        if self._offloads_reference:
-            self.reference.to("cpu")
+    def reference_on_device(self) -> AbstractContextManager[Scoring]:
+        assert self._reference is not None
+        return self._reference.on_device()
 
     def update_reference(self) -> None:
-        assert self.reference is not None
-        self.weights.copy_into(self.reference)
+        self._changing_reference.take(self.weights)
+
+    @property
+    def _changing_reference(self) -> FrozenModel:
+        assert isinstance(self._reference, FrozenModel)
+        return self._reference
 
     def offload_optimisers(self) -> None:
         for engine in self.engines.values():
@@ -74,7 +88,9 @@ class Models:
         for role, engine in self.engines.items():
             for name, tensor in engine.state_tensors():
                 yield f"{role}/{name}", tensor
-        yield from self._reference_tensors()
+        if self._reference_changes:  # an unchanging one is simply loaded again from its source
+            for name, tensor in self._changing_reference.state_tensors():
+                yield f"reference/{name}", tensor
 
     def restore(self, tensors: Callable[[str], Tensor], counters: dict[str, Any]) -> None:
         def within(role: str) -> Callable[[str], Tensor]:
@@ -83,11 +99,5 @@ class Models:
         self.engine.restore(within("policy"), counters["policy"], lambda: self.engine([FILLER], 1.0)[0])
         if critic := self.engines.get("critic"):
             critic.restore(within("critic"), counters["critic"], lambda: critic([FILLER]))
-        for name, tensor in self._reference_tensors():
-            tensor.copy_(tensors(name))
-
-    def _reference_tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """An unchanging reference is simply loaded again from its source."""
-        if self.reference is not None and self._reference_changes:
-            for name, parameter in self.reference.named_parameters():
-                yield f"reference/{name}", parameter.detach()
+        if self._reference_changes:
+            self._changing_reference.restore(within("reference"))

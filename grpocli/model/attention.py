@@ -3,6 +3,9 @@
 The layout reaches each layer as the keyword argument `attend`; there is no global state.
 """
 
+import inspect
+from collections.abc import Callable
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -58,18 +61,26 @@ class SegmentAttention:
         key, value = key.index_select(0, self._key_slots), value.index_select(0, self._key_slots)
         if self._flash:
             return self._varlen(query, key, value, scale, window)
+        if not query.is_cpu:  # with a mask and grouped heads, CUDA has only the kernel that holds every score
+            key, value = _one_per_query_head(query, key), _one_per_query_head(query, value)
+        is_grouped = query.shape[1] != key.shape[1]
         outputs = []
         parts = query.split(self._query_lengths), key.split(self._key_lengths), value.split(self._key_lengths)
         for segment in zip(*parts, strict=True):
             mask = self._mask(len(segment[0]), len(segment[1]), window, query)
             queries, keys, values = (states.transpose(0, 1).unsqueeze(0) for states in segment)
-            output = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=True)
+            output = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=is_grouped)
             outputs.append(output.squeeze(0).transpose(0, 1))
         return torch.cat(outputs)
 
     def _varlen(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         from torch.nn.attention.varlen import varlen_attn
 
+        options: dict[str, Any] = {"scale": scale, "window_size": (window - 1 if window else -1, 0)}
+        if _takes_grouped_heads(varlen_attn):
+            options["enable_gqa"] = True
+        else:
+            key, value = _one_per_query_head(query, key), _one_per_query_head(query, value)
         # Flash attention aligns the causal mask with the last key, which is where a segment's queries lie.
         output = varlen_attn(
             query.contiguous(),
@@ -79,9 +90,7 @@ class SegmentAttention:
             self._key_starts,
             max(self._query_lengths),
             max(self._key_lengths),
-            scale=scale,
-            window_size=(window - 1 if window else -1, 0),
-            enable_gqa=True,
+            **options,
         )
         assert isinstance(output, Tensor)
         return output
@@ -92,6 +101,16 @@ class SegmentAttention:
             positions = torch.arange(keys, device=like.device)
             self._masks[queries, keys, window] = causal_mask(positions[-queries:], keys, window, like.dtype)
         return self._masks[queries, keys, window]
+
+
+@cache
+def _takes_grouped_heads(varlen_attn: Callable[..., Any]) -> bool:
+    """torch 2.11's does not."""
+    return "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+def _one_per_query_head(query: Tensor, states: Tensor) -> Tensor:
+    return states[:, :, None].expand(-1, -1, query.shape[1] // states.shape[1], -1).flatten(1, 2).contiguous()
 
 
 def causal_mask(positions: Tensor, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:

@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from grpocli.model.attention import Attend, SegmentAttention
+from grpocli.model.compiler import Compiler
 from grpocli.model.head import target_logprobs
 from grpocli.model.layout import Slots, lay_out
+from grpocli.model.origin import Origin
+from grpocli.model.parts import text_backbone
 from grpocli.records import Sample
 
 
@@ -29,22 +32,25 @@ class Decoder(nn.Module):
         super().__init__()
         self.model = model
         self.path = Path()
+        self.compiler: Compiler | None = None
+
+    @property
+    def backbone(self) -> Any:
+        return text_backbone(self.model)
 
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.model.device, torch.long)
 
     def run_packed(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Hidden states [tokens, dim] of one packed row."""
-        output = self.model.base_model(
-            input_ids=token_ids[None], position_ids=positions[None], attend=attend, use_cache=False
-        )
+        output = self.backbone(input_ids=token_ids[None], position_ids=positions[None], attend=attend, use_cache=False)
         return output.last_hidden_state.squeeze(0)
 
-    def _hidden_states(self, samples: Sequence[Sample]) -> tuple[Tensor, Slots]:
+    def hidden_states(self, samples: Sequence[Sample]) -> tuple[Tensor, Slots]:
         """Hidden states [slots, dim], and the slot that predicts each response token."""
         if not self.path.packed:
             token_ids, slots = self._padded(samples)
-            return self.model.base_model(input_ids=token_ids, use_cache=False).last_hidden_state.flatten(0, 1), slots
+            return self.backbone(input_ids=token_ids, use_cache=False).last_hidden_state.flatten(0, 1), slots
         layout = lay_out([sample.inputs for sample in samples])
         attend = SegmentAttention(layout, self.model.device, flash=self.path.flash)
         hidden = self.run_packed(self.tensor(layout.token_ids), self.tensor(layout.positions), attend)
@@ -63,18 +69,25 @@ def _predicting_slots(samples: Sequence[Sample], paths: Sequence[Slots]) -> Slot
 
 
 class Policy(Decoder):
+    origin: Origin
+    float32_head = False
+
     def forward(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
         """Float32 log-probs and entropies of all the response tokens, in order: both [tokens]."""
         targets = np.concatenate([sample.response for sample in samples])
         if not self.path.chunked_head:
             return self._stock_forward(samples, self.tensor(targets), temperature)
-        hidden, slots = self._hidden_states(samples)
+        hidden, slots = self.hidden_states(samples)
         # Responses with a common start make the same predictions; each is scored once.
         distinct, copies = np.unique(np.stack([slots, targets]), axis=1, return_inverse=True)
         hidden = hidden.index_select(0, self.tensor(distinct[0]))
-        scores = target_logprobs(hidden, self.model.get_output_embeddings(), self.tensor(distinct[1]), temperature)
+        scores = self.score(hidden, self.tensor(distinct[1]), temperature)
         logprobs, entropy = (each.index_select(0, self.tensor(copies.reshape(-1))) for each in scores)
         return logprobs, entropy
+
+    def score(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        head = self.model.get_output_embeddings()
+        return target_logprobs(hidden, head, targets, temperature, float32=self.float32_head, compiler=self.compiler)
 
     def _stock_forward(self, samples: Sequence[Sample], targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         token_ids, slots = self._padded(samples)
@@ -94,5 +107,5 @@ class ValueModel(Decoder):
 
     def forward(self, samples: Sequence[Sample]) -> Tensor:
         """The value of the state before each response token: [tokens]."""
-        hidden, slots = self._hidden_states(samples)
+        hidden, slots = self.hidden_states(samples)
         return self.value_head(hidden.index_select(0, self.tensor(slots))).squeeze(1).float()

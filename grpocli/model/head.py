@@ -1,85 +1,179 @@
 """Log-probs from hidden states a slice of the vocabulary at a time, so that memory never holds all the logits.
 
 Slicing the vocabulary, and not the tokens, reads the weight once and writes each row of its gradient once.
+Every per-token tensor in here is a column, [tokens, 1].
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from grpocli.model.compiler import Compiler, Tensors
 from grpocli.model.kernels import linear, weight_gradient
 
 LOGITS_PER_CHUNK = {"cpu": 2**21, "cuda": 2**27}
 # Exponentials up to this many are kept for backward; the rest are computed again.
 KEPT_EXPONENTIALS = 2**26
+# Compiled kernels are made for one width, whatever the pack's size.
+_COMPILED_WIDTH = {"cpu": 2048, "cuda": 8192}
 
 
-def _logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice, temperature: float) -> Tensor:
-    logits = linear(hidden, weight[chunk], None if bias is None else bias[chunk]).float()
-    return logits if temperature == 1 else logits.div_(temperature)
+def float32_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, without rounding the result to half precision."""
+    if hidden.is_cpu or torch.is_grad_enabled():
+        logits = F.linear(hidden.float(), weight.float())
+    else:  # tensor cores sum in float32 anyway, so this costs no more than the plain product
+        logits = torch.mm(hidden.reshape(-1, hidden.shape[-1]), weight.T, out_dtype=torch.float32)
+        logits = logits.unflatten(0, hidden.shape[:-1])
+    return logits if bias is None else logits + bias
 
 
-def _locate(targets: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
-    """Each target's column in the chunk, and whether it lies in the chunk at all."""
-    nearest = targets.clamp(chunk.start, chunk.stop - 1)
-    return nearest - chunk.start, nearest == targets
+def use_float32_logits(head: Any) -> None:
+    """For the callers of the head itself: the torch sampler, and models that transform their logits."""
+    head.forward = lambda hidden: float32_logits(hidden, head.weight, head.bias)
+
+
+def chunk_width(tokens: int, device_type: str, *, compiled: bool) -> int:
+    """A multiple of 8 at least, or cuBLAS would take its slow kernels for unaligned matrices."""
+    if compiled:
+        return _COMPILED_WIDTH[device_type]
+    width = LOGITS_PER_CHUNK[device_type] // tokens
+    return max(8, width - width % (64 if width >= 64 else 8))
+
+
+def _shifted(logits: Tensor, coldness: Tensor, peak: Tensor) -> Tensor:
+    """z - peak in float32, where z = logits / temperature and `coldness` is 1 / temperature."""
+    return torch.addcmul(-peak, logits, coldness)
+
+
+def _inside(columns: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    """The nearest column within the chunk, and whether that is the target's own."""
+    nearest = columns.clamp(0, width - 1)
+    return nearest, nearest == columns
+
+
+def _fold(logits: Tensor, columns: Tensor, coldness: Tensor, *running: Tensor) -> Tensors:
+    """Add a chunk to the running figures, and return those followed by the chunk's exponentials.
+
+    They are the largest z, Σ exp(z - peak), Σ exp(z - peak) (z - peak), and the target's z.
+    """
+    previous_peak, mass, moment, target = running
+    nearest, is_target = _inside(columns, logits.shape[1])
+    target = torch.where(is_target, logits.gather(1, nearest).float() * coldness, target)
+    peak = torch.maximum(previous_peak, logits.amax(dim=1, keepdim=True).float() * coldness)
+    drop = previous_peak - peak
+    shifted = _shifted(logits, coldness, peak)
+    exponentials = shifted.exp()
+    moment = drop.exp() * (moment + mass * drop) + shifted.mul_(exponentials).sum(dim=1, keepdim=True)
+    mass = drop.exp() * mass + exponentials.sum(dim=1, keepdim=True)
+    return peak, mass, moment, target, exponentials
+
+
+def head_sums(*inputs: Tensor) -> Tensors:
+    """Compiled, this never writes the exponentials to memory."""
+    return _fold(*inputs)[:-1]
+
+
+def head_gradient(
+    logits: Tensor, columns: Tensor, coldness: Tensor, log_mass: Tensor, scale: Tensor, like: Tensor
+) -> Tensors:
+    """scale · (one-hot - p), in the precision of `like`."""
+    probabilities = _shifted(logits, coldness, log_mass).exp_()
+    is_target = torch.arange(logits.shape[1], device=logits.device) == columns
+    return ((probabilities.neg_().add_(is_target) * scale).to(like.dtype),)
+
+
+def _plain_gradient(probabilities: Tensor, columns: Tensor, scale: Tensor) -> Tensor:
+    """The same in place, with a scatter that saves two passes where nothing is fused."""
+    nearest, is_target = _inside(columns, probabilities.shape[1])
+    return probabilities.mul_(-scale).scatter_add_(1, nearest, scale * is_target)
+
+
+@dataclass(frozen=True)
+class _Options:
+    temperature: float
+    keep: int  # exponentials
+    float32: bool
+    compiler: Compiler | None
+
+    def chunks(self, hidden: Tensor, size: int) -> list[slice]:
+        width = chunk_width(len(hidden), "cpu" if hidden.is_cpu else "cuda", compiled=self.compiler is not None)
+        return [slice(start, min(start + width, size)) for start in range(0, size, width)]
+
+    def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> Tensor:
+        product = float32_logits if self.float32 else linear
+        return product(hidden, weight[chunk], None if bias is None else bias[chunk])
 
 
 class _ChunkedHead(torch.autograd.Function):
-    """Every per-token tensor in here is a column, [tokens, 1]."""
-
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, temperature: float, keep: int
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: _Options
     ) -> tuple[Tensor, Tensor]:
-        size, width = len(weight), max(1, LOGITS_PER_CHUNK[hidden.device.type] // len(hidden))
-        ctx.chunks = [slice(start, min(start + width, size)) for start in range(0, size, width)]
-        ctx.temperature, ctx.kept = temperature, {}
-        # Of the logits z so far: the largest, Σ exp(z - peak), and Σ exp(z - peak) (z - peak).
+        ctx.options, ctx.kept, room = options, {}, options.keep
+        coldness = hidden.new_full((), 1 / options.temperature, dtype=torch.float32)
         peak = torch.full_like(targets, torch.finfo(torch.float32).min / 2, dtype=torch.float32)
-        mass, moment, target_logit = (torch.zeros_like(peak) for _ in range(3))
-        for chunk in ctx.chunks:
-            logits = _logits(hidden, weight, bias, chunk, temperature)
-            columns, inside = _locate(targets, chunk)
-            target_logit = torch.where(inside, logits.gather(1, columns), target_logit)
-            previous, peak = peak, torch.maximum(peak, logits.amax(dim=1, keepdim=True))
-            exponentials, decay = logits.sub_(peak).exp(), (previous - peak).exp()
-            moment = decay * (moment + mass * (previous - peak)) + logits.mul_(exponentials).sum(dim=1, keepdim=True)
-            mass = decay * mass + exponentials.sum(dim=1, keepdim=True)
-            if (keep := keep - exponentials.numel()) >= 0:
+        mass, moment, target = (torch.zeros_like(peak) for _ in range(3))
+        for chunk in options.chunks(hidden, len(weight)):
+            inputs = (options.logits(hidden, weight, bias, chunk), targets - chunk.start, coldness)
+            if options.compiler:
+                peak, mass, moment, target = options.compiler(head_sums, *inputs, peak, mass, moment, target)
+                continue
+            peak, mass, moment, target, exponentials = _fold(*inputs, peak, mass, moment, target)
+            room -= exponentials.numel()
+            if room >= 0:
                 ctx.kept[chunk.start] = exponentials, peak
-        ctx.save_for_backward(hidden, weight, bias, targets, peak, mass)
+        log_mass = peak + mass.log()
+        ctx.save_for_backward(hidden, weight, bias, targets, coldness, log_mass)
         entropy = mass.log() - moment / mass
         ctx.mark_non_differentiable(entropy)
-        return target_logit - peak - mass.log(), entropy
+        return target - peak - mass.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, logprob_grad: Tensor, _entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, peak, mass = ctx.saved_tensors
-        _, for_weight, for_bias, *_ = ctx.needs_input_grad
+        hidden, weight, bias, targets, coldness, log_mass = ctx.saved_tensors
+        options, (_, for_weight, for_bias, *_) = ctx.options, ctx.needs_input_grad
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if for_weight else None
         bias_grad = torch.empty_like(bias) if for_bias else None
         # d log p(target) / d logits = (one-hot - p) / temperature
-        scale = logprob_grad / ctx.temperature
-        for chunk in ctx.chunks:
-            exponentials, shift = ctx.kept.pop(chunk.start, (None, peak))
-            if exponentials is None:
-                exponentials = _logits(hidden, weight, bias, chunk, ctx.temperature).sub_(peak).exp_()
-            columns, inside = _locate(targets, chunk)
-            logits_grad = exponentials.mul_(-scale * (shift - peak).exp() / mass)
-            logits_grad = logits_grad.scatter_add_(1, columns, scale * inside).to(weight.dtype)
+        scale = (logprob_grad * coldness).clone(memory_format=torch.contiguous_format)
+        for chunk in options.chunks(hidden, len(weight)):
+            columns = targets - chunk.start
+            if chunk.start in ctx.kept:
+                exponentials, peak = ctx.kept.pop(chunk.start)
+                logits_grad = _plain_gradient(exponentials.mul_((peak - log_mass).exp()), columns, scale)
+            elif options.compiler:
+                logits, like = options.logits(hidden, weight, bias, chunk), weight.new_empty(())
+                (logits_grad,) = options.compiler(head_gradient, logits, columns, coldness, log_mass, scale, like)
+            else:
+                probabilities = _shifted(options.logits(hidden, weight, bias, chunk), coldness, log_mass).exp_()
+                logits_grad = _plain_gradient(probabilities, columns, scale)
+            logits_grad = logits_grad.to(weight.dtype)
             hidden_grad += linear(logits_grad, weight[chunk].T)
             if weight_grad is not None:
                 weight_grad[chunk] = weight_gradient(logits_grad, hidden)
             if bias_grad is not None:
                 bias_grad[chunk] = logits_grad.sum(dim=0)
-        return hidden_grad, weight_grad, bias_grad, None, None, None
+        return hidden_grad, weight_grad, bias_grad, None, None
 
 
-def target_logprobs(hidden: Tensor, head: Any, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-    """Float32 log-probs of `targets`, and entropies, both [tokens]; `hidden` is [tokens, dim]."""
-    keep = KEPT_EXPONENTIALS if torch.is_grad_enabled() else 0
-    logprobs, entropy = _ChunkedHead.apply(hidden, head.weight, head.bias, targets[:, None], temperature, keep)
+def target_logprobs(
+    hidden: Tensor,
+    head: Any,
+    targets: Tensor,
+    temperature: float,
+    *,
+    float32: bool = False,
+    compiler: Compiler | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Float32 log-probs of `targets`, and entropies, both [tokens]; `hidden` is [tokens, dim].
+
+    Without `float32` the logits are first rounded to the model's precision, as transformers' are.
+    """
+    options = _Options(temperature, KEPT_EXPONENTIALS if torch.is_grad_enabled() else 0, float32, compiler)
+    logprobs, entropy = _ChunkedHead.apply(hidden, head.weight, head.bias, targets[:, None], options)
     return logprobs.squeeze(1), entropy.squeeze(1)

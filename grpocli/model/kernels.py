@@ -42,7 +42,8 @@ def onednn_works() -> bool:
 
 
 def _is_tuned(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32 and weight.numel() >= _MIN_WEIGHTS and onednn_works()
+    size = getattr(weight, "ds_numel", weight.numel())  # ZeRO-3 empties the tensor itself
+    return weight.is_cpu and weight.dtype == torch.float32 and size >= _MIN_WEIGHTS and onednn_works()
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

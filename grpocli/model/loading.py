@@ -1,25 +1,42 @@
 """Load models, ready for the fast path."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError
 from torch import nn
-from transformers import AutoModelForCausalLM
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpocli.config.sections import ModelConfig
-from grpocli.config.values import comma_list
 from grpocli.errors import UserError, first_line
+from grpocli.model.adapters import add_lora, add_saved_adapter
 from grpocli.model.decoder import Decoder, Policy, ValueModel
+from grpocli.model.head import use_float32_logits
 from grpocli.model.kernels import tune_linear_layers
-from grpocli.model.probe import choose_path
+from grpocli.model.metadata import auto_class, load_config
+from grpocli.model.origin import Origin
+from grpocli.model.parts import freeze_towers, text_backbone
+from grpocli.model.probe import choose_kernels, choose_path
+from grpocli.model.rotary import pin_rotary_table
+from grpocli.model.source import locate
 
 
-def load_weights(loader: Any, name: str, dtype: torch.dtype, device: torch.device) -> Any:
+def load_weights(
+    loader: Any, name: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False
+) -> Any:
+    """For an adapter, its base. On the meta device no weight is read."""
+    source = locate("pretrain", name, weights=True)
     try:
-        model, report = loader.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        model, report = loader.from_pretrained(
+            source.folder,
+            dtype=dtype,
+            device_map="meta" if device.type == "meta" else None,
+            trust_remote_code=trust_remote_code,
+            use_kernels=False,  # or every rank downloads kernels from the hub, chosen for inference
+            output_loading_info=True,
+        )
     except (OSError, SafetensorError, ValueError) as error:
         raise UserError(
             f"Cannot load the weights of {name} ({first_line(error)}). Check that they are whole."
@@ -30,25 +47,8 @@ def load_weights(loader: Any, name: str, dtype: torch.dtype, device: torch.devic
         # Dropout would make the ratio differ from 1 before any update. The saved config keeps its values.
         if isinstance(getattr(module, "dropout", None), float):
             module.dropout = 0.0
+    model.name_or_path = source.name  # an adapter records it as its base
     return model.to(device).eval()
-
-
-def add_lora(model: Any, config: ModelConfig) -> Any:
-    """Inject adapters into `model` itself; the peft wrapper that is returned only saves them."""
-    from peft import LoraConfig, get_peft_model
-
-    targets = "all-linear" if config.target_modules == "all-linear" else comma_list(config.target_modules)
-    lora = LoraConfig(
-        r=config.lora_rank, lora_alpha=config.lora_alpha, lora_dropout=config.lora_dropout, target_modules=targets
-    )
-    try:
-        wrapper = get_peft_model(model, lora, autocast_adapter_dtype=False).eval()
-    except ValueError as error:
-        raise UserError(f"--target_modules does not fit this model ({first_line(error)}). Try all-linear.") from error
-    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())
-    if model.config.get_text_config().tie_word_embeddings and any(hasattr(each, "base_layer") for each in embeddings):
-        raise UserError("An adapter on tied embeddings cannot be merged. Remove them from --target_modules.")
-    return wrapper
 
 
 def set_training(decoder: Decoder, training: bool) -> None:
@@ -59,33 +59,66 @@ def set_training(decoder: Decoder, training: bool) -> None:
             module.training = training
 
 
+class Sharding(Protocol):
+    """Spreads a model over the ranks as it loads, so that no device ever holds all of it."""
+
+    @property
+    def staging_device(self) -> torch.device:
+        """Where this rank puts the model before that."""
+
+    def shard(self, decoder: Decoder, dtype: torch.dtype) -> None: ...
+
+    def by_layer(self, decoder: Decoder) -> AbstractContextManager[Any]:
+        """Lets it run forward without an engine."""
+
+
 @dataclass(frozen=True)
 class ModelLoader:
     config: ModelConfig
     dtype: torch.dtype
     device: torch.device
     longest: int  # a bound on the length of any sequence
+    sharding: Sharding | None = None  # makes every method a collective
 
-    def frozen(self, name: str, role: str) -> Policy:
-        policy = Policy(self._load(name).requires_grad_(False))
-        self._prepare(policy, role)
+    def frozen(self, name: str, role: str, *, with_lora: bool = False) -> Policy:
+        """`with_lora` gives it adapters like the trained model's, to copy those into."""
+        policy, _ = self._load_policy(name, with_lora)
+        self._prepare(policy.requires_grad_(False), role)
         return policy
 
     def policy(self) -> tuple[Policy, Any]:
         """The trainable model, and its peft wrapper if it has adapters."""
-        policy = Policy(self._load(self.config.pretrain))
-        adapters = add_lora(policy.model, self.config) if self.config.lora_rank else None
+        policy, adapters = self._load_policy(self.config.pretrain, with_lora=True)
+        freeze_towers(policy.model)
         self._prepare(policy, "model")
         return policy, adapters
 
     def critic(self) -> ValueModel:
-        critic = ValueModel(self._load(self.config.critic_pretrain or self.config.pretrain).base_model)
+        policy, adapters = self._load_policy(self.config.critic_pretrain or self.config.pretrain, with_lora=False)
+        model = adapters.merge_and_unload().requires_grad_() if adapters else policy.model
+        critic = ValueModel(text_backbone(model))
         self._prepare(critic, "value model")
         return critic
 
-    def _load(self, name: str) -> Any:
-        return load_weights(AutoModelForCausalLM, name, self.dtype, self.device)
+    def _load_policy(self, name: str, with_lora: bool) -> tuple[Policy, Any]:
+        source, trusted = locate("pretrain", name, weights=True), self.config.trust_remote_code
+        loader = auto_class(load_config("pretrain", name, trusted))
+        device = self.sharding.staging_device if self.sharding else self.device
+        policy = Policy(load_weights(loader, name, self.dtype, device, trusted))
+        policy.origin = Origin(source, policy.model)
+        if self.config.fp32_head and self.dtype != torch.float32:
+            policy.float32_head = True
+            use_float32_logits(policy.model.get_output_embeddings())
+        if source.adapter:
+            return policy, add_saved_adapter(policy.model, source.adapter, self.config.lora_dropout)
+        return policy, add_lora(policy.model, self.config) if with_lora and self.config.lora_rank else None
 
     def _prepare(self, decoder: Decoder, role: str) -> None:
+        if self.sharding:
+            self.sharding.shard(decoder, self.dtype)
         tune_linear_layers(decoder.model)
-        choose_path(decoder, role, flash=self.config.flash_attn, longest=self.longest)
+        pin_rotary_table(decoder.model, role, self.longest)
+        with self.sharding.by_layer(decoder) if self.sharding else nullcontext():
+            choose_path(decoder, role, flash=self.config.flash_attn, longest=self.longest)
+            if self.config.compile:
+                choose_kernels(decoder, role)

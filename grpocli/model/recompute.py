@@ -22,9 +22,10 @@ def recompute_layers(decoder: Decoder, **options: Any) -> None:
 
 def recompute_cheap_operators(decoder: Decoder) -> None:
     """Where the CPU kernels are in use, keep only matrix products and attention, which halves the activations."""
-    layers: list[nn.Module] = [each for each in decoder.model.base_model.modules() if isinstance(each, TunedLinear)]
+    layers: list[nn.Module] = [each for each in decoder.backbone.modules() if isinstance(each, TunedLinear)]
     possible = layers and decoder.path.packed and decoder.model.supports_gradient_checkpointing
-    if possible and not _overwrites_outputs(decoder, layers):
+    # Choosing what to keep takes a dispatch mode, under which compiled kernels do not run.
+    if possible and decoder.compiler is None and not _overwrites_outputs(decoder, layers):
         kept = [torch.ops.mkldnn._linear_pointwise, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu]
         recompute_layers(decoder, context_fn=partial(create_selective_checkpoint_contexts, [op.default for op in kept]))
 

@@ -11,10 +11,10 @@ from grpocli.model.metadata import context_length, load_config, load_tokenizer
 from grpocli.records import Prompt
 
 
-def check_reward_model(name: str) -> None:
-    if (labels := load_config("process_reward", name).num_labels) > 2:
+def check_reward_model(name: str, trust_remote_code: bool = False) -> None:
+    if (labels := load_config("process_reward", name, trust_remote_code).num_labels) > 2:
         raise UserError(f"--process_reward {name} has {labels} labels. Choose a model with one, or two (bad, good).")
-    load_tokenizer("process_reward", name)
+    load_tokenizer("process_reward", name, trust_remote_code)
 
 
 class RewardModel:
@@ -23,9 +23,11 @@ class RewardModel:
     That is the layout of TRL's PRMTrainer. A step's reward is the probability that it is good.
     """
 
-    def __init__(self, name: str, separator: str, dtype: torch.dtype, device: torch.device) -> None:
-        self._tokenizer = load_tokenizer("process_reward", name)
-        self._model = load_weights(AutoModelForTokenClassification, name, dtype, device)
+    def __init__(
+        self, name: str, separator: str, dtype: torch.dtype, device: torch.device, trust_remote_code: bool = False
+    ) -> None:
+        self._tokenizer = load_tokenizer("process_reward", name, trust_remote_code)
+        self._model = load_weights(AutoModelForTokenClassification, name, dtype, device, trust_remote_code)
         self._separator = self._encode(separator)
 
     def __call__(

@@ -1,37 +1,71 @@
 """The policy's current weights, as samplers, the reference model and saved models receive them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from grpocli.model.adapters import Adapted, adapted_weights, plain_name
 from grpocli.model.decoder import Policy
+from grpocli.model.origin import NamedTensors
+
+# Makes sharded parameters whole for a while. It is a collective, so all ranks must read the tensors together.
+Gather = Callable[[list[Tensor]], AbstractContextManager[Any]]
 
 
 @dataclass(frozen=True)
 class Weights:
     policy: Policy
-    # Makes sharded parameters whole for a while. It is a collective, so all ranks must read the tensors together.
-    gathered: Callable[[list[Tensor]], AbstractContextManager[Any]]
+    gathered: Gather
 
-    def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """The whole state dict, tied names included, with LoRA merged in under the plain names."""
-        model = self.policy.model
-        for name, tensor in model.state_dict(keep_vars=True).items():
+    @cached_property
+    def adapted(self) -> dict[str, Adapted]:
+        return {each.name: each for each in adapted_weights(self.policy.model)}
+
+    def tensors(self, *, merged: bool = True) -> NamedTensors:
+        """The state of the model without adapters, tied names included. LoRA is merged in, or else left out."""
+        for name, tensor in self.policy.model.state_dict(keep_vars=True).items():
             if ".lora_" in name:
                 continue
-            owner, _, leaf = name.partition(".base_layer.")
-            adapted = model.get_submodule(owner) if leaf == "weight" else None
-            with torch.no_grad(), self.gathered(list(adapted.parameters()) if adapted else [tensor]):
-                whole = tensor + adapted.get_delta_weight("default") if adapted else tensor.detach()
-                if hasattr(tensor, "ds_id"):
-                    whole = whole.clone()  # ZeRO-3 takes the storage back
-            yield name.replace(".base_layer.", "."), whole
+            name = plain_name(name)
+            if merged and name in self.adapted:
+                start, delta = self._start_and_delta(self.adapted[name])
+                yield name, start + delta
+            else:
+                yield name, self.whole(tensor)
 
-    def copy_into(self, target: Policy) -> None:
-        state = target.model.state_dict()
-        for name, tensor in self.tensors():
-            state[name].copy_(tensor)
+    def checkpoint_tensors(self, *, merged: bool = True) -> NamedTensors:
+        """The same under the starting checkpoint's names, and checked against it."""
+        return self.policy.origin.translate(self.tensors(merged=merged))
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        with self.gathered([tensor]):
+            # ZeRO-3 takes the storage back.
+            return tensor.detach().clone() if hasattr(tensor, "ds_id") else tensor.detach()
+
+    def share_kept_by_merging(self) -> float:
+        """How much of the adapter's change survives rounding to the weights' precision: 1 - |error|² / |change|²."""
+        error, change = 0.0, 0.0
+        for each in self.adapted.values():
+            start, delta = self._start_and_delta(each)
+            error += ((start + delta).float() - start.float() - delta.float()).square().sum().item()
+            change += delta.float().square().sum().item()
+        return 1 - error / change if change else 1.0
+
+    def copy_into(self, target: Policy, writable: Gather = nullcontext) -> None:
+        """A target with adapters gets ours as they are. `writable` gathers the tensors of a sharded one."""
+        state = target.model.state_dict(keep_vars=True)
+        ours = self.policy.model.state_dict(keep_vars=True)
+        is_alike = state.keys() == ours.keys()
+        for name, tensor in ((name, self.whole(each)) for name, each in ours.items()) if is_alike else self.tensors():
+            with torch.no_grad(), writable([state[name]]):
+                state[name].copy_(tensor)
+
+    @torch.no_grad()
+    def _start_and_delta(self, adapted: Adapted) -> tuple[Tensor, Tensor]:
+        with self.gathered(list(adapted.factors.values())):
+            return self.whole(adapted.weight), adapted.delta()

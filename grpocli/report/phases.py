@@ -21,17 +21,26 @@ def _is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text
 
 
+def _counted_and_free() -> int:
+    """An ordinary release leaves this sum as it is; memory that is unmapped behind torch's back raises it."""
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved() + torch.cuda.mem_get_info()[0]
+
+
 class Phases:
     def __init__(self, console: Console, world: World) -> None:
         self._console, self._world = console, world
         self._figures: dict[str, Metrics] = {}
+        self._unmapped = 0  # bytes
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[Progress]:
         on_gpu = self._world.device.type == "cuda"
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
-        started = time.perf_counter()
+        if name == "wake":
+            self._unmapped = 0
+        unmapped, started = self._unmapped, time.perf_counter()
         try:
             with self._console.progress(name) as progress:
                 yield progress
@@ -42,9 +51,23 @@ class Phases:
             raise RunError(f"Out of memory in the {name} phase ({first_line(error)}). To fit, {advice}.") from error
         if on_gpu:
             torch.cuda.synchronize()
-        peak = torch.cuda.max_memory_allocated() if on_gpu else peak_resident_bytes()
+        peak = torch.cuda.max_memory_allocated() - unmapped if on_gpu else peak_resident_bytes()
         seconds = time.perf_counter() - started
         self._figures[name] = {f"perf/{name}_time": seconds, f"perf/{name}_peak_memory_gib": peak / GIB}
+
+    @contextmanager
+    def unmapping(self) -> Iterator[None]:
+        """torch still counts what a sleeping vLLM gives back in this block, so peaks leave it out until a wake."""
+        if self._world.device.type != "cuda":
+            yield
+            return
+        before = _counted_and_free()
+        yield
+        self._unmapped += max(0, _counted_and_free() - before)
+
+    @property
+    def unmapped_bytes(self) -> int:
+        return self._unmapped
 
     def take(self, *names: str) -> Metrics:
         """The figures of those phases that ran since they were last taken, each the largest over ranks."""

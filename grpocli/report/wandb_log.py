@@ -16,7 +16,7 @@ from grpocli.records import Metrics
 log = logging.getLogger(__name__)
 
 _SAMPLE_COLUMNS = ["prompt", "response", "answer", "extracted", "reason", "reward", "advantage"]
-_START_SECONDS, _FINISH_SECONDS = 20, 60
+_FINISH_SECONDS = 150  # wandb gives its start 90, and a short run may end within those
 
 
 def _has_key() -> bool:
@@ -76,7 +76,7 @@ class WandbLog:
             log.warning(f"wandb stopped ({first_line(error)}). Training goes on, and metrics.jsonl has every step.")
 
     def _start(self, wandb: Any) -> Any:
-        settings = wandb.Settings(console="off", silent=True, init_timeout=_START_SECONDS)
+        settings = wandb.Settings(console="off", silent=True)
         mode = os.environ.get("WANDB_MODE") or ("online" if _has_key() else "offline")
         if mode not in ("offline", "dryrun"):
             try:

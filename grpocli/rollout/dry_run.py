@@ -1,4 +1,4 @@
-"""Made-up groups of a chosen size, with which `--dry_run` tests the learner's memory."""
+"""Made-up groups of a chosen size, with which `--dry_run` tests memory."""
 
 import numpy as np
 

@@ -58,6 +58,14 @@ class Generator:
         ]
         return Generated(groups, max(share[1] for share in shares), max(share[2] for share in shares))
 
+    def rehearse(self, prompts: Sequence[Prompt], sampling: Sampling, progress: Progress) -> None:
+        """Sample this rank's share only for the memory that it takes. A collective."""
+        ours = prompts[self.world.rank // self.ranks_per_replica :: self.world.size // self.ranks_per_replica]
+        for done, _ in enumerate(self.sampler.generate(ours, sampling, self.stop), start=1):
+            progress(done, len(ours) * sampling.n)
+        if self.world.any(self.stop()):
+            raise Interrupted
+
     def _responses(self, submissions: list[Submission], training: bool) -> list[Response]:
         scores = self.scorer.scores(submissions, training=training)
         steps = (

@@ -19,6 +19,7 @@ class Sampling:
     top_k: int = -1
     stop_strings: tuple[str, ...] = ()
     seed: tuple[int, ...] = (0,)  # the run's seed, the step, and whether this is an evaluation
+    to_the_limit: bool = False  # no token ends a response, as a dry run needs
 
     def seed_for(self, prompt: Prompt, index: int) -> int:
         """Independent of ranks and batches, so that a sample is too."""

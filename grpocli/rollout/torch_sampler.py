@@ -108,7 +108,7 @@ class TorchSampler:
         (shapes,) = prefill(policy, [rows[0].prompt.token_ids[:1]])
         width = max(len(row.prompt.token_ids) + row.limit for row in rows)
         fitting = int(self._cache_bytes // KVCache.row_bytes(shapes, width))
-        capacity = max(1, min(len(rows), fitting, _MAX_ROWS[policy.model.device.type]))
+        capacity = max(1, min(len(rows), fitting, _MAX_ROWS["cpu" if shapes.hidden.is_cpu else "cuda"]))
         return KVCache(policy, shapes, capacity, width), capacity
 
     @staticmethod
@@ -158,11 +158,12 @@ class TorchSampler:
         tokens, logprobs = pick(logits, sampling, [row.stream for row in rows])
         # A token holds at least one byte, so a stop string lies within this many.
         reach = max((len(string.encode()) + 1 for string in sampling.stop_strings), default=0)
+        stop_ids = () if sampling.to_the_limit else self._vocabulary.stop_ids
         for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
             row.tokens.append(token)
             row.logprobs.append(logprob)
             tail = self._vocabulary.decode(row.tokens[-reach:]) if reach else ""
-            row.stopped = token in self._vocabulary.stop_ids or any(string in tail for string in sampling.stop_strings)
+            row.stopped = token in stop_ids or any(string in tail for string in sampling.stop_strings)
 
 
 def _close_gaps(active: list[_Row], cache: KVCache) -> None:

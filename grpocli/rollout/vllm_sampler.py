@@ -1,11 +1,16 @@
 """A vLLM engine inside this process. Nothing else imports vllm."""
 
+import difflib
+import inspect
 import logging
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,13 +19,22 @@ import torch.distributed as dist
 
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
-from grpocli.errors import RunError, first_line
+from grpocli.config.values import vllm_arguments
+from grpocli.errors import RunError, UserError, first_line
 from grpocli.model.metadata import Vocabulary
+from grpocli.model.source import locate
 from grpocli.model.weights import Weights
 from grpocli.records import Completion, Prompt
 from grpocli.rollout.sampler import Finished, Sampling
+from grpocli.rollout.vllm_inputs import LORA_RANKS, engine_arguments, sleep_level, write_adapter
+
+log = logging.getLogger(__name__)
 
 _STEPS_BETWEEN_STOP_CHECKS = 16
+_ADAPTER_ID = 1
+
+# Collecting a sleeping engine frees its memory pools twice (vllm 36651), so each stays referenced until it wakes.
+_sleeping: set["VllmSampler"] = set()
 
 
 def _prepare_environment(world: World) -> None:
@@ -34,26 +48,84 @@ def _prepare_environment(world: World) -> None:
         os.environ.setdefault(name, value)
 
 
-def engine_arguments(config: Config, context: int, cache_bytes: float, rank: int) -> dict[str, Any]:
-    sampler = config.sampler
-    arguments = {
-        "model": config.model.pretrain,
-        "tokenizer": config.model.tokenizer or config.model.pretrain,
-        "dtype": config.dtype_name,
-        "distributed_executor_backend": "external_launcher",
-        "tensor_parallel_size": sampler.num_gpus_per_actor,
-        "seed": (config.optimiser.seed + rank // sampler.num_gpus_per_actor) % 2**32,
-        "max_model_len": context,
-        "enable_prefix_caching": sampler.enable_prefix_caching,
-        "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
-        "generation_config": "vllm",  # or the model's own sampling defaults would apply
-        "gpu_memory_utilization": sampler.vllm_gpu_ratio,
-    }
-    if config.cluster.device == "cpu":
-        # Splitting a seeded request's prefill makes vLLM rewind its generator, which only CUDA's can do.
-        arguments["enable_chunked_prefill"] = False
-        return arguments | {"enforce_eager": True, "kv_cache_memory_bytes": int(cache_bytes)}
-    return arguments | {"enable_sleep_mode": sampler.vllm_sleep}
+def check_vllm(config: Config, world: World) -> None:
+    """Refuse what the engine would only fail on after the learner has loaded."""
+    replica = config.sampler.num_gpus_per_actor
+    if world.device.type == "cuda" and torch.cuda.device_count() < replica:
+        raise UserError(
+            f"--num_gpus_per_actor {replica} needs each rank to see that many GPUs, and this one sees"
+            f" {torch.cuda.device_count()}. Under Slurm, ask for --gpus-per-node in place of --gpus-per-task."
+        )
+    if given := vllm_arguments(config.sampler.vllm_args):
+        _prepare_environment(world)
+        from vllm import LLM, EngineArgs
+
+        known = {*inspect.signature(EngineArgs).parameters, *inspect.signature(LLM.__init__).parameters}
+        for name in sorted(given.keys() - known):
+            close = difflib.get_close_matches(name, known, n=1)
+            fix = f"Did you mean {close[0]}?" if close else "Remove it."
+            raise UserError(f"--vllm_args: vLLM's engine has no argument {name!r}. {fix}")
+
+
+def _arguments_for_model(config: Config, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those that depend on what vLLM can do for this model."""
+    from vllm import EngineArgs
+    from vllm.model_executor.model_loader.utils import get_model_cls
+    from vllm.model_executor.models import supports_lora
+
+    describing = "model tokenizer trust_remote_code dtype hf_overrides model_impl language_model_only".split()
+    model = EngineArgs(**{name: arguments[name] for name in describing if name in arguments}).create_model_config()
+    found: dict[str, Any] = {}
+    needs_chunked_prefill = model.is_hybrid and arguments.get("enable_chunked_prefill") is False
+    if arguments["enable_prefix_caching"] and (needs_chunked_prefill or not model.is_prefix_caching_supported):
+        log.info("Prefix caching is off: vLLM cannot do it for this model on this device.")
+        found["enable_prefix_caching"] = False
+    rank = config.model.lora_rank
+    if rank > LORA_RANKS[-1]:
+        _note_merging(f"its ranks end at {LORA_RANKS[-1]}")
+    elif rank and model.is_moe:
+        _note_merging("this model is a mixture of experts")
+    elif rank and not supports_lora(get_model_cls(model)):
+        _note_merging("it has no LoRA support for this model")
+    elif rank:
+        found |= {"enable_lora": True, "max_lora_rank": min(each for each in LORA_RANKS if each >= rank)}
+    return found
+
+
+def _note_merging(reason: str) -> None:
+    log.info(f"vLLM gets merged weights, in which half precision rounds small changes away: {reason}.")
+
+
+@contextmanager
+def _raising_on_unloaded_weights() -> Iterator[None]:
+    """vLLM only logs them, and after a sleep they hold garbage."""
+    complaints = []
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        if "not loaded from checkpoint" in record.getMessage():
+            complaints.append(record.getMessage())
+        # Rotary tables are no weights and stay as they are, but each reload would warn that they failed to load.
+        return not complaints and "RotaryEmbedding: Failed" not in record.getMessage()
+
+    loggers = [
+        logging.getLogger(f"vllm.model_executor.model_loader.reload.{name}") for name in ("inplace", "layerwise")
+    ]
+    for logger in loggers:
+        logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
+        logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_shown)
+    if complaints:
+        raise RunError(f"vLLM missed some weights ({complaints[0][:300]}). Use --sampler torch for this model.")
+
+
+def _unused_adapter_layers(model: Any) -> set[str]:
+    """vLLM passes over an adapter's layers that it finds no place for."""
+    manager = model.lora_manager
+    return manager.get_adapter(_ADAPTER_ID).loras.keys() - manager.modules.keys()
 
 
 class VllmSampler:
@@ -61,57 +133,94 @@ class VllmSampler:
         _prepare_environment(world)
         from vllm import LLM
 
-        # Rotary tables are no weights and stay as they are, but each reload would warn that they failed to load.
-        reloading = logging.getLogger("vllm.model_executor.model_loader.reload.layerwise")
-        reloading.addFilter(lambda record: "RotaryEmbedding: Failed" not in record.getMessage())
         self._config, self._vocabulary, self._context = config.sampler, vocabulary, context
-        self._asleep, self._request_numbers = False, count()
+        self._sleep_level, self._request_numbers = sleep_level(config), count()
+        self._learner_threads = torch.get_num_threads()
+        arguments = engine_arguments(config, context, cache_bytes, world.rank)
+        arguments["model"] = str(locate("pretrain", arguments["model"], weights=True).folder)
+        arguments["tokenizer"] = str(locate("tokenizer", arguments["tokenizer"]).tokenizer_folder)
         try:
-            self.llm = LLM(**engine_arguments(config, context, cache_bytes, world.rank))
+            arguments |= _arguments_for_model(config, arguments)
+            self.llm = LLM(**arguments)
         except ValueError as error:
             raise RunError(
                 f"vLLM did not start ({first_line(error)})."
-                " Check --vllm_gpu_ratio and --max_model_len, or use --sampler torch."
+                " Check --vllm_gpu_ratio, --max_model_len and --vllm_args, or use --sampler torch."
             ) from error
+        self._engine_threads = torch.get_num_threads()
+        self._serves_adapter = arguments.get("enable_lora", False)
+        self._holds_base = True  # the frozen weights under an adapter, which it has just read itself
+        self._adapter: Any = None
 
     def wake(self, weights: Weights | None) -> float:
         """The weights wake and load before the KV cache does, which leaves room for gathering them."""
-        if self._asleep:
+        torch.set_num_threads(self._engine_threads)
+        was_asleep = self in _sleeping
+        if was_asleep:
             self.llm.wake_up(tags=["weights"])
         started = time.perf_counter()
         if weights is not None:
             self._load(weights)
         seconds = time.perf_counter() - started
         # A half-awake engine would loop for ever in generate.
-        if self._asleep and not self.llm.wake_up(tags=["kv_cache"]):
+        if was_asleep and not self.llm.wake_up(tags=["kv_cache"]):
             raise RunError("vLLM did not wake fully. Run without --vllm_sleep.")
-        self._asleep = False
+        _sleeping.discard(self)
         if not self.llm.reset_prefix_cache():
-            raise RunError("vLLM kept a stale prefix cache. Run without --enable_prefix_caching.")
+            raise RunError("vLLM kept a stale prefix cache. Run with --no-enable_prefix_caching.")
         return seconds
 
     def _load(self, weights: Weights) -> None:
+        if self._serves_adapter:
+            if not self._holds_base:
+                self._reload(weights, merged=False)
+                self._holds_base = True
+            try:
+                self._load_adapter(weights)
+                return
+            except ValueError as error:
+                _note_merging(f"it cannot serve this adapter ({first_line(error)})")
+                self._serves_adapter, self._adapter = False, None
+        self._reload(weights, merged=True)
+
+    def _reload(self, weights: Weights, *, merged: bool) -> None:
         # All in one call: each call treats what it is not given as absent, and corrupts the model.
-        tensors = weights.tensors()
-        self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+        tensors = weights.checkpoint_tensors(merged=merged)
+        with _raising_on_unloaded_weights():
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
         if next(tensors, None) is not None:
             raise RunError("vLLM did not take all of the model's weights. Use --sampler torch for this model.")
 
+    def _load_adapter(self, weights: Weights) -> None:
+        from vllm.lora.request import LoRARequest
+
+        with tempfile.TemporaryDirectory() as folder:  # vLLM reads adapters only from files, and then keeps them
+            write_adapter(Path(folder), weights)
+            self._adapter = LoRARequest("policy", _ADAPTER_ID, folder)
+            self.llm.llm_engine.remove_lora(_ADAPTER_ID)
+            self.llm.llm_engine.add_lora(self._adapter)
+        if unused := self.llm.apply_model(_unused_adapter_layers)[0]:
+            raise ValueError(f"it would ignore {min(unused)}")
+
     def sleep(self) -> None:
-        if self._config.vllm_sleep and not self._asleep:
-            # Level 2 discards the weights; level 1 parks them on the CPU for a wake that brings no new ones.
-            self.llm.sleep(level=2 if self._config.sync_params_every == 1 else 1)
-            self._asleep = True
+        if self._config.vllm_sleep and self not in _sleeping:
+            self.llm.sleep(level=self._sleep_level)
+            self._holds_base &= self._sleep_level == 1
+            _sleeping.add(self)
+        torch.set_num_threads(self._learner_threads)
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, stop: Callable[[], bool]) -> Iterator[Finished]:
-        assert not self._asleep, "wake the sampler first"
+        from vllm.inputs import tokens_input
+
+        assert self not in _sleeping, "wake the sampler first"
         engine, pending = self.llm.llm_engine, {}
         # One request per sample: each has its own seed, and is graded as soon as it ends.
         for index, prompt in enumerate(prompts):
             token_ids = prompt.token_ids.tolist()
             for sample in range(sampling.n):
-                pending[request := str(next(self._request_numbers))] = (index, sample)
-                engine.add_request(request, {"prompt_token_ids": token_ids}, self._parameters(prompt, sample, sampling))
+                request, parameters = str(next(self._request_numbers)), self._parameters(prompt, sample, sampling)
+                engine.add_request(request, tokens_input(token_ids), parameters, lora_request=self._adapter)
+                pending[request] = (index, sample)
         for step in count():
             if not engine.has_unfinished_requests():
                 return
@@ -132,7 +241,8 @@ class VllmSampler:
             max_tokens=sampling.limit_for(prompt, self._context),
             seed=sampling.seed_for(prompt, sample),
             stop=list(sampling.stop_strings),
-            stop_token_ids=sorted(self._vocabulary.stop_ids),
+            stop_token_ids=[] if sampling.to_the_limit else sorted(self._vocabulary.stop_ids),
+            ignore_eos=sampling.to_the_limit,
             detokenize=bool(sampling.stop_strings),
             skip_special_tokens=False,
             logprobs=0,
@@ -149,6 +259,14 @@ class VllmSampler:
         votes = torch.tensor(int(stop))
         dist.all_reduce(votes, group=get_tp_group().cpu_group)
         return bool(votes)
+
+
+def exit_if_vllm_sleeps(status: int) -> None:
+    """End the process without Python's teardown, where an abort would replace `status` and stop a requeue."""
+    if _sleeping:
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
 
 
 def shut_down_vllm() -> None:

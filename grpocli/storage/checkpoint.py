@@ -2,26 +2,28 @@
 
 import json
 import logging
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 from torch import Tensor
 
-from grpocli.cluster.world import World
+from grpocli.cluster.world import Mapper, World
 from grpocli.errors import UserError, first_line
-from grpocli.storage.files import atomically, step_folders
+from grpocli.model.origin import NamedTensors
+from grpocli.storage.files import atomically, reporting_failure, step_folders, sync
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 _MANIFEST = "checkpoint.json"
 _SHARD_BYTES = 2**29
-
-NamedTensors = Iterator[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,21 @@ class Checkpoint:
         return self.manifest["state"]["step"]
 
     def tensor(self, name: str) -> Tensor:
-        if name not in self.manifest["tensors"]:
+        """Mapped from its file, not read."""
+        stored = name if name in self.manifest["tensors"] else self._by_text_name.get(_text_name(name))
+        if stored is None:
             raise UserError(f"{self.path} holds no {name}. Resume with the model and method that it was written with.")
-        with safetensors.safe_open(self.path / self.manifest["tensors"][name], "pt") as shard:
-            return shard.get_tensor(name)
+        with safetensors.safe_open(self.path / self.manifest["tensors"][stored], "pt") as shard:
+            return shard.get_tensor(stored)
+
+    @cached_property
+    def _by_text_name(self) -> dict[str, str]:
+        return {_text_name(name): name for name in self.manifest["tensors"]}
+
+
+def _text_name(name: str) -> str:
+    """A multimodal model's tensor may have been stored with or without the wrapper around its text model."""
+    return re.sub(r"\blanguage_model\.", "", name)
 
 
 class TornCheckpoint(Exception):
@@ -45,60 +58,85 @@ class TornCheckpoint(Exception):
 
 
 def write_checkpoint(path: Path, tensors: NamedTensors, contents: dict[str, Any], world: World) -> None:
-    """A collective, since drawing each tensor is one. Rank 0 writes, holding one shard in memory at a time."""
+    """A collective, since drawing each tensor is one. Every rank that sees the folder writes a share."""
+    with ExitStack() as pending:  # rank 0's draft, which a failure on any rank removes
 
-    def write() -> None:
-        try:
-            with atomically(path) as draft:
-                _write_files(draft, tensors, contents)
-        finally:
-            _drain(tensors)  # after a failed write, the other ranks still wait in the remaining collectives
+        def start() -> Path:
+            draft = pending.enter_context(atomically(path))
+            with reporting_failure(path):
+                draft.mkdir()
+            return draft
 
-    if not world.is_main:
-        _drain(tensors)
-    world.on_main(write)
+        def finish() -> None:
+            with reporting_failure(path):
+                (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+            pending.close()
 
-
-def _drain(tensors: NamedTensors) -> None:
-    for _ in tensors:
-        pass
-
-
-def _write_files(folder: Path, tensors: NamedTensors, contents: dict[str, Any]) -> None:
-    folder.mkdir()
-    checksums: dict[str, int] = {}
-    locations: dict[str, str] = {}
-    for number, shard in enumerate(_shards(tensors)):
-        name, data = f"shard_{number:05d}.safetensors", safetensors.torch.save(shard)
-        (folder / name).write_bytes(data)
-        checksums[name] = zlib.crc32(data)
-        locations |= dict.fromkeys(shard, name)
-    manifest = {"format_version": FORMAT_VERSION, **contents, "crc32": checksums, "tensors": locations}
-    (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
+        draft = world.on_main(start)
+        writers = [rank for rank, sees_it in enumerate(world.gather(draft.is_dir())) if sees_it]
+        manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, **contents, "crc32": {}, "tensors": {}}
+        for number, shard in enumerate(_shards(tensors, writers, world.rank)):
+            name = f"shard_{number * world.size + world.rank:05d}.safetensors"
+            for written in world.on_each(partial(_write_shard, draft / name, shard, path)):
+                manifest["crc32"] |= written.checksums
+                manifest["tensors"] |= written.locations
+        world.on_main(finish)
 
 
-def _shards(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
-    shard, size = {}, 0
+class _Written(NamedTuple):
+    checksums: dict[str, int]  # by file
+    locations: dict[str, str]  # each tensor's file
+
+
+def _shards(tensors: NamedTensors, writers: list[int], rank: int) -> Iterator[dict[str, Tensor]]:
+    """This rank's share of each round. The shares fill evenly, so that all are written at the same time."""
+    shard, loads = {}, dict.fromkeys(writers, 0)
     for name, tensor in tensors:
-        shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
-        if (size := size + tensor.nbytes) >= _SHARD_BYTES:
+        writer = min(loads, key=loads.__getitem__)
+        loads[writer] += tensor.nbytes
+        if writer == rank:
+            shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
+        if min(loads.values()) >= _SHARD_BYTES:
             yield shard
-            shard, size = {}, 0
-    if shard:
-        yield shard
+            shard, loads = {}, dict.fromkeys(writers, 0)
+    yield shard
 
 
-def open_checkpoint(path: Path) -> Checkpoint:
+def _write_shard(file: Path, shard: dict[str, Tensor], checkpoint: Path) -> _Written:
+    if not shard:
+        return _Written({}, {})
+    data = safetensors.torch.save(shard)
+    with reporting_failure(checkpoint):
+        file.write_bytes(data)
+        sync(file)  # rank 0 cannot flush another node's writes
+    return _Written({file.name: zlib.crc32(data)}, dict.fromkeys(shard, file.name))
+
+
+def map_here(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return [function(item) for item in items]
+
+
+def open_checkpoint(path: Path, mapper: Mapper = map_here) -> Checkpoint:
+    """`mapper` may spread the checksums over the ranks."""
     try:
         manifest = json.loads((path / _MANIFEST).read_text())
         if (version := manifest["format_version"]) > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, from a newer grpo-train. Upgrade to resume it.")
-        for name, checksum in manifest["crc32"].items():
-            if _checksum(path / name) != checksum:
-                raise TornCheckpoint(f"{name} fails its checksum")
+        files = [path / name for name in manifest["crc32"]]
+        for file, checksum in zip(files, mapper(_checksum_if_readable, files), strict=True):
+            # Only this rank's own failure to read a file may condemn the checkpoint.
+            if (_checksum(file) if checksum is None else checksum) != manifest["crc32"][file.name]:
+                raise TornCheckpoint(f"{file.name} fails its checksum")
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
         raise TornCheckpoint(first_line(error)) from error
     return Checkpoint(path, manifest)
+
+
+def _checksum_if_readable(path: Path) -> int | None:
+    try:
+        return _checksum(path)
+    except OSError:
+        return None
 
 
 def _checksum(path: Path) -> int:
@@ -109,10 +147,10 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-def newest_checkpoint(parent: Path) -> Checkpoint | None:
+def newest_checkpoint(parent: Path, mapper: Mapper = map_here) -> Checkpoint | None:
     for path in reversed(step_folders(parent).values()):
         try:
-            return open_checkpoint(path)
+            return open_checkpoint(path, mapper)
         except TornCheckpoint as damage:
             log.warning(f"Passing over the torn checkpoint {path} ({damage}).")
     return None

@@ -1,48 +1,102 @@
-"""Save the policy as a folder that `from_pretrained` loads."""
+"""Save the policy as a folder that `from_pretrained` loads, in the class and the names that it started from."""
 
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig
 
 from grpocli.cluster.world import World
+from grpocli.model.origin import NamedTensors
 from grpocli.model.weights import Weights
 from grpocli.storage.files import atomically
+
+log = logging.getLogger(__name__)
+
+_FILE_BYTES = 50 * 10**9  # as in transformers
+_COMPANIONS = ("*processor*.json", "chat_template.json", "tekken.json")
 
 
 def export_model(path: Path, weights: Weights, adapters: Any, tokenizer: Any, world: World) -> None:
     """A collective. With LoRA the folder holds the merged model, and the adapter alone in `adapter/`."""
-    model = weights.policy.model
-    merged = {name: tensor.cpu() for name, tensor in weights.tensors() if world.is_main}
+    model, origin = weights.policy.model, weights.policy.origin
     adapter_state = _adapter_state(weights, adapters)
+    if adapters is not None and model.dtype != torch.float32:
+        log.info(
+            f"Merging in {str(model.dtype).removeprefix('torch.')} keeps {weights.share_kept_by_merging():.0%} of the"
+            f" adapter's change. {path / 'adapter'} holds all of it."
+        )
+    tensors = weights.checkpoint_tensors()
 
     def write() -> None:
-        for tied in model.all_tied_weights_keys.keys() & merged.keys():
-            del merged[tied]
         with atomically(path) as draft:
-            _save_model(model, merged, draft)
+            draft.mkdir()
+            stored = ((name, tensor) for name, tensor in tensors if origin.stores(name))
+            _write_weights(draft, chain(stored, origin.unloaded_tensors()))
+            _write_configs(draft, model, origin.source.folder)
             tokenizer.save_pretrained(draft)
             if adapters is not None:
                 adapters.save_pretrained(draft / "adapter", state_dict=adapter_state, save_embedding_layers=False)
 
-    world.on_main(write)
+    def take_part() -> None:
+        try:
+            if world.is_main:
+                write()
+        finally:
+            for _ in tensors:  # drawing each is a collective, which the others wait in even after a failed write
+                pass
+
+    world.on_each(take_part)
 
 
 def _adapter_state(weights: Weights, adapters: Any) -> dict[str, Tensor]:
-    state = {}
-    for name, parameter in adapters.named_parameters() if adapters is not None else ():
-        if ".lora_" in name:
-            with weights.gathered([parameter]):
-                state[name] = parameter.detach().to("cpu", copy=True)
-    return state
+    named = adapters.named_parameters() if adapters is not None else ()
+    return {name: weights.whole(each).to("cpu", copy=True) for name, each in named if ".lora_" in name}
 
 
-def _save_model(model: Any, state: dict[str, Tensor], folder: Path) -> None:
-    # transformers refuses to save an inconsistent generation config, though published models ship them.
-    original, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        model.save_pretrained(folder, state_dict=state)
-    finally:
-        model.generation_config = original
-    original.to_json_file(folder / "generation_config.json")
+def _shards(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > _FILE_BYTES:
+            yield shard
+            shard, size = {}, 0
+        shard[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        size += tensor.nbytes
+    yield shard
+
+
+def _write_weights(folder: Path, tensors: NamedTensors) -> None:
+    contents, size = [], 0
+    for shard in _shards(tensors):
+        save_file(shard, folder / str(len(contents)), metadata={"format": "pt"})
+        contents.append(list(shard))
+        size += sum(tensor.nbytes for tensor in shard.values())
+        shard.clear()
+    if len(contents) == 1:
+        (folder / "0").rename(folder / "model.safetensors")
+        return
+    files = {}
+    for index, names in enumerate(contents):
+        file = (folder / str(index)).rename(folder / f"model-{index + 1:05d}-of-{len(contents):05d}.safetensors")
+        files |= dict.fromkeys(names, file.name)
+    index_text = json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=1)
+    (folder / "model.safetensors.index.json").write_text(index_text)
+
+
+def _write_configs(folder: Path, model: Any, start: Path) -> None:
+    own_code = ["*.py"] if hasattr(model.config, "auto_map") else []
+    for pattern in (*_COMPANIONS, *own_code):
+        for file in start.glob(pattern):
+            shutil.copyfile(file, folder / file.name)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    # Its own save_pretrained refuses an inconsistent one, though published models ship them.
+    if generation_config := getattr(model, "generation_config", None):
+        generation_config.to_json_file(folder / "generation_config.json")

@@ -22,7 +22,7 @@ def step_folders(parent: Path) -> dict[int, Path]:
     return dict(sorted((int(path.name.removeprefix("step_")), path) for path in found))
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -61,11 +61,11 @@ def atomically(path: Path) -> Iterator[Path]:
         try:
             yield draft
             for written in (*draft.rglob("*"), draft):
-                _sync(written)
+                sync(written)
             if draft.is_dir():
                 _remove(path)
             draft.replace(path)
-            _sync(path.parent)
+            sync(path.parent)
         finally:
             _remove(draft)
 

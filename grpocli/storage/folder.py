@@ -16,9 +16,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from grpocli import __version__
+from grpocli.cluster.world import Mapper
 from grpocli.config.config import Config
 from grpocli.errors import AlreadyFinished, UserError
-from grpocli.storage.checkpoint import Checkpoint, newest_checkpoint
+from grpocli.storage.checkpoint import Checkpoint, map_here, newest_checkpoint
 from grpocli.storage.files import write_text
 from grpocli.storage.resume import check_compatible, named_checkpoint
 
@@ -45,15 +46,16 @@ class RunFolder:
     def __init__(self) -> None:
         self._lock_file: IO[str] | None = None
 
-    def claim(self, config: Config, fingerprint: str, total_steps: int) -> Claim:
-        elsewhere = named_checkpoint(config.output) if config.output.resume_dir and not config.output.run_dir else None
+    def claim(self, config: Config, fingerprint: str, total_steps: int, mapper: Mapper = map_here) -> Claim:
+        output = config.output
+        elsewhere = named_checkpoint(output, mapper) if output.resume_dir and not output.run_dir else None
         try:
             path = _make_folder(config)
             self._lock(path)
         except OSError as error:
             raise UserError(f"Cannot use the run folder ({error}). Choose another --run_dir or --save_path.") from error
         stored = _stored_record(path)
-        checkpoint = _starting_checkpoint(config, path, elsewhere)
+        checkpoint = _starting_checkpoint(config, path, elsewhere, mapper)
         origin = stored or (checkpoint.manifest["run"] if checkpoint else None)
         if config.optimiser.rnd_seed:
             config = config.with_values(seed=origin["seed"] if origin else secrets.randbits(31))
@@ -139,13 +141,13 @@ def _stored_record(path: Path) -> dict[str, Any] | None:
     return record if set(present) & set(_RESULTS) or (metrics.exists() and metrics.stat().st_size) else None
 
 
-def _starting_checkpoint(config: Config, path: Path, named: Checkpoint | None) -> Checkpoint | None:
+def _starting_checkpoint(config: Config, path: Path, named: Checkpoint | None, mapper: Mapper) -> Checkpoint | None:
     """The folder's own newest one wins, so that a requeued command with --resume_dir makes progress."""
-    own = newest_checkpoint(path / "checkpoints")
+    own = newest_checkpoint(path / "checkpoints", mapper)
     output = config.output
     if own and not output.resume_tag:
         return own
-    named = named or (named_checkpoint(output) if output.resume_dir or output.resume_tag else None)
+    named = named or (named_checkpoint(output, mapper) if output.resume_dir or output.resume_tag else None)
     if own and named and named.path.resolve().parent == own.path.resolve().parent and named.step < own.step:
         raise UserError(
             f"Going back to {output.resume_tag} would overwrite later steps in {path}."

@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from grpocli.cluster.world import Mapper
 from grpocli.config.config import FLAGS, Config
 from grpocli.config.flag import OnResume
 from grpocli.config.sections import OutputConfig
 from grpocli.errors import UserError
-from grpocli.storage.checkpoint import Checkpoint, TornCheckpoint, newest_checkpoint, open_checkpoint
+from grpocli.storage.checkpoint import Checkpoint, TornCheckpoint, map_here, newest_checkpoint, open_checkpoint
 
 log = logging.getLogger(__name__)
 
 
-def named_checkpoint(output: OutputConfig) -> Checkpoint:
+def named_checkpoint(output: OutputConfig, mapper: Mapper = map_here) -> Checkpoint:
     """The one that --resume_dir and --resume_tag point to."""
     folder = Path(output.resume_dir or output.run_dir or "").expanduser()
     if (folder / "checkpoints").is_dir():
@@ -23,10 +24,10 @@ def named_checkpoint(output: OutputConfig) -> Checkpoint:
     if output.resume_tag or folder.name.startswith("step_"):
         path = folder / (output.resume_tag or "")
         try:
-            return open_checkpoint(path)
+            return open_checkpoint(path, mapper)
         except TornCheckpoint as damage:
             raise UserError(f"{path} is not a whole checkpoint ({damage}). Check --resume_tag.") from None
-    if (checkpoint := newest_checkpoint(folder)) is None:
+    if (checkpoint := newest_checkpoint(folder, mapper)) is None:
         raise UserError(f"{folder} holds no whole checkpoint. Check --resume_dir; --save_ckpt writes them.")
     return checkpoint
 

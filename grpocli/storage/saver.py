@@ -1,6 +1,7 @@
 """What is saved when, and how a run's state goes into a checkpoint and comes back."""
 
 from dataclasses import asdict, dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +76,12 @@ class Saver:
         write_checkpoint(path, models.state_tensors(), contents, self._world)
         self._prune(path, state.step)
         self._checkpoint_step = state.step
+
+    def rehearse(self) -> None:
+        """Gather what a model and a checkpoint hold, for the memory that this takes, and write nothing."""
+        models = self._learner.models
+        for _ in chain(models.weights.checkpoint_tensors(), models.state_tensors()):
+            pass
 
     def model_path(self, step: int) -> Path:
         return self._claim.path / "saved_models" / step_name(step)

@@ -1,0 +1,1 @@
+"""`--check_cluster`: test a machine or an allocation before a long run."""

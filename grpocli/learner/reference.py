@@ -1,0 +1,63 @@
+"""The reference policy of the KL terms: a frozen model, or the trained one with its adapter off."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from grpocli.learner.engine import Engine
+from grpocli.learner.sharding import Zero3Sharding
+from grpocli.model.decoder import Policy
+from grpocli.model.origin import NamedTensors
+from grpocli.model.weights import Gather, Weights
+from grpocli.records import Sample
+
+Scoring = Callable[[Sequence[Sample], float], tuple[Tensor, Tensor]]
+
+
+@dataclass(frozen=True)
+class AdapterOff:
+    policy: Policy
+    engine: Engine
+    adapters: Any
+
+    @contextmanager
+    def on_device(self) -> Iterator[Scoring]:
+        with self.adapters.disable_adapter():
+            yield self.engine
+
+
+class FrozenModel:
+    """Sharded under ZeRO-3, which makes every method a collective."""
+
+    def __init__(self, policy: Policy, device: torch.device, sharding: Zero3Sharding | None, offloads: bool) -> None:
+        self.policy, self._device, self._sharding = policy, device, sharding
+        self._moves = offloads and sharding is None
+        self._weights = Weights(policy, sharding.gathered if sharding else nullcontext)
+        self._writable: Gather = sharding.writable if sharding else nullcontext
+        if self._moves:
+            policy.to("cpu")
+
+    @contextmanager
+    def on_device(self) -> Iterator[Scoring]:
+        if self._moves:
+            self.policy.to(self._device)
+        with self._sharding.by_layer(self.policy) if self._sharding else nullcontext():
+            yield self.policy
+        if self._moves:
+            self.policy.to("cpu")
+
+    def take(self, weights: Weights) -> None:
+        weights.copy_into(self.policy, self._writable)
+
+    def state_tensors(self) -> NamedTensors:
+        for name, parameter in self.policy.named_parameters():
+            yield name, self._weights.whole(parameter)
+
+    def restore(self, read: Callable[[str], Tensor]) -> None:
+        for name, parameter in self.policy.named_parameters():
+            with torch.no_grad(), self._writable([parameter]):
+                parameter.copy_(read(name))
