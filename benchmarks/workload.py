@@ -55,13 +55,9 @@ def half_silent(prompts: list[str], completions: list[str], **_: Any) -> list[fl
 
 
 def write_random_model(folder: Path) -> None:
-    """Qwen2.5-1.5B's shape with random weights and a byte-level tokenizer, for machines that cannot download."""
+    """Qwen2.5-1.5B's shape with random weights, for machines that cannot download."""
     import torch
-    from tokenizers.pre_tokenizers import ByteLevel
-    from transformers import AutoModelForCausalLM, Qwen2Config, Qwen2Tokenizer
 
-    shape = {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
-    config = Qwen2Config(vocab_size=151936, num_hidden_layers=28, tie_word_embeddings=True, **shape)
-    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    vocabulary = {token: index for index, token in enumerate(sorted(ByteLevel.alphabet()))}
-    Qwen2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(folder)
+    from grpocli.checkup import bench
+
+    bench.write_random_model(folder, bench.QWEN_1_5B, torch.bfloat16, torch.device("cpu"))

@@ -14,6 +14,7 @@ exec grpo-train \
   --generate_max_length "${MAX_LENGTH:-8192}" \
   --rollout_batch_size 512 \
   --train_batch_size 512 \
+  --train_batch_size_per_device 4 \
   --learning_rate 0.000001 \
   --lr_scheduler constant \
   --gradient_checkpointing \

@@ -6,4 +6,5 @@ exec bash "$(dirname "$0")/math_rl.sh" \
   --preset gspo \
   --critic_type grpo \
   --train_batch_size 256 \
+  --train_batch_size_per_device 16 \
   "$@"

@@ -13,6 +13,7 @@ PROMPT_DATA=${PROMPT_DATA:-$(local_or_hub ./data/train/math_12k lkevinzc/math-12
 EVAL_DATA=${EVAL_DATA:-$(local_or_hub ./data/evaluation_suite lkevinzc/math-eval)}
 RUN_NAME=${RUN_NAME:-RLVR-DrGRPO-$MODEL-$PROMPT_DATA}
 
+# The last flag is ours. Each pack costs a reduction of the whole gradient, and a GPU's 16 responses then fit in two.
 exec grpo-train \
   --critic_type drgrpo \
   --gpus "$GPUS" \
@@ -61,4 +62,5 @@ exec grpo-train \
   --eval_input_key input \
   --use-wb \
   --wb-run-name "$RUN_NAME" \
+  --train_batch_size_per_device 8 \
   "$@"

@@ -32,6 +32,9 @@ PY
   "${pip[@]}" install torch==2.13.0
   "${pip[@]}" install -r "$downloads/requirements.txt" --editable ".[test]"
   "${pip[@]}" install --no-deps "$downloads"/*.whl
+  # vLLM's multimodal classes import torchvision, whose operators need torch's CUDA build. Text never calls them.
+  "${pip[@]}" install --no-deps torchvision==0.28.0
+  truncate --size 0 "$venv"/lib/*/site-packages/torchvision/_{meta,autograd}_registrations.py
   cp setup.cfg "$venv/.installed-$sha256"
 fi
 "$venv/bin/python" -m pytest --quiet -m "vllm and not gpu and not sweep" "$@"

@@ -42,9 +42,12 @@ QWEN3_5 = HEADS | {
 }
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 4, 4]}}
 QWEN_TOWER = {"depth": 1, "hidden_size": 32, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
-QWEN_MARKS = dict(
-    image_token_id=SIZE - 1, video_token_id=SIZE - 2, vision_start_token_id=SIZE - 3, vision_end_token_id=SIZE - 4
-)
+QWEN_MARKS = {
+    "image_token_id": SIZE - 1,
+    "video_token_id": SIZE - 2,
+    "vision_start_token_id": SIZE - 3,
+    "vision_end_token_id": SIZE - 4,
+}
 VIT = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 VIT |= {"image_size": 28, "patch_size": 14}
 

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 from harness import arguments, train
 from tiny import ROOT, SHARED_DATA
@@ -18,6 +19,8 @@ from grpocli.config.hardware import settle
 from grpocli.config.notes import notes
 from grpocli.config.sections import ClusterConfig
 from grpocli.errors import UserError
+from grpocli.learner.packing import plan_packs
+from grpocli.records import Sample
 from grpocli.run import Run
 
 REQUIRED = ["--pretrain", "model", "--prompt_data", "data"]
@@ -92,6 +95,12 @@ def test_precedence(words, expected):
         ("--remove_len_bias --loss_aggregation token", "Remove one"),
         ("--max_train 1,2", "one for each of the 1 sources"),
         ("--chat_template_kwargs {", "JSON"),
+        ("--zero_stage 3 --swap_optimizer", "needs --zero_stage 2"),
+        ("--vllm_args [1]", "JSON object"),
+        ('--vllm_args {"max-model-len":9}', "Use --max_model_len"),
+        ('--vllm_args {"logprobs_mode":"raw_logprobs"}', "must control"),
+        ('--vllm_args {"hf_overrides":{"head_dtype":"float32"}}', "--fp32_head"),
+        ("--check_cluster --dry_run", "one at a time"),
         ("--asynchronous", "take turns"),
         ("--algo DPO", "policy-gradient"),
         ("--load_in_4bit", "--lora_rank"),
@@ -146,7 +155,21 @@ def test_recipes_parse_and_end_in_the_users_flags(name, tmp_path):
 def test_math_rl_carries_oats_flags(tmp_path):
     for folder in ("data/train/math_12k", "data/evaluation_suite"):
         (tmp_path / folder).mkdir(parents=True)
-    assert script_words("math_rl.sh", tmp_path)[:-2] == (SHARED_DATA / "math_rl.flags").read_text().split()
+    oats = (SHARED_DATA / "math_rl.flags").read_text().split()
+    assert script_words("math_rl.sh", tmp_path)[:-2] == [*oats, "--train_batch_size_per_device", "8"]
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipes_update_needs_at_most_two_reductions_on_8_gpus(recipe, tmp_path):
+    """At any length; for DAPO, whose longest would not fit a GPU, at a mean of 1,000 tokens."""
+    config, rng = parse(*script_words(f"{recipe}.sh", tmp_path)), np.random.default_rng(0)
+    prompt, response = config.data.prompt_max_length, config.rollout.generate_max_length
+    prompt, response = (150, 1000) if recipe == "dapo" else (prompt, response)
+    samples = {
+        key: Sample(*(rng.integers(999, size=size, dtype=np.int32) for size in (prompt, response)))
+        for key in range(config.optimiser.train_batch_size)
+    }
+    assert len(plan_packs(samples, config.engine.max_tokens_per_device, 8, shared=True)[0]) <= 2
 
 
 def test_the_plan_needs_no_gpu_model_or_data(tmp_path, capsys):

@@ -207,7 +207,7 @@ def test_a_models_own_code_runs_only_when_trusted(world, flags, tmp_path, monkey
     own = {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}}
     (start / "config.json").write_text(json.dumps(json.loads((start / "config.json").read_text()) | own))
     monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("it asked"))
-    with pytest.raises(UserError, match="own Python code.*--trust_remote_code"):
+    with pytest.raises(UserError, match=r"own Python code.*--trust_remote_code"):
         train(world, flags, pretrain=start)
     train(world, flags, pretrain=start, trust_remote_code=True)
     train(world, flags, pretrain=saved_folder(flags["run_dir"]), trust_remote_code=True, run_dir=tmp_path / "again")

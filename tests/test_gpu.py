@@ -1,56 +1,71 @@
-"""Check a machine's GPUs: `bash shell/test.sh -m gpu`. Each check has a process of its own."""
+"""`--check_cluster` as tests. With `-m gpu` they check this machine's GPUs; each has processes of its own."""
 
-import os
+import re
 from importlib.util import find_spec
 
 import pytest
 import torch
-from harness import Command, compare_with_naive, make_learner, metrics_of
-from tiny import make_groups
+from harness import Command
 
-from grpocli.cluster.placement import Placement
-from grpocli.cluster.world import join
-from grpocli.rollout.vllm_sampler import VllmSampler
+from grpocli.checkup import command, machine
+from grpocli.model import attention
+from grpocli.model.weights import Weights
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")]
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA device")]
 needs_vllm = pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM")
+TITLES = [title for check in command.CHECKS for title in check.titles]
+NEEDS_A_GPU = {"Driver", "Gradients, flash", "Freed by sleep", "Memory estimate"}
 
 
-def flash_gradient_error(pretrain):
-    world = join(Placement(), "cuda")
-    assert make_learner(world, pretrain=pretrain, beta=0)[1].models.policy.path.flash
-    return compare_with_naive(world, make_groups(), pretrain=pretrain, beta=0, max_tokens_per_device=64)[0]
+def check(tmp_path, prepare=None, **flags):
+    """The exit status, and the titles under each verdict."""
+    run = Command({"check_cluster": True, "save_path": tmp_path / "runs"} | flags, tmp_path / "log", prepare=prepare)
+    status = run.wait(seconds=900)
+    print(run.output)
+    rows = re.findall(r"^(pass|FAIL|skipped) +(.+?)  +\S", run.output, re.MULTILINE)
+    assert [title for _, title in rows] == TITLES
+    assert not list((tmp_path / "runs").iterdir())
+    return status, *({title for each, title in rows if each == verdict} for verdict in ("FAIL", "skipped"))
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen3", "sliding"])
-def test_bf16_gradients_on_the_flash_path(models, kind):
-    with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
-        assert pool.apply(flash_gradient_error, (models(kind),)) < 0.06
+@pytest.mark.parametrize(
+    "flags",
+    [
+        pytest.param({"sampler": "torch"}, marks=needs_gpu),
+        pytest.param({"sampler": "torch", "zero_stage": 3, "fp32_head": True}, marks=needs_gpu),
+        pytest.param({"sampler": "torch", "fp16": True}, marks=needs_gpu),
+        pytest.param({"sampler": "vllm", "swap_optimizer": True}, marks=[*needs_gpu, needs_vllm]),
+    ],
+    ids=str,
+)
+def test_every_gpu_passes(tmp_path, flags):
+    status, failed, skipped = check(tmp_path, device="cuda", **flags)
+    assert (status, failed) == (0, set())
+    assert skipped <= {"Collectives", "Gradients, flash"} | (
+        {"Freed by sleep"} if flags["sampler"] == "torch" else set()
+    )
 
 
-@pytest.mark.parametrize("sampler", ["torch", pytest.param("vllm", marks=needs_vllm)])
-def test_sampler_and_learner_agree_on_every_gpu(flags, tmp_path, sampler):
-    swap = {"vllm_sleep": True, "swap_optimizer": True, "beta": 0.1, "ref_offload": True}
-    Command(
-        flags | swap | {"device": "cuda", "sampler": sampler, "temperature": 0.7, "max_steps": 4}, tmp_path / "log"
-    ).succeed()
-    assert max(each["train/sampler_learner_logprob_gap"] for each in metrics_of(flags["run_dir"])) < 0.05
+@pytest.mark.slow
+def test_two_cpu_ranks_pass(tmp_path):
+    assert check(tmp_path, device="cpu", gpus=2) == (0, set(), NEEDS_A_GPU)
 
 
-def report_freed_memory():
-    sleep = VllmSampler.sleep
-
-    def measuring(self):
-        free, total = torch.cuda.mem_get_info()
-        sleep(self)
-        os.write(1, f"\nfreed {(torch.cuda.mem_get_info()[0] - free) / total}\n".encode())
-
-    VllmSampler.sleep = measuring
+@pytest.mark.vllm
+def test_real_vllm_passes_in_half_precision(tmp_path):
+    skipped = NEEDS_A_GPU | {"Collectives", "Gradients, compiled"}
+    assert check(tmp_path, device="cpu", sampler="vllm", bf16=True, compile=False) == (0, set(), skipped)
 
 
-@needs_vllm
-def test_sleep_really_frees_memory(flags, tmp_path):
-    flags |= {"device": "cuda", "gpus": 1, "sampler": "vllm", "vllm_sleep": True, "vllm_gpu_ratio": 0.3}
-    (command := Command(flags, tmp_path / "log", prepare=report_freed_memory)).succeed()
-    freed = [float(line.split()[1]) for line in command.output.splitlines() if line.startswith("freed ")]
-    assert min(freed[:2]) > 0.15
+def break_three_things():
+    """A window too long to show at start-up, a sampler that gets no updates, and an exception."""
+    causal_mask = attention.causal_mask
+    attention.causal_mask = lambda positions, keys, window, dtype: causal_mask(positions, keys, None, dtype)
+    Weights.copy_into = lambda *_: None
+    machine.package_versions = lambda: 1 / 0
+
+
+@pytest.mark.slow
+def test_each_fault_fails_its_check_and_the_rest_still_run(tmp_path):
+    status, failed, _ = check(tmp_path, break_three_things, device="cpu", compile=False, zero_stage=3)
+    assert (status, failed) == (1, {"Versions", "Gradients, plain", "Save and resume", "Sampler agreement"})

@@ -1,7 +1,9 @@
 """The shape of the code, and docs that must follow it."""
 
 import ast
+import configparser
 import re
+import sys
 from graphlib import TopologicalSorter
 
 import pytest
@@ -13,7 +15,7 @@ from grpocli.config.config import FLAGS
 # Each may import only those before it.
 LAYERS = """
     __init__ errors records config cluster objective model reward prompts rollout learner storage report
-    evaluation inputs preflight wiring run launch plan grade_file cli __main__
+    evaluation inputs preflight wiring run checkup launch plan grade_file cli __main__
 """.split()
 SOURCES = sorted((ROOT / "grpocli").rglob("*.py"))
 PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,6 +41,15 @@ def test_imports_run_one_way():
 @pytest.mark.parametrize("library", ["deepspeed", "vllm", "wandb", "math_verify", "datasets", "peft", "typer", "rich"])
 def test_each_outside_library_stands_behind_one_file(library):
     assert len([path for path in SOURCES if any(name.split(".")[0] == library for name in imports(path))]) == 1
+
+
+def test_every_imported_package_is_declared():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    lines = (setup["options"]["install_requires"] + setup["options.extras_require"]["vllm"]).split()
+    declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in lines}
+    imported = {name.split(".")[0] for path in SOURCES for name in imports(path)}
+    assert imported - sys.stdlib_module_names - declared == {"grpocli"}
 
 
 def test_the_flag_reference_is_current():

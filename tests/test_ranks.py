@@ -3,11 +3,23 @@
 from pathlib import Path
 
 import pytest
-from harness import compare_with_naive, final_weights, largest_difference, metrics_of, on_two_ranks, read_jsonl, train
+from harness import (
+    compare_with_naive,
+    final_weights,
+    largest_difference,
+    make_learner,
+    metrics_of,
+    on_two_ranks,
+    read_jsonl,
+    train,
+)
 from test_gradients import OFF_POLICY, TOLERANCE
 from tiny import REWARDS, make_groups, write_problems
 
 from grpocli.config.presets import PRESETS
+from grpocli.errors import RunError
+from grpocli.learner.sharding import Zero3Sharding
+from grpocli.storage import checkpoint
 
 STAGES = [{"zero_stage": stage} for stage in range(4)]
 
@@ -95,3 +107,59 @@ def test_a_checkpoint_moves_between_rank_counts(world, flags, stage):
     train(world, flags, run_dir=f"{base}-down", max_steps=4)
     for direction in ("up", "down"):
         assert largest_difference(final_weights(base), final_weights(f"{base}-{direction}")) < 1e-5
+
+
+def resume_noting_checksums(world, flags):
+    checked, checksum = [], checkpoint._checksum
+    checkpoint._checksum = lambda path: checked.append(path.name) or checksum(path)
+    checkpoint._SHARD_BYTES = 100_000
+    train(world, flags, max_steps=1)
+    train(world, flags)
+    return world.gather(checked)
+
+
+def test_the_ranks_share_a_checkpoints_writing_and_its_checksums(world, flags, tmp_path):
+    flags |= {"save_ckpt": True, "learning_rate": 1e-4}
+    first, second = on_two_ranks(resume_noting_checksums, flags)
+    shards = sorted((Path(flags["run_dir"]) / "checkpoints" / "step_00001").glob("shard_*"))
+    assert sorted(first + second) == [shard.name for shard in shards]
+    assert abs(len(first) - len(second)) <= 1 < len(first)
+    # A shard's number, modulo the ranks, is its writer.
+    written = [sum(each.stat().st_size for each in shards if int(each.stem[-5:]) % 2 == rank) for rank in range(2)]
+    assert written[0] == pytest.approx(written[1], rel=0.2)
+    train(world, flags, run_dir=tmp_path / "unbroken")
+    assert largest_difference(final_weights(tmp_path / "unbroken"), final_weights(flags["run_dir"])) < 1e-5
+
+
+def fill_rank_ones_disk(world, flags):
+    train(world, flags, max_steps=1)
+    if world.rank == 1:
+        Path.write_bytes = lambda *_: Path("/dev/full").write_text("full")
+    with pytest.raises(RunError, match="No space left"):
+        train(world, flags)
+
+
+def test_one_ranks_failed_write_leaves_only_the_earlier_checkpoint(flags):
+    on_two_ranks(fill_rank_ones_disk, flags | {"save_ckpt": True})
+    assert [path.name for path in (Path(flags["run_dir"]) / "checkpoints").iterdir()] == ["step_00001"]
+
+
+def load_sharded(world, pretrain):
+    staged, shard = [], Zero3Sharding.shard
+
+    def noting(self, decoder, dtype):
+        staged.append({each.device.type for each in decoder.parameters()})
+        shard(self, decoder, dtype)
+
+    Zero3Sharding.shard = noting
+    models = make_learner(world, pretrain=pretrain, zero_stage=3, ref_offload=True)[1].models
+    held = [
+        sum(each.ds_tensor.numel() + each.numel() for each in model.parameters())
+        / sum(each.ds_numel for each in model.parameters())
+        for model in (models.policy, models.reference)
+    ]
+    return world.gather((staged, held))
+
+
+def test_zero_3_shards_the_model_and_the_reference_as_they_load(models):
+    assert on_two_ranks(load_sharded, models()) == [([{"cpu"}] * 2, [0.5] * 2), ([{"meta"}] * 2, [0.5] * 2)]

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from harness import Command, final_weights, largest_difference, metrics_of, train
+from safetensors.torch import load_file
 from tiny import REWARDS, ROOT, write_problems
 
 from grpocli.config.resolve import resolve
@@ -31,6 +32,7 @@ MORE_VARIANTS = {
     "fp16": {"fp16": True},
     "stage_1_bf16": {"zero_stage": 1, "bf16": True, "l2": 0.1},
     "stage_3": {"zero_stage": 3, "l2": 0.1},
+    "stage_3_reference": {"zero_stage": 3, "beta": 0.1, "ref_update_steps": 3, "lora_rank": 2},
     "offload": {"adam_offload": True},
     "swap": {"swap_optimizer": True},
 }
@@ -209,6 +211,14 @@ def test_a_run_folder_of_format_version_1_still_resumes(world, tmp_path, monkeyp
     train(world, json.loads(Path("flags.json").read_text()), max_steps=4)
     assert largest_difference(final_weights("run"), final_weights("expected")) < 1e-5
     assert [each["step"] for each in metrics_of("run")] == [1, 2, 3, 4]
+
+
+def test_a_wrapper_that_was_trained_as_its_text_model_still_resumes(world, tmp_path, monkeypatch):
+    """Another fixture never to regenerate. Its checkpoint names the tensors without the wrapper."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "format_v1_wrapper", tmp_path / "fixture"))
+    train(world, json.loads(Path("flags.json").read_text()), max_steps=2)
+    expected, saved = load_file("expected.safetensors"), final_weights("run")
+    assert largest_difference(expected, {name: saved[name] for name in expected}) < 1e-5
 
 
 def test_a_newer_format_is_refused(world, flags):

@@ -22,6 +22,7 @@ from grpocli.model.metadata import Vocabulary
 from grpocli.model.weights import Weights
 from grpocli.report.console import printable
 from grpocli.report.page import render_page
+from grpocli.rollout.torch_sampler import TorchSampler
 
 PROMISED_METRICS = {
     "actor": "rewards formatted response_tok_len no_eos_count num_data generate_time verify_time",
@@ -140,14 +141,36 @@ def test_the_guard_stops_a_stale_sampler_but_not_bf16_noise(world, flags, tmp_pa
     assert len(metrics_of(flags["run_dir"])) == 1
 
 
+@pytest.mark.parametrize("spoiled", [1, 5])
+def test_a_rare_nan_from_the_sampler_is_counted_and_many_stop_the_run(world, flags, monkeypatch, spoiled):
+    generate = TorchSampler.generate
+
+    def with_nan(*args):
+        for index, finished in enumerate(generate(*args)):
+            finished.completion.logprobs[: index < spoiled] = float("nan")
+            yield finished
+
+    monkeypatch.setattr(TorchSampler, "generate", with_nan)
+    flags |= {"num_samples": 8, "max_steps": 1}
+    if spoiled == 1:
+        train(world, flags)
+        assert metrics_of(flags["run_dir"])[0]["actor/nan_logprob_count"] == 1
+    else:
+        with pytest.raises(RunError, match=r"NaN for 2.*not trained on"):
+            train(world, flags)
+
+
 def test_running_out_of_memory_names_the_phase_and_the_flags(world, flags, monkeypatch):
     monkeypatch.setattr(Learner, "_backward", lambda *_: torch.empty(2**58))
     with pytest.raises(RunError, match=r"Out of memory in the train phase.*--max_tokens_per_device"):
         train(world, flags)
 
 
-def test_a_dry_run_trains_on_the_given_size_and_saves_no_model(world, flags):
+def test_a_dry_run_samples_and_trains_at_the_given_size_and_saves_no_model(world, flags, monkeypatch):
+    sampled, generate = [], TorchSampler.generate
+    monkeypatch.setattr(TorchSampler, "generate", lambda *args: [sampled.append(each) for each in generate(*args)])
     train(world, flags, dry_run=True, prompt_data=None, dry_run_prompt_len=20, dry_run_response_len=30)
+    assert [len(each.completion.token_ids) for each in sampled] == [30] * 32
     last = metrics_of(flags["run_dir"])[-1]
     assert (last["actor/response_tok_len"], last["train/frac_tokens_skipped"], last["misc/policy_sgd_step"]) == (
         30,

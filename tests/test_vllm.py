@@ -58,7 +58,7 @@ def test_logprobs_agree_after_updates_though_sleep_spoils_the_weights(flags, tmp
     (command := Command(flags | changes, tmp_path / "log", prepare=spoil_during_sleep)).succeed()
     assert_agreement(flags["run_dir"])
     assert "merged weights" not in command.output
-    assert "deprecated" not in command.output
+    assert "raw prompt" not in command.output
 
 
 IN_CI = [("mixtral", 2), ("mistral3", 2), ("phi3:longrope", 0)]
@@ -75,8 +75,14 @@ IN_CI = [("mixtral", 2), ("mistral3", 2), ("phi3:longrope", 0)]
 def test_each_family_agrees_with_the_learner(flags, tmp_path, family, rank):
     flags |= {"pretrain": write_family(tmp_path / "start", family), "prompt_template": "no", "max_steps": 2}
     flags |= {"lora_rank": rank, "target_modules": "all-linear"} if rank else {}
-    Command(flags | {"rollout_batch_size": 2}, tmp_path / "log", prepare=spoil_during_sleep).succeed()
-    assert_agreement(flags["run_dir"])
+    needs_bf16 = family.startswith("qwen3_5")  # for its linear attention on a CPU
+    Command(
+        flags | {"rollout_batch_size": 2, "bf16": needs_bf16}, tmp_path / "log", prepare=spoil_during_sleep
+    ).succeed()
+    if needs_bf16:
+        assert max(each["train/sampler_learner_logprob_gap"] for each in metrics_of(flags["run_dir"])) < 0.03
+    else:
+        assert_agreement(flags["run_dir"])
 
 
 def never_merge():

@@ -33,8 +33,8 @@ class Zero3Sharding:
             deepspeed.zero.Init(module=nn.ParameterList([parameter]), **options)  # broadcasts rank 0's, then splits it
         for module in decoder.modules():
             for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-                module._buffers[name] = self._on_device(buffer)
-                dist.broadcast(module._buffers[name], src=0)
+                module._buffers[name] = ours = self._on_device(buffer)
+                dist.broadcast(ours, src=0)
 
     @contextmanager
     def by_layer(self, decoder: Decoder) -> Iterator[None]:

@@ -6,7 +6,7 @@ attention stay outside, where ZeRO-3's hooks, LoRA and checkpointing expect them
 
 import copy
 import inspect
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from types import FunctionType, MethodType
@@ -20,7 +20,7 @@ from grpocli.model.compiler import Compiler, Tensors, TokenFunction
 _ROTARY = "apply_rotary_pos_emb"
 
 # Modules that differ only in their weights share one function, and so one graph.
-_functions: dict[Hashable, TokenFunction] = {}
+_functions: dict[tuple[type, str], TokenFunction] = {}
 
 
 def fuse(backbone: nn.Module, compiler: Compiler) -> list[nn.Module]:

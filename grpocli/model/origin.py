@@ -111,7 +111,7 @@ def _layer_of(name: str) -> str:
 
 
 def _stored_shapes(folder: Path) -> dict[str, Shape]:
-    shapes = {}
+    shapes: dict[str, Shape] = {}
     for path in weight_files(folder):
         if path.suffix == ".safetensors":
             with safe_open(path, "pt") as file:

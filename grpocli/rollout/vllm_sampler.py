@@ -73,7 +73,7 @@ def _arguments_for_model(config: Config, arguments: dict[str, Any]) -> dict[str,
     from vllm.model_executor.model_loader.utils import get_model_cls
     from vllm.model_executor.models import supports_lora
 
-    describing = "model tokenizer trust_remote_code dtype hf_overrides model_impl language_model_only".split()
+    describing = "model tokenizer seed trust_remote_code dtype hf_overrides model_impl language_model_only".split()
     model = EngineArgs(**{name: arguments[name] for name in describing if name in arguments}).create_model_config()
     found: dict[str, Any] = {}
     needs_chunked_prefill = model.is_hybrid and arguments.get("enable_chunked_prefill") is False
@@ -128,6 +128,19 @@ def _unused_adapter_layers(model: Any) -> set[str]:
     return manager.get_adapter(_ADAPTER_ID).loras.keys() - manager.modules.keys()
 
 
+def _pack_experts(model: Any) -> None:
+    """On a CPU vLLM puts experts into its kernel's layout when it starts, but not when it reloads them."""
+    for layer in model.modules():
+        kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
+        if kernel is not None and hasattr(layer, "w13_weight") and layer.w13_weight.is_cpu:
+            kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def _use_threads(threads: int) -> None:
+    if threads != torch.get_num_threads():  # on a CPU they are the same, and vLLM warns of any call
+        torch.set_num_threads(threads)
+
+
 class VllmSampler:
     def __init__(self, config: Config, vocabulary: Vocabulary, context: int, cache_bytes: float, world: World) -> None:
         _prepare_environment(world)
@@ -144,7 +157,7 @@ class VllmSampler:
             self.llm = LLM(**arguments)
         except ValueError as error:
             raise RunError(
-                f"vLLM did not start ({first_line(error)})."
+                f"vLLM did not start ({' '.join(str(error).split())[:400]})."
                 " Check --vllm_gpu_ratio, --max_model_len and --vllm_args, or use --sampler torch."
             ) from error
         self._engine_threads = torch.get_num_threads()
@@ -154,7 +167,7 @@ class VllmSampler:
 
     def wake(self, weights: Weights | None) -> float:
         """The weights wake and load before the KV cache does, which leaves room for gathering them."""
-        torch.set_num_threads(self._engine_threads)
+        _use_threads(self._engine_threads)
         was_asleep = self in _sleeping
         if was_asleep:
             self.llm.wake_up(tags=["weights"])
@@ -190,6 +203,7 @@ class VllmSampler:
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
         if next(tensors, None) is not None:
             raise RunError("vLLM did not take all of the model's weights. Use --sampler torch for this model.")
+        self.llm.apply_model(_pack_experts)
 
     def _load_adapter(self, weights: Weights) -> None:
         from vllm.lora.request import LoRARequest
@@ -207,7 +221,7 @@ class VllmSampler:
             self.llm.sleep(level=self._sleep_level)
             self._holds_base &= self._sleep_level == 1
             _sleeping.add(self)
-        torch.set_num_threads(self._learner_threads)
+        _use_threads(self._learner_threads)
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, stop: Callable[[], bool]) -> Iterator[Finished]:
         from vllm.inputs import tokens_input

@@ -73,7 +73,8 @@ def _shards(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
 
 
 def _write_weights(folder: Path, tensors: NamedTensors) -> None:
-    contents, size = [], 0
+    contents: list[list[str]] = []
+    size = 0
     for shard in _shards(tensors):
         save_file(shard, folder / str(len(contents)), metadata={"format": "pt"})
         contents.append(list(shard))
@@ -82,7 +83,7 @@ def _write_weights(folder: Path, tensors: NamedTensors) -> None:
     if len(contents) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
-    files = {}
+    files: dict[str, str] = {}
     for index, names in enumerate(contents):
         file = (folder / str(index)).rename(folder / f"model-{index + 1:05d}-of-{len(contents):05d}.safetensors")
         files |= dict.fromkeys(names, file.name)

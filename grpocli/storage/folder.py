@@ -75,7 +75,7 @@ class RunFolder:
             "finished": False,
             "data_fingerprint": fingerprint,
             "wandb_id": origin["wandb_id"] if origin and same_history else secrets.token_hex(6),
-            "versions": _versions(),
+            "versions": package_versions(),
             "flags": config.values(),
         }
         write_record(path, record)
@@ -170,7 +170,7 @@ def _check_continuable(
         log.warning(f"{path} holds no whole checkpoint, so the run starts again from step 0.")
 
 
-def _versions() -> dict[str, str]:
+def package_versions() -> dict[str, str]:
     installed = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
     ours = {"grpo-train": __version__, "python": sys.version.split()[0]}
     return ours | {name: installed[name] for name in _PACKAGES if name in installed}

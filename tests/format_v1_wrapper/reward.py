@@ -1,0 +1,2 @@
+def checksum(completions):
+    return [sum(text.encode()) % 10 / 10 for text in completions]
