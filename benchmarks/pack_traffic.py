@@ -89,7 +89,7 @@ def charge_compiled(traffic: Traffic) -> None:
 
     torch._logging.set_logs(inductor_metrics=True)  # it counts only while this log is on
     logging.getLogger("torch._inductor.compile_fx.__inductor_metrics").addFilter(lambda _: False)
-    torch.compiler.config.force_disable_caches = True
+    torch._inductor.config.fx_graph_cache = False  # a cached graph is not counted
     compiler.compiled, compiler._trial_problem = stand_in, lambda *_: None
 
 
