@@ -9,10 +9,10 @@ import time
 
 from math_verify import parse, verify
 
-from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, Wanted, cell
+from grpocli.answers.golds import gold_answers
+from grpocli.answers.grader import Grader
+from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, ColumnSpec, cell
 from grpocli.prompts.sources import open_source
-from grpocli.reward.golds import gold_answers
-from grpocli.reward.grader import Grader
 
 REASONING = "We set up the equation $3x + 5 = 20$, so $x = 5$. Substituting gives $\\frac{x^2}{2} + 7 = 19.5$.\n\n" * 12
 
@@ -24,8 +24,8 @@ def generated_golds(count: int, rng: random.Random) -> list[str]:
 
 
 def stored_golds(source: str, split: str | None) -> list[str]:
-    answer = Wanted("", None, ANSWER_NAMES)
-    splits = open_source(source, Wanted("", None, QUESTION_NAMES), answer)
+    answer = ColumnSpec("", None, ANSWER_NAMES)
+    splits = open_source(source, ColumnSpec("", None, QUESTION_NAMES), answer)
     rows = [row for _, row in splits[split or next(iter(splits))]]
     path = answer.require(rows, source)
     return [gold_answers(cell(row, path))[0] for row in rows]

@@ -3,7 +3,10 @@
 from grpocli.config.memory import GIB, ModelShape, memory_lines
 from grpocli.config.resolve import resolve
 
-SHAPES = {"1.5B": ModelShape(1.78e9, 28, 1536, 8960, 151936, 256), "7B": ModelShape(7.62e9, 28, 3584, 18944, 152064, 512)}
+SHAPES = {
+    "1.5B": ModelShape(1.78e9, 28, 1536, 8960, 151936, 256),
+    "7B": ModelShape(7.62e9, 28, 3584, 18944, 152064, 512),
+}
 FLAGS = {
     "print_plan": True,
     "device": "cuda",

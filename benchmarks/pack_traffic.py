@@ -20,7 +20,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from grpocli.checkup.bench import QWEN_1_5B
 from grpocli.model import compiler
 from grpocli.model.attention import IMPLEMENTATION
-from grpocli.model.decoder import Path, Policy
+from grpocli.model.decoder import FastPath, Policy
 from grpocli.model.fusion import fuse
 from grpocli.model.loading import set_training
 from grpocli.model.recompute import recompute_layers
@@ -97,7 +97,7 @@ def one_pack(*, fused: bool) -> Traffic:
     with torch.device("meta"):
         policy = Policy(AutoModelForCausalLM.from_config(AutoConfig.for_model(**QWEN_1_5B), dtype=torch.bfloat16))
     policy.model.set_attn_implementation(IMPLEMENTATION)
-    policy.path = Path(packed=True, flash=True, chunked_head=True)
+    policy.path = FastPath(packed=True, flash=True, chunked_head=True)
     recompute_layers(policy)
     set_training(policy, True)
     traffic, kernels = Traffic(), compiler.Compiler()

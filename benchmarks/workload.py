@@ -30,11 +30,11 @@ def questions(count: int, data: str | None) -> list[str]:
         rng = random.Random(0)
         numbers = [[rng.randint(3, 60) for _ in range(4)] for _ in range(count)]
         return [f"Problem {i + 1}. " + _STORIES[i % len(_STORIES)].format(*each) for i, each in enumerate(numbers)]
-    from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, Wanted, cell
+    from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, ColumnSpec, cell
     from grpocli.prompts.sources import open_source
 
-    question = Wanted("", None, QUESTION_NAMES)
-    rows = next(iter(open_source(data, question, Wanted("", None, ANSWER_NAMES)).values()))
+    question = ColumnSpec("", None, QUESTION_NAMES)
+    rows = next(iter(open_source(data, question, ColumnSpec("", None, ANSWER_NAMES)).values()))
     first = [row for (_, row), _ in zip(rows, range(count), strict=False)]
     return [cell(row, question.require(first, data)) for row in first]
 

@@ -12,7 +12,7 @@ from grpocli import __version__
 from grpocli.config import leftovers, reference
 from grpocli.config.config import FLAGS, Config
 from grpocli.config.resolve import resolve
-from grpocli.errors import Stop
+from grpocli.errors import Stop, printable
 
 _SUMMARY = "Train a language model on verifiable maths rewards with the GRPO family. Start with: grpo-train --demo"
 
@@ -61,7 +61,7 @@ def build_app(action: Callable[[Config], int]) -> typer.Typer:
         try:
             status = action(resolve({name: value for name, value in flags.items() if value not in (None, [])}))
         except Stop as stop:
-            print(f"Error: {stop}", file=sys.stderr)
+            print(printable(f"Error: {stop}"), file=sys.stderr)
             status = stop.exit_status
         raise typer.Exit(status)
 
@@ -76,14 +76,14 @@ def build_app(action: Callable[[Config], int]) -> typer.Typer:
 
 def _dispatch(config: Config) -> int:
     if config.mode.grade_file is not None:
-        from grpocli.grade_file import grade_file
+        from grpocli.commands.grade_file import grade_file
 
         return grade_file(config)
     if config.mode.print_plan:
-        from grpocli.plan import print_plan
+        from grpocli.commands.print_plan import print_plan
 
         return print_plan(config)
-    from grpocli.launch import final_status, launch
+    from grpocli.commands.launch import final_status, launch
 
     return final_status(launch(config))
 

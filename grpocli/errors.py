@@ -1,5 +1,9 @@
 """The ways a run ends early. Each is shown as a message, without a traceback."""
 
+import re
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
 
 class Stop(Exception):
     """An expected end of the run, with the exit status that reports it."""
@@ -39,3 +43,8 @@ def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of our messages."""
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+
+
+def printable(text: str) -> str:
+    """Users' and models' text must not drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)

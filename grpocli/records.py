@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,9 +12,19 @@ TokenIds = NDArray[np.int32]
 Metrics = dict[str, float]
 Progress = Callable[[int, int], None]  # called with (done, total)
 
+_OPENING_TOKENS = 256
+
 
 def no_progress(done: int, total: int) -> None:
     """A `Progress` for callers with nothing to show."""
+
+
+class Stateful(Protocol):
+    """A part that a checkpoint must bring back. Its state is JSON, under names that no other part uses."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +35,8 @@ class Prompt:
     token_ids: TokenIds
     answers: tuple[str, ...]  # alternatives, any of which is correct
     columns: Mapping[str, Any] = field(default_factory=dict)
+    problem_id: str = ""  # follows from the question and the answers alone, so it holds across runs and files
+    source: str = ""
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +44,33 @@ class Completion:
     token_ids: TokenIds  # as sampled, with the stop token
     logprobs: NDArray[np.float32]  # the sampler's own, at the sampling temperature
     truncated: bool
+    weight_steps: NDArray[np.int32] | None = None  # the step whose weights drew each token; None is the newest
+    loss_mask: NDArray[np.bool_] | None = None  # False for a token that is only context; None trains on all
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids)
+
+    def outline(self) -> "Outline":
+        live_tokens = self.length if self.loss_mask is None else int(self.loss_mask.sum())
+        nan_count = int(np.isnan(self.logprobs).sum())
+        opening = self.token_ids[:_OPENING_TOKENS].copy()
+        return Outline(self.length, self.truncated, live_tokens, nan_count, opening)
+
+
+@dataclass(frozen=True, eq=False)
+class Outline:
+    """What every rank knows of a completion. Its tokens go only to the rank that trains on it."""
+
+    length: int
+    truncated: bool
+    live_tokens: int
+    nan_count: int
+    opening: TokenIds  # from which packing sees what responses share
+    whole: Completion | None = None  # on the rank that sampled it
+
+    def outline(self) -> "Outline":
+        return self
 
 
 class Reason(StrEnum):
@@ -49,7 +88,7 @@ class Score:
     extracted: str | None
     outcome: float  # what the graders gave
     reward: float  # the outcome after length shaping; what is trained on
-    detail: str = ""  # what went wrong, when the reason is ERROR
+    detail: str = ""  # what went wrong, when the grader itself failed
 
 
 @dataclass(frozen=True)
@@ -60,8 +99,8 @@ class StepReward:
 
 @dataclass(frozen=True, eq=False)
 class Response:
-    completion: Completion
-    text: str
+    completion: Completion | Outline  # an outline wherever there are several ranks
+    text: str  # only rank 0 has it
     score: Score
     steps: tuple[StepReward, ...] = ()
 
@@ -78,6 +117,7 @@ class Sample:
 
     prompt: TokenIds
     response: TokenIds
+    omitted: int = 0  # further tokens of the response, in a sample that only serves to plan packs
 
     @property
     def inputs(self) -> TokenIds:

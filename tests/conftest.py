@@ -36,7 +36,7 @@ def world():
 
 @pytest.fixture(scope="session")
 def grader():
-    from grpocli.reward.grader import Grader
+    from grpocli.answers.grader import Grader
 
     with Grader() as shared:
         yield shared

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from grpocli.model.attention import IMPLEMENTATION
-from grpocli.model.decoder import Path, Policy
+from grpocli.model.decoder import FastPath, Policy
 from grpocli.records import Sample
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ def storageless_policy(shape, dtype=torch.bfloat16, *, flash=True):
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=dtype).eval()
     model.set_attn_implementation(IMPLEMENTATION)
     policy = Policy(model)
-    policy.path = Path(packed=True, flash=flash, chunked_head=True)
+    policy.path = FastPath(packed=True, flash=flash, chunked_head=True)
     return policy
 
 

@@ -14,7 +14,9 @@ import naive
 import numpy as np
 import psutil
 import torch
+import warm  # noqa: F401
 from safetensors.torch import load_file
+from slurm_cluster import free_port
 
 from grpocli import cli
 from grpocli.cluster.placement import Placement
@@ -29,7 +31,8 @@ from grpocli.run import open_run
 
 # Forks of a server that has paid for the imports start in a fraction of a second.
 FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload(["grpocli.run", "deepspeed", "peft", "pytest", "transformers.models.llama.modeling_llama"])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+FORKS.set_forkserver_preload(["harness"])
 
 
 def make_learner(world, **flags):
@@ -182,6 +185,34 @@ class Command:
         return psutil.Process(self.process.pid).children(recursive=True)
 
 
+class Job:
+    """A `Command` for each rank, placed as srun would place them. `prepare` is by rank."""
+
+    def __init__(self, flags, folder, ranks, prepare=()):
+        srun = {
+            "SLURM_JOB_ID": "1",
+            "SLURM_STEP_NUM_TASKS": str(ranks),
+            "SLURM_STEP_NUM_NODES": "1",
+            "SLURM_NODEID": "0",
+        }
+        flags = flags | {"master_port": free_port()}
+        self.ranks = []
+        for rank in range(ranks):
+            place = srun | {"SLURM_PROCID": str(rank), "SLURM_LOCALID": str(rank), "JOB_FOLDER": str(folder)}
+            self.ranks.append(Command(flags, Path(folder) / f"rank{rank}.log", place, dict(prepare).get(rank)))
+
+    @property
+    def output(self):
+        return "".join(rank.output for rank in self.ranks)
+
+    def wait(self, seconds=240):
+        try:
+            return [rank.wait(seconds) for rank in self.ranks]
+        finally:
+            for rank in self.ranks:
+                rank.process.kill()
+
+
 def wait_until(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -208,8 +239,8 @@ def _rank_main(function, placement, results):
     os._exit(0)
 
 
-def on_two_ranks(function, *args, **kwargs):
-    """Rank 0's result of `function(world, ...)`."""
+def on_two_ranks(function, *args, expected_status=None, **kwargs):
+    """Rank 0's result of `function(world, ...)`; None if it is to exit with `expected_status` instead."""
     server = serve_rendezvous(Placement())
     receiver, sender = FORKS.Pipe(duplex=False)
     work = partial(_call, function, args, kwargs)
@@ -219,6 +250,10 @@ def on_two_ranks(function, *args, **kwargs):
         rank.start()
     try:
         wait_until(lambda: receiver.poll() or any(rank.exitcode for rank in ranks), seconds=300)
+        if expected_status is not None:
+            ranks[0].join(5)
+            assert ranks[0].exitcode == expected_status
+            return None
         assert receiver.poll(), "a rank failed; its traceback is in the captured output"
         return receiver.recv()
     finally:

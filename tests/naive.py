@@ -86,10 +86,11 @@ def _losses(flags, rows, model, critic):
         }[flags["loss_aggregation"]]
         current = logprobs(model, *row["pair"], flags["temperature"])
         estimates = values(critic, *row["pair"]) if "values" in row else None
-        for t in range(length):
+        trained = [t for t in range(length) if completion.loss_mask is None or completion.loss_mask[t]]
+        for t in trained:
             advantage = flags["outcome_weight"] * row["outcome"][t] + flags["process_reward_weight"] * row["process"][t]
             by_sequence = flags["importance_sampling_level"] == "sequence"
-            ratio = ((current - row["old"]).mean() if by_sequence else current[t] - row["old"][t]).exp()
+            ratio = ((current - row["old"])[trained].mean() if by_sequence else current[t] - row["old"][t]).exp()
             if by_sequence and flags["tis_c"] is not None:
                 # Factors that differ by token need the paper's GSPO-token form.
                 ratio = ratio.detach() * current[t].exp() / current[t].exp().detach()

@@ -1,6 +1,12 @@
 """Plug-ins for the tests."""
 
+import contextlib
+import ctypes
+import itertools
 import os
+import signal
+import sys
+import threading
 import time
 import zlib
 from pathlib import Path
@@ -72,3 +78,47 @@ def answer_length(prompts, completions, answer, **_):
 
 def step_lengths(steps, **_):
     return [[len(step) / 10 for step in each] for each in steps]
+
+
+def faulty(completions, **_):
+    fault = os.environ.get("REWARD_FAULT")
+    if fault == "exit":
+        sys.exit()
+    print("A plug-in's own output")
+    return raises(completions) if fault == "raise" else sevens(completions)
+
+
+def raises_an_escape(completions, **_):
+    raise ValueError("\x1b[2J")
+
+
+_calls = itertools.count(1)
+
+
+def hangs_at_step_2(completions, **_):
+    """On the last rank, and deaf to ordinary exceptions, as a loop of retries is."""
+    is_last_rank = int(os.environ["SLURM_PROCID"]) == int(os.environ["SLURM_STEP_NUM_TASKS"]) - 1
+    if next(_calls) == 2 and is_last_rank:
+        Path(os.environ["JOB_FOLDER"], "hanging").touch()
+        while True:
+            with contextlib.suppress(Exception):
+                time.sleep(600)
+    return sevens(completions)
+
+
+def keeps_the_gil(completions, **_):
+    ctypes.PyDLL(None).sleep(600)
+
+
+def leaves_an_orphan(completions, **_):
+    """From a thread, whose children the kernel does not end with the run."""
+
+    def fork():
+        if child := os.fork():
+            Path(os.environ["ORPHAN"]).write_text(str(child))
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(60)
+        os._exit(0)
+
+    threading.Thread(target=fork).start()
+    time.sleep(60)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -18,11 +19,11 @@ from grpocli.checkup.bench import QWEN_1_5B, TINY
 from grpocli.cluster import devices, network
 from grpocli.cluster import world as world_module
 from grpocli.cluster.placement import Placement
+from grpocli.commands.launch import launch
 from grpocli.config.hardware import settle
 from grpocli.config.memory import GIB, ModelShape, estimate, memory_lines
 from grpocli.config.resolve import resolve
 from grpocli.errors import UserError
-from grpocli.launch import launch
 from grpocli.learner.engine import deepspeed_config, import_deepspeed
 from grpocli.model import attention, compiler
 from grpocli.model.fusion import fuse
@@ -32,7 +33,7 @@ from grpocli.model.recompute import recompute_layers
 from grpocli.objective.losses import Targets, policy_loss
 from grpocli.report.console import Console
 from grpocli.report.phases import Phases
-from grpocli.rollout.kv_cache import KVCache, prefill
+from grpocli.rollout.decoding.kv_cache import KVCache, prefill
 from grpocli.rollout.vllm_inputs import engine_arguments, sleep_level
 from grpocli.rollout.vllm_sampler import check_vllm
 
@@ -236,14 +237,14 @@ def test_the_master_learns_its_interface_from_a_peer(monkeypatch):
         assert network.own_address(Placement(rank, 2, 0, 1, "node0"), store) == f"192.0.2.{rank + 1}"
 
 
-def test_a_sleeping_vllms_memory_is_left_out_of_the_peak(monkeypatch):
+def test_a_sleeping_vllms_memory_is_left_out_of_the_peak(world, monkeypatch):
     card = {"counted": 40 * GIB, "free": 38 * GIB}
     for name in ("reset_peak_memory_stats", "synchronize", "empty_cache"):
         monkeypatch.setattr(torch.cuda, name, lambda: None)
     for name in ("max_memory_allocated", "memory_reserved"):
         monkeypatch.setattr(torch.cuda, name, lambda: card["counted"])
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (card["free"], 80 * GIB))
-    phase = Phases(Console(enabled=False), SimpleNamespace(device=torch.device("cuda"), gather=lambda value: [value]))
+    phase = Phases(Console(enabled=False), replace(world, device=torch.device("cuda")))
     with phase("sleep"), phase.unmapping():
         card.update(counted=38 * GIB, free=66 * GIB)  # 2 GiB freed as usual, and 26 unmapped
     for name in ("train", "wake"):

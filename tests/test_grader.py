@@ -17,13 +17,13 @@ from hypothesis import strategies as st
 from tiny import ROOT, SHARED_DATA
 
 from grpocli import cli
+from grpocli.answers import pool
+from grpocli.answers.estimate import estimate, plainly_differ
+from grpocli.answers.extraction import FORMATS, extract_answer
+from grpocli.answers.golds import UnusableGold, gold_answers
+from grpocli.answers.grader import Grader, exact_match
+from grpocli.answers.normalise import normalise
 from grpocli.records import Reason
-from grpocli.reward import pool
-from grpocli.reward.estimate import estimate, plainly_differ
-from grpocli.reward.extraction import FORMATS, extract_answer
-from grpocli.reward.golds import UnusableGold, gold_answers
-from grpocli.reward.grader import Grader, exact_match
-from grpocli.reward.normalise import normalise
 
 CASES = read_jsonl(ROOT / "tests" / "grading_cases.jsonl")
 
@@ -196,7 +196,7 @@ def test_equal(grader, answer, gold):
 
 @pytest.mark.parametrize(("answer", "gold"), DIFFERENT)
 def test_different(grader, answer, gold):
-    assert not is_correct(grader, answer, gold)
+    assert grader.grade(f"\\boxed{{{answer}}}", gold_answers(gold)).reason is Reason.WRONG
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case["kind"] == "blowup"], ids=lambda case: case["answer"])
@@ -224,7 +224,7 @@ def test_a_frozen_or_killed_worker_is_replaced(monkeypatch):
 
 
 def test_workers_do_not_outlive_a_killed_run():
-    script = "from grpocli.reward.grader import *; g = Grader()"
+    script = "from grpocli.answers.grader import *; g = Grader()"
     script += "; print(g.grade(r'\\boxed{a+a}', ('2a',)), flush=True); input()"
     with subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as run:
         run.stdout.readline()
@@ -243,7 +243,7 @@ def test_text_is_never_executed(grader, tmp_path):
 def test_text_never_reaches_sympys_evaluating_parser():
     script = """
 import sympy.parsing.sympy_parser as parser
-from grpocli.reward.algebra import symbolically_equal
+from grpocli.answers.algebra import symbolically_equal
 seen = []
 parser.eval_expr = lambda *arguments: seen.append(arguments[0])
 assert symbolically_equal('1.5x + 2e3 + 007', r'\\frac{3x}{2} + 2007')

@@ -229,3 +229,19 @@ def test_the_heads_entropy_across_chunks(monkeypatch):
     _, entropy = head.target_logprobs(hidden, layer, torch.zeros(10, dtype=torch.long), 0.7)
     logprobs = (layer(hidden) / 0.7).log_softmax(dim=-1)
     assert torch.allclose(entropy, -(logprobs.exp() * logprobs).sum(dim=-1), atol=1e-4)
+
+
+@pytest.mark.parametrize("stage", range(4))
+def test_clipping_and_weight_decay_follow_adamws_formula(world, models, stage):
+    flags = {"pretrain": models(), "beta": 0, "zero_stage": stage, "learning_rate": 0.01, "l2": 0.5}
+    _, (raw,) = gradient(world, make_groups(), **flags)
+    norm = torch.cat([each.flatten() for each in raw.values()]).norm().item()
+    _, learner = make_learner(world, **flags, max_norm=norm / 4)
+    snapshots, gradients = record_updates(learner)
+    assert learner.train(make_groups(), step=1).metrics["train/policy_grad_norm"] == pytest.approx(norm, rel=1e-4)
+    assert relative_error(gradients[0], {name: each / 4 for name, each in raw.items()}) < 1e-4
+    for name, after in read_state(learner.models.engine, "policy", "weight").items():
+        before, clipped = snapshots[0][name], gradients[0][name]
+        decay = 0.5 if before.ndim > 1 else 0
+        # At Adam's first step the corrected moments are the gradient and its square.
+        assert torch.allclose(after, before * (1 - 0.01 * decay) - 0.01 * clipped / (clipped.abs() + 1e-8), atol=1e-6)

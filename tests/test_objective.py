@@ -8,13 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpocli.config.sections import ObjectiveConfig, OptimiserConfig
-from grpocli.evaluation import pass_at_k
 from grpocli.learner.packing import plan_packs
 from grpocli.learner.schedule import learning_rate_factor
 from grpocli.model.layout import lay_out
 from grpocli.objective.advantages import GROUP_ADVANTAGES, generalised_advantages
 from grpocli.objective.losses import Targets, policy_loss, token_weights
 from grpocli.records import Sample
+from grpocli.rollout.evaluation import pass_at_k
 
 rewards = st.floats(-10, 10).map(lambda value: round(value, 3))
 token_lists = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=12).map(lambda ids: np.array(ids, np.int32))

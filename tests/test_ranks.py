@@ -90,11 +90,17 @@ def test_dynamic_sampling_when_one_rank_keeps_nothing(world, flags):
     )
 
 
-def test_half_precision_on_two_ranks(flags):
-    variants = {f"bf16-{stage}": {"bf16": True, "zero_stage": stage} for stage in range(4)} | {"fp16": {"fp16": True}}
-    on_two_ranks(train_each, flags | {"max_steps": 4, "save_ckpt": True}, variants)
-    for name in variants:
-        assert metrics_of(f"{flags['run_dir']}-{name}")[-1]["misc/policy_sgd_step"] >= 1
+def test_half_precision_on_two_ranks(models, flags):
+    common = {"pretrain": models(), "beta": 0, "max_tokens_per_device": 30}
+    variants = [common | {"bf16": True} | stage for stage in STAGES]
+    results = on_two_ranks(compare_each, make_groups(), variants)
+    assert all(1e-4 < error < 0.05 for error, _ in results.values()), results
+    variants = {"float32": {}, "bf16": {"bf16": True, "zero_stage": 3}, "fp16": {"fp16": True}}
+    on_two_ranks(train_each, flags | {"max_steps": 4, "save_ckpt": True, "learning_rate": 0}, variants)
+    exact, *halves = (metrics_of(f"{flags['run_dir']}-{name}")[-1] for name in variants)
+    for half in halves:
+        assert half["train/entropy"] == pytest.approx(exact["train/entropy"], rel=0.05)
+    assert halves[1]["train/policy_grad_norm"] == pytest.approx(exact["train/policy_grad_norm"], rel=0.01)
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])

@@ -22,7 +22,7 @@ from grpocli.model.metadata import Vocabulary
 from grpocli.model.weights import Weights
 from grpocli.report.console import printable
 from grpocli.report.page import render_page
-from grpocli.rollout.torch_sampler import TorchSampler
+from grpocli.rollout.decoding.sampler import TorchSampler
 
 PROMISED_METRICS = {
     "actor": "rewards formatted response_tok_len no_eos_count num_data generate_time verify_time",

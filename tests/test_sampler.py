@@ -14,9 +14,10 @@ from grpocli.model.loading import ModelLoader
 from grpocli.model.metadata import Vocabulary, load_config
 from grpocli.model.weights import Weights
 from grpocli.records import Sample
-from grpocli.rollout import kv_cache, torch_sampler
-from grpocli.rollout.decode_attention import BagAttention, FusedAttention
-from grpocli.rollout.picking import pick
+from grpocli.rollout.decoding import kv_cache
+from grpocli.rollout.decoding import sampler as torch_sampler
+from grpocli.rollout.decoding.decode_attention import BagAttention, FusedAttention
+from grpocli.rollout.decoding.picking import pick
 from grpocli.rollout.sampler import Sampling
 
 PROMPTS = [make_prompt(key, [BOS, 9, *range(5 + key, 8 + 3 * key)]) for key in range(5)]

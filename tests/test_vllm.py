@@ -61,7 +61,7 @@ def test_logprobs_agree_after_updates_though_sleep_spoils_the_weights(flags, tmp
     assert "raw prompt" not in command.output
 
 
-IN_CI = [("mixtral", 2), ("mistral3", 2), ("phi3:longrope", 0)]
+IN_CI = [("mixtral", 2), ("mistral3", 2), ("olmo2", 0)]
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,7 @@ IN_CI = [("mixtral", 2), ("mistral3", 2), ("phi3:longrope", 0)]
         pytest.param(family, rank, marks=[] if (family, rank) in IN_CI else pytest.mark.sweep)
         for family in FAMILIES
         for rank in (0, 2)
+        if family != "gpt_oss"
     ],
 )
 def test_each_family_agrees_with_the_learner(flags, tmp_path, family, rank):
@@ -83,6 +84,13 @@ def test_each_family_agrees_with_the_learner(flags, tmp_path, family, rank):
         assert max(each["train/sampler_learner_logprob_gap"] for each in metrics_of(flags["run_dir"])) < 0.03
     else:
         assert_agreement(flags["run_dir"])
+
+
+@pytest.mark.sweep
+def test_a_family_that_vllm_cannot_reload_is_refused(flags, tmp_path):
+    command = Command(flags | {"pretrain": write_family(tmp_path / "start", "gpt_oss")}, tmp_path / "log")
+    assert command.wait() == 1
+    assert re.search("vLLM missed some weights.*--sampler torch", command.output)
 
 
 def never_merge():

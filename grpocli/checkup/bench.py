@@ -16,6 +16,7 @@ from grpocli.config.config import Config
 from grpocli.config.hardware import settle
 from grpocli.config.notes import USED_BY_CHECK_CLUSTER
 from grpocli.config.resolve import resolve
+from grpocli.config.views import ModelsConfig
 from grpocli.learner.models import Models
 from grpocli.model.loading import ModelLoader
 from grpocli.storage.files import reporting_failure
@@ -130,4 +131,6 @@ class Bench:
         return settle(resolve(chosen | short_run | changes), self.world.device.type, self.world.size)
 
     def models(self, config: Config, longest: int) -> Models:
-        return Models(config, ModelLoader(config.model, self.dtype, self.world.device, longest), self.world)
+        return Models(
+            config.view(ModelsConfig), ModelLoader(config.model, self.dtype, self.world.device, longest), self.world
+        )

@@ -13,7 +13,7 @@ from grpocli.learner.models import Models
 from grpocli.model.loading import load_weights, set_training
 from grpocli.records import Sample
 
-_WINDOWED = TINY | {
+_WINDOWED: dict[str, Any] = TINY | {
     "use_sliding_window": True,
     "sliding_window": 50,
     "layer_types": ["full_attention", "sliding_attention"],

@@ -11,6 +11,7 @@ from grpocli.checkup.bench import QWEN_1_5B, Bench, Finding
 from grpocli.checkup.machine import fastest_seconds
 from grpocli.config.config import Config
 from grpocli.config.memory import GIB, ModelShape, estimate
+from grpocli.config.views import LearnerConfig
 from grpocli.learner.learner import Learner
 from grpocli.model import kernels, metadata
 from grpocli.records import Group
@@ -32,7 +33,9 @@ def learner_under_load(bench: Bench) -> Iterator[Finding]:
     groups = made_up_groups(range(config.rollout.rollout_batch_size), _SAMPLES, shape.vocabulary, config.mode).groups
     rate = min(world.gather(_matrix_product_rate(bench)))
     held_before = torch.cuda.memory_allocated() if bench.on_gpu else 0  # by earlier checks, or a sleeping vLLM
-    learner = Learner(config, bench.models(config, config.engine.max_tokens_per_device), world, total_steps=2)
+    learner = Learner(
+        config.view(LearnerConfig), bench.models(config, config.engine.max_tokens_per_device), world, total_steps=2
+    )
     learner.train(groups, step=1)  # creates Adam's state
     if bench.on_gpu:
         torch.cuda.reset_peak_memory_stats()
@@ -75,7 +78,7 @@ def _flags(bench: Bench, capacity: int) -> Config:
 
 def _flops(shape: ModelShape, groups: list[Group]) -> float:
     """Forward, again for checkpointing, and twice for backward: 8 per weight and token. Attention is not counted."""
-    responses = sum(len(each.completion.token_ids) for group in groups for each in group.responses)
+    responses = sum(each.completion.length for group in groups for each in group.responses)
     prompts = sum(len(group.prompt.token_ids) for group in groups)
     head = shape.vocabulary * shape.hidden  # tied to the embedding
     return 8 * ((shape.parameters - head) * (prompts + responses) + head * responses)

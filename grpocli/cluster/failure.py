@@ -11,19 +11,26 @@ import torch
 import torch.distributed as dist
 
 from grpocli.cluster.world import World
+from grpocli.errors import printable
 
 # Long enough for the rank that failed first to print and exit, which decides the job's status.
 _DEFERENCE_SECONDS = 2
+_CLOSING_SECONDS = 180  # for rank 0 to finish its reports, since the first exit ends the job
 
 
-def fail(world: World, message: str, status: int) -> NoReturn:
-    """Exit at once: an orderly shutdown would wait for collectives that will never finish."""
+def fail(world: World, message: str | None, status: int) -> NoReturn:
+    """Exit at once: an orderly shutdown would wait for collectives that will never finish.
+
+    A rank that only heard of another's failure has no `message`.
+    """
+    if world.pulse.has_shared_failure:
+        world.wait_for_all(_CLOSING_SECONDS)
     try:
-        first = world.store.add("grpocli/failures", 1) == 1
+        first = message is not None and world.store.add("grpocli/failures", 1) == 1
     except dist.DistError:
         first = True  # the store went with its host
     if first:
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message or ""), file=sys.stderr, flush=True)
     else:
         time.sleep(_DEFERENCE_SECONDS)
     sys.stdout.flush()
@@ -54,4 +61,5 @@ class PeerWatch:
         try:
             dist.recv(torch.zeros(1), peer, self._group)
         except RuntimeError:
+            self._world.pulse.has_shared_failure = False  # there is nobody to wait for
             fail(self._world, f"Error: rank {peer} died, perhaps killed for lack of memory. Ending the job.", 1)

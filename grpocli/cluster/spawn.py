@@ -1,6 +1,6 @@
 """Start this node's ranks through torch's launcher, pass signals on to them, and never leave one behind."""
 
-import ctypes
+import multiprocessing
 import os
 import signal
 import sys
@@ -12,13 +12,12 @@ from multiprocessing.connection import wait
 import torch.multiprocessing
 
 from grpocli.cluster.placement import Placement
-from grpocli.cluster.signals import STOP_SIGNALS, StopRequest
+from grpocli.cluster.signals import STOP_SIGNALS, StopRequest, die_with_parent
 from grpocli.cluster.world import serve_rendezvous
 from grpocli.errors import Interrupted
 
 RankMain = Callable[[Placement, StopRequest], int]
 
-_PR_SET_PDEATHSIG = 1
 _ORDERLY_STATUSES = (None, 0, Interrupted.exit_status)
 
 
@@ -40,6 +39,7 @@ def spawn_ranks(rank_main: RankMain, first: Placement, stop: StopRequest) -> int
                 forwarded = True
                 for rank in running:
                     rank.terminate()
+                    os.kill(rank.pid, signal.SIGCONT)  # a stopped rank could neither save nor end
             if any(rank.exitcode not in _ORDERLY_STATUSES for rank in ranks):
                 break
         return _job_status([rank.exitcode for rank in ranks], first.rank)
@@ -58,10 +58,11 @@ def _job_status(statuses: list[int | None], first_rank: int) -> int:
 
 
 def _enter(local_rank: int, rank_main: RankMain, first: Placement, launcher: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     if os.getppid() != launcher:
         sys.exit(1)
+    # Having been spawned makes that this process's default, and a plug-in's pool should work as it does on one rank.
+    multiprocessing.set_start_method(None, force=True)
     stop = StopRequest()
     stop.listen(keyboard=False)
     sys.exit(rank_main(replace(first, rank=first.rank + local_rank, local_rank=local_rank), stop))

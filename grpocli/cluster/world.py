@@ -1,10 +1,13 @@
 """The ranks of a run: joining them, and the few collectives that they share."""
 
 import os
+import pickle
 import socket
 import tempfile
+import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -14,6 +17,7 @@ import torch.distributed as dist
 from grpocli.cluster.devices import claim_device
 from grpocli.cluster.network import interface_with, own_address
 from grpocli.cluster.placement import LOOPBACK, Placement
+from grpocli.cluster.pulse import Pulse
 from grpocli.cluster.resources import cores_per_rank
 from grpocli.errors import RunError, Stop, UserError, first_line
 
@@ -26,6 +30,21 @@ _COLLECTIVE_TIMEOUT = timedelta(hours=6)
 _RENDEZVOUS_TIMEOUT = timedelta(minutes=15)
 
 
+class PeerFailed(Stop):
+    """Other ranks have ended their part of the run."""
+
+    def __init__(self, causes: dict[int, Stop]) -> None:
+        rank, cause = min(causes.items())
+        super().__init__(f"Rank {rank} stopped: {cause}")
+        self.causes = causes
+        self.exit_status = min(each.exit_status for each in causes.values())  # a failure outranks a signal
+
+
+@dataclass(frozen=True)
+class _Failure:
+    cause: Stop
+
+
 @dataclass(frozen=True)
 class World:
     rank: int
@@ -34,17 +53,60 @@ class World:
     cores: int
     store: Any
     _cpu_group: Any  # for Python objects, which then need no GPU memory
+    pulse: Pulse = field(default_factory=Pulse)
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self._cpu_group)
+        """Every rank's value, on every rank. This is also where a rank hears that another has failed."""
+        values = self._gather(value)
+        if causes := _causes(values):
+            self.pulse.has_shared_failure = True
+            raise PeerFailed(causes)
         return values
+
+    def share_failure(self, error: Exception, seconds: float | None) -> dict[int, Stop] | None:
+        """Answer the other ranks' next `gather` with `error`. Gives every rank's cause, or None if none asks."""
+        cause = error if isinstance(error, Stop) else RunError(first_line(error))
+        values = self._gather_within(_Failure(cause), seconds)
+        self.pulse.has_shared_failure = values is not None
+        return None if values is None else _causes(values)
+
+    def wait_for_all(self, seconds: float) -> None:
+        self._gather_within(None, seconds)
+
+    def exchange(self, parcels: Sequence[T]) -> list[T]:
+        """Send each rank its parcel, and return the one that each sent here."""
+        if self.size == 1:
+            return list(parcels)
+        blobs = [pickle.dumps(parcel) for parcel in parcels]
+        sent_sizes = [len(blob) for blob in blobs]
+        sizes = [theirs[self.rank] for theirs in self.gather(sent_sizes)]
+        sent = torch.frombuffer(bytearray().join(blobs), dtype=torch.uint8)
+        received = torch.empty(sum(sizes), dtype=torch.uint8)
+        dist.all_to_all_single(received, sent, sizes, sent_sizes, group=self._cpu_group)
+        return [pickle.loads(part.numpy().data) for part in received.split(sizes)]
+
+    def _gather(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        with self.pulse.waiting():
+            if self.size > 1:
+                dist.all_gather_object(values, value, group=self._cpu_group)
+        return values
+
+    def _gather_within(self, value: Any, seconds: float | None) -> list[Any] | None:
+        found: list[list[Any]] = []
+
+        def attempt() -> None:
+            with suppress(RuntimeError):  # a rank has died, which PeerWatch reports
+                found.append(self._gather(value))
+
+        thread = threading.Thread(target=attempt, daemon=True)
+        thread.start()
+        thread.join(seconds)
+        return found[0] if found else None
 
     def any(self, condition: bool) -> bool:
         return any(self.gather(condition))
@@ -91,9 +153,15 @@ class World:
         return self.on_each(action if self.rank == leader else lambda: None)[leader]
 
 
+def _causes(values: list[Any]) -> dict[int, Stop]:
+    return {rank: value.cause for rank, value in enumerate(values) if isinstance(value, _Failure)}
+
+
 def _outcome(action: Callable[[], Any]) -> Any:
     try:
         return action()
+    except PeerFailed:
+        raise
     except Stop as stop:
         return stop
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from grpocli.config import sections
 from grpocli.config.flag import Flag, OnResume
+
+View = TypeVar("View")
 
 
 def _section(on_resume: OnResume) -> Any:
@@ -41,6 +43,10 @@ class Config:
 
     def with_values(self, **changes: Any) -> Self:
         return self.from_values(self.values() | changes, self.given)
+
+    def view(self, kind: type[View]) -> View:
+        """One of `views.py`, filled with the sections that it names."""
+        return kind(**{entry.name: getattr(self, entry.name) for entry in fields(kind)})  # type: ignore[arg-type]
 
     @property
     def responses_per_step(self) -> int:

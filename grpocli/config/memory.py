@@ -1,4 +1,4 @@
-"""Memory per device in each phase, on paper."""
+"""Memory per device in each phase, the host's memory and the disk, on paper."""
 
 import math
 import re
@@ -12,6 +12,8 @@ GIB = 2**30
 _HEAD_WORKSPACE = {"cpu": 0.5 * GIB, "cuda": 1.8 * GIB}  # three chunks of logits, and the kept exponentials
 _GATHERED_PARAMETERS = 1e9  # DeepSpeed's stage3_max_live_parameters
 _VLLM_WORKSPACE = 2 * GIB
+_PROCESS_BYTES = 2 * GIB  # the libraries and graders of one rank
+_TEXT_BYTES, _TOKEN_BYTES = 3.5, 40  # per token
 # Elements per gradient reduction. Large buckets only cost copies on a CPU.
 REDUCTION_BUCKET = {"cpu": 2_000_000, "cuda": 100_000_000}
 
@@ -64,8 +66,7 @@ def estimate(config: Config, shape: ModelShape, ranks: int, capacity: float) -> 
     engine, objective, on_gpu = config.engine, config.objective, config.cluster.device == "cuda"
     width = 4 if config.dtype_name == "float32" else 2
     whole = shape.parameters * width
-    adapters = config.model.lora_rank * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
-    trained = (adapters or shape.parameters) + objective.has_critic * shape.parameters
+    trained = _trained_parameters(config, shape)
     weights = whole * (1 + objective.has_critic) / (ranks if engine.zero_stage == 3 else 1)
     optimiser = 0.0 if engine.adam_offload and on_gpu else 12 * trained / (ranks if engine.zero_stage else 1)
     gradients = 4 * trained / ranks if engine.zero_stage >= 2 else 4 * trained
@@ -109,8 +110,7 @@ def estimate(config: Config, shape: ModelShape, ranks: int, capacity: float) -> 
 def memory_lines(config: Config, shape: ModelShape, ranks: int, capacity: float) -> Iterator[tuple[str, str]]:
     for phase, parts in estimate(config, shape, ranks, capacity).items():
         total = sum(parts.values())
-        details = ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
-        yield f"Memory: {phase}", f"about {total / GIB:.1f} GiB per device of {capacity / GIB:.0f} ({details})"
+        yield f"Memory: {phase}", f"about {total / GIB:.1f} GiB per device of {capacity / GIB:.0f} ({_in_gib(parts)})"
         if total > 0.95 * capacity:
             yield "Will not fit", f"to {phase}, {ADVICE[phase]}"
     if config.sampler.sampler == "vllm" and config.cluster.device == "cuda":
@@ -131,3 +131,42 @@ def _vllm_lines(config: Config, shape: ModelShape, ranks: int, capacity: float) 
         text = f"about {tokens / 1e3:,.0f}k tokens; {responses:,} responses of full length need {demand / 1e3:,.0f}k"
         advice = ", so long ones will wait or be computed again: raise --vllm_gpu_ratio" if demand > tokens else ""
         yield "vLLM's cache", text + advice
+
+
+def storage_lines(
+    config: Config, shape: ModelShape, ranks: int, local_ranks: int, steps: int | None
+) -> Iterator[tuple[str, str]]:
+    """The host's memory and the disk, if every response is of full length."""
+    engine, output, width = config.engine, config.output, 4 if config.dtype_name == "float32" else 2
+    model, trained = width * shape.parameters, _trained_parameters(config, shape)
+    tokens = config.responses_per_step * config.rollout.generate_max_length
+    host = {
+        "processes": local_ranks * _PROCESS_BYTES,
+        # Rank 0 holds the text three times as it writes a dump. Each rank holds the tokens it draws or trains on.
+        "rollout": tokens * (3 * _TEXT_BYTES + _TOKEN_BYTES * local_ranks / ranks),
+        # One file of the model, and each rank's shard of a checkpoint twice.
+        "saving": min(model, 50e9) + local_ranks * min(GIB, 2 * 12 * trained / ranks),
+    }
+    if config.cluster.device == "cuda":
+        moved = 16 if engine.adam_offload else 12 if engine.swap_optimizer else 0
+        host["optimiser"] = moved * trained * local_ranks / ranks
+        is_offloaded = engine.ref_offload and config.objective.has_reference and not config.reference_is_the_base
+        host["reference"] = is_offloaded * model * local_ranks / (ranks if engine.zero_stage == 3 else 1)
+    yield "Host memory", f"about {sum(host.values()) / GIB:.1f} GiB on rank 0's node ({_in_gib(host)})"
+    kept = output.max_save_num if output.save_steps > 0 else 1
+    if steps and output.save_steps > 0:
+        kept = min(kept, math.ceil(steps / output.save_steps))
+    checkpoints = (kept if output.save_ckpt else 0) + 1 + (output.checkpoint_minutes > 0)  # one is being written
+    dumps = [each for each in (steps, output.keep_rollouts) if each is not None]
+    disk = {"models": kept * model, "checkpoints": checkpoints * 12 * trained}
+    disk["rollouts" if dumps else "each step's rollout"] = min(dumps, default=1) * tokens * _TEXT_BYTES
+    yield "Disk", f"up to about {sum(disk.values()) / GIB:.1f} GiB ({_in_gib(disk)})"
+
+
+def _trained_parameters(config: Config, shape: ModelShape) -> float:
+    adapters = config.model.lora_rank * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
+    return (adapters or shape.parameters) + config.objective.has_critic * shape.parameters
+
+
+def _in_gib(parts: dict[str, float]) -> str:
+    return ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)

@@ -10,7 +10,7 @@ _USED_BY_GRADE_FILE = {"grade_file", "answer_format", "prompt_template", "grader
 USED_BY_CHECK_CLUSTER = {
     *"check_cluster save_path bf16 fp16 flash_attn compile fp32_head".split(),
     *"sampler vllm_gpu_ratio num_gpus_per_actor vllm_args zero_stage adam_offload swap_optimizer".split(),
-    *"device gpus num_groups group_rank master_addr master_port".split(),
+    *"device gpus num_groups group_rank master_addr master_port stall_timeout".split(),
 }
 
 
@@ -38,14 +38,16 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
         " prompt_data train_split input_key output_key max_train dedup num_prompt_epoch prompt_max_length lora_rank"
         " ref_pretrain critic_pretrain gradient_checkpointing process_reward max_silent_steps overlong_buffer"
         " non_stop_penalty non_stop_fixed_reward save_steps save_ckpt max_save_num max_save_mem eval_steps debug"
+        " checkpoint_minutes keep_rollouts"
     )
     made_up = " ".join(_in_sections("data", "evaluation", "reward") - {"prompt_max_length"})
+    made_up += " max_steps save_steps save_ckpt dynamic_sampling checkpoint_minutes"
     return [
         (mode.grade_file is not None, " ".join(config.given - _USED_BY_GRADE_FILE), "--grade_file only grades"),
         (mode.check_cluster, " ".join(config.given - USED_BY_CHECK_CLUSTER), "--check_cluster makes its own runs"),
         (True, " ".join(config.given - FLAGS.keys()), "they serve parts of oat that have no counterpart here"),
         (mode.eval_only, training, "--eval_only does not train"),
-        (mode.dry_run, made_up + " max_steps save_steps save_ckpt dynamic_sampling", "a dry run makes up its data"),
+        (mode.dry_run, made_up, "a dry run makes up its data"),
         (not mode.dry_run, "dry_run_prompt_len dry_run_response_len", "no --dry_run"),
         (not config.evaluates, " ".join(_in_sections("evaluation")), "evaluation needs --eval_data and --eval_steps"),
         (True, "eval_batch_size", "the sampler sizes its own batches"),

@@ -6,6 +6,7 @@ from typing import Literal
 from grpocli.config.flag import OnResume, flag
 
 FREE, FIXED = OnResume.FREE, OnResume.FIXED
+_HUGE = 1e30  # bounds that meet float32 tensors must fit one
 
 AnswerFormat = Literal["boxed", "answer_tags", "hashes", "answer_line", "last_number"]
 
@@ -36,7 +37,7 @@ class ModelConfig:
     fp16: bool = flag(False, "Compute in float16 with loss scaling.", on_resume=FREE)
     flash_attn: bool = flag(True, "Use torch's own flash attention on CUDA in half precision.", on_resume=FREE)
     gradient_checkpointing: bool = flag(False, "Recompute activations in backward to save memory.", on_resume=FREE)
-    lora_rank: int = flag(0, "Rank of the LoRA adapters; 0 trains all weights.", at_least=0)
+    lora_rank: int = flag(0, "Rank of the LoRA adapters; 0 trains all weights.", at_least=0, at_most=2**16)
     lora_alpha: int = flag(16, "LoRA's scale is alpha / rank.", at_least=1)
     lora_dropout: float = flag(0.0, "Dropout on the adapters' input.", at_least=0, below=1)
     target_modules: str = flag(
@@ -60,6 +61,7 @@ class ClusterConfig:
     group_rank: int = flag(0, "This node's index among them.", at_least=0)
     master_addr: str | None = flag(None, "Address of node 0.")
     master_port: int | None = flag(None, "Port on node 0; a one-node run picks a free one.", at_least=1, at_most=65535)
+    stall_timeout: float = flag(3600.0, "Give up after this many seconds without progress; 0 is never.", at_least=0)
 
 
 @dataclass(frozen=True)
@@ -145,7 +147,7 @@ class RewardConfig:
     reward_fn: tuple[str, ...] = flag((), "file.py:name[@weight], or math for the built-in grader. Repeatable.")
     process_reward: str | None = flag(None, "Step rewards from: arithmetic, file.py:name, or a reward model.")
     process_separator: str = flag("\\n\\n", "Text between steps; \\n and \\t are understood.")
-    grader_timeout: float = flag(2.0, "CPU seconds for one symbolic comparison.", above=0, on_resume=FREE)
+    grader_timeout: float = flag(2.0, "CPU seconds for one symbolic comparison.", above=0, at_most=1e8, on_resume=FREE)
     max_silent_steps: int = flag(
         10, "Stop after N steps in a row without signal; 0 is off.", at_least=0, on_resume=FREE
     )
@@ -170,9 +172,11 @@ class ObjectiveConfig:
     )
     surrogate: Literal["clipped", "cispo", "reinforce"] = flag("clipped", "The per-token policy objective.")
     importance_sampling_level: Literal["token", "sequence"] = flag("token", "One ratio per token or per response.")
-    epsilon: float = flag(0.2, "The ratio is clipped below 1 - epsilon.", alias="cliprange", at_least=0)
-    epsilon_high: float | None = flag(None, "And above 1 + epsilon_high; --epsilon if unset.", at_least=0)
-    tis_c: float | None = flag(2.0, "Cap on the learner/sampler correction; None turns it off.", above=0)
+    epsilon: float = flag(0.2, "The ratio is clipped below 1 - epsilon.", alias="cliprange", at_least=0, at_most=_HUGE)
+    epsilon_high: float | None = flag(
+        None, "And above 1 + epsilon_high; --epsilon if unset.", at_least=0, at_most=_HUGE
+    )
+    tis_c: float | None = flag(2.0, "Cap on the learner/sampler correction; None turns it off.", above=0, at_most=_HUGE)
     beta: float = flag(0.1, "Weight of the KL term in the loss.", at_least=0)
     kl_estimator: Literal["k3", "k3_ratio"] = flag("k3", "The KL term: plain, or times the ratio.")
     kl_penalty_coef: float = flag(0.0, "Weight of the KL penalty on each token's reward.", at_least=0)
@@ -266,3 +270,8 @@ class OutputConfig:
     wb_project: str = flag("grpo-train", "wandb project.")
     wb_group: str | None = flag(None, "wandb group.")
     wb_run_name: str | None = flag(None, "Name of the run, in wandb and in the default run folder.")
+    checkpoint_minutes: float = flag(30.0, "Keep one rolling checkpoint at most this old; 0 is off.", at_least=0)
+    keep_rollouts: int | None = flag(None, "Keep the dumps of the last N steps only; all if unset.", at_least=0)
+
+    def is_logging_step(self, step: int, total_steps: int) -> bool:
+        return step % self.logging_steps == 0 or step == total_steps

@@ -1,19 +1,25 @@
-"""Give every token of a rollout its advantage, from outcomes, step rewards, the KL penalty and the critic."""
+"""Give tokens their advantages, from outcomes, step rewards, the KL penalty and the critic.
 
-from collections.abc import Sequence
+A rank makes them only for the responses that it trains on. What a group or the rollout shares travels as a few numbers.
+"""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from grpocli import old_names
 from grpocli.config.sections import ObjectiveConfig
-from grpocli.objective.advantages import GROUP_ADVANTAGES, generalised_advantages, process_advantages, standardised
+from grpocli.objective.advantages import GROUP_ADVANTAGES, STD_EPSILON, generalised_advantages, process_advantages
 from grpocli.records import Group, Response
+
+Gather = Callable[[Any], list[Any]]  # every rank's value
 
 
 @dataclass(frozen=True)
-class Evidence:
+class FrozenScores:
     """What the frozen models say of one response, token by token."""
 
     log_ratio_to_reference: Tensor
@@ -27,41 +33,88 @@ class Credit:
 
 
 def needs_evidence(config: ObjectiveConfig) -> bool:
+    """Whether advantages depend on the frozen models' scores."""
     return config.has_critic or config.kl_penalty_coef > 0
 
 
-def assign_credit(groups: Sequence[Group], config: ObjectiveConfig, evidence: Sequence[Evidence] = ()) -> list[Credit]:
-    """One entry per response, in the order of the groups, as `evidence` is."""
-    responses = [response for group in groups for response in group.responses]
+def outcome_advantages(groups: Sequence[Group], config: ObjectiveConfig, penalties: Tensor | float = 0.0) -> Tensor:
+    """[responses], in the order of the groups. Not for a critic's method."""
+    rewards = torch.tensor([each.score.reward for each in _responses(groups)], dtype=torch.float64) - penalties
+    return GROUP_ADVANTAGES[config.advantage](rewards.view(len(groups), -1)).flatten()
+
+
+def assign_credit(
+    groups: Sequence[Group], config: ObjectiveConfig, evidence: Sequence[FrozenScores] = ()
+) -> list[Credit]:
+    """For every response, on one rank: in the order of the groups, as `evidence` is."""
+    keys = range(len(_responses(groups)))
+    credit = credit_for(keys, groups, config, dict(enumerate(evidence)), lambda value: [value])
+    return [credit[key] for key in keys]
+
+
+def credit_for(
+    keys: Collection[int],
+    groups: Sequence[Group],
+    config: ObjectiveConfig,
+    scores: Mapping[int, FrozenScores],
+    gather: Gather,
+) -> dict[int, Credit]:
+    """For the responses at those places in the rollout. A collective where `needs_evidence`, which needs `scores`."""
+    responses, size = _responses(groups), len(groups[0].responses)
     if config.has_critic:
-        outcome = _critic_credit(responses, evidence, config)
+        outcome = _critic_credit(responses, scores, config, gather)
     else:
-        rewards = torch.tensor([response.score.reward for response in responses], dtype=torch.float64)
-        if evidence:
-            rewards -= config.kl_penalty_coef * torch.stack([each.log_ratio_to_reference.sum() for each in evidence])
-        advantages = GROUP_ADVANTAGES[config.advantage](rewards.view(len(groups), -1)).flatten()
-        outcome = [Credit(value.expand(_length(each))) for value, each in zip(advantages, responses, strict=True)]
-    process = chain.from_iterable(
-        process_advantages([each.steps for each in group.responses], [_length(each) for each in group.responses])
-        for group in groups
-    )
-    return [
-        Credit((config.outcome_weight * each.advantages + config.process_reward_weight * steps).float(), each.returns)
-        for each, steps in zip(outcome, process, strict=True)
-    ]
+        penalties = config.kl_penalty_coef * _summed_log_ratios(scores, len(responses), config, gather)
+        advantages = outcome_advantages(groups, config, penalties)
+        outcome = {key: Credit(advantages[key].expand(responses[key].completion.length)) for key in keys}
+    credit = {}
+    for key in keys:
+        total = config.outcome_weight * outcome[key].advantages
+        members = groups[key // size].responses
+        if any(each.steps for each in members):
+            by_member = process_advantages(
+                [each.steps for each in members], [each.completion.length for each in members]
+            )
+            total = total + config.process_reward_weight * by_member[key % size]
+        credit[key] = Credit(total.float(), outcome[key].returns)
+    return credit
 
 
-def _length(response: Response) -> int:
-    return len(response.completion.token_ids)
+def _responses(groups: Sequence[Group]) -> list[Response]:
+    return [response for group in groups for response in group.responses]
 
 
-def _critic_credit(responses: list[Response], evidence: Sequence[Evidence], config: ObjectiveConfig) -> list[Credit]:
-    advantages = []
-    for response, each in zip(responses, evidence, strict=True):
+def _summed_log_ratios(
+    scores: Mapping[int, FrozenScores], count: int, config: ObjectiveConfig, gather: Gather
+) -> Tensor:
+    sums = torch.zeros(count, dtype=torch.float64)
+    if config.kl_penalty_coef:
+        for share in gather({key: each.log_ratio_to_reference.sum().item() for key, each in scores.items()}):
+            sums[list(share)] = sums.new_tensor(list(share.values()))
+    return sums
+
+
+def _critic_credit(
+    responses: list[Response], scores: Mapping[int, FrozenScores], config: ObjectiveConfig, gather: Gather
+) -> dict[int, Credit]:
+    advantages = {}
+    for key, each in scores.items():
         rewards = -config.kl_penalty_coef * each.log_ratio_to_reference.double()
-        rewards[-1] += response.score.reward
-        advantages.append(generalised_advantages(rewards, each.values.double(), config.gamma, config.lam))
-    returns = [(advantage + each.values).float() for advantage, each in zip(advantages, evidence, strict=True)]
+        rewards[-1] += responses[key].score.reward
+        advantages[key] = generalised_advantages(rewards, each.values.double(), config.gamma, config.lam)
+    returns = {key: (advantages[key] + each.values).float() for key, each in scores.items()}
     if config.whiten_adv:
-        advantages = list(standardised(torch.cat(advantages)).split([len(each) for each in advantages]))
-    return list(map(Credit, advantages, returns))
+        advantages = _whitened(advantages, gather)
+    return {key: Credit(advantages[key], returns[key]) for key in scores}
+
+
+def _whitened(advantages: dict[int, Tensor], gather: Gather) -> dict[int, Tensor]:
+    """Standardised over all the tokens of all ranks, with n - 1."""
+    ours = torch.cat([torch.zeros(0, dtype=torch.float64), *advantages.values()])
+    count = sum(gather(len(ours)))
+    mean = sum(gather(ours.sum().item())) / count
+    variance = sum(gather((ours - mean).square().sum().item())) / max(1, count - 1)
+    return {key: (each - mean) / (variance**0.5 + STD_EPSILON) for key, each in advantages.items()}
+
+
+__getattr__ = old_names(__name__)

@@ -132,6 +132,12 @@ class Engine:
         self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else None
 
+    def weights_are_finite(self) -> bool:
+        """Of those that this rank holds."""
+        held = [getattr(each, "ds_tensor", each).detach() for each in self.parameters.values()]
+        extremes = [torch.stack(each.aminmax()).float() for each in held]  # NaN spreads to both
+        return bool(torch.cat(extremes).isfinite().all())
+
     @property
     def is_finding_loss_scale(self) -> bool:
         """Whether skipped updates may just be float16's search for a scale that does not overflow."""
@@ -164,7 +170,8 @@ class Engine:
         """Float32 master weights and Adam's moments, made whole one at a time. A collective."""
         self.reload()
         self._link_moments()
-        utils, kinds = self._deepspeed.utils, (MASTER, *(MOMENTS if self.counters()["adam_steps"] else ()))
+        utils = self._deepspeed.utils
+        kinds = (MASTER, *MOMENTS) if self.counters()["adam_steps"] else (MASTER,)
         for name, parameter in self.parameters.items():
             for kind in kinds:
                 if self.stage == 0:
@@ -184,12 +191,14 @@ class Engine:
         self.backward(any_output().sum() * 0.0)
         self.step(learning_rate=0.0)
         self._link_moments()
-        for kind in MOMENTS if counters["adam_steps"] else ():
-            self._restore_kind(kind, read)
+        if counters["adam_steps"]:
+            for kind in MOMENTS:
+                self._restore_kind(kind, read)
         for state in self._adam.state.values():
             state["step"].fill_(counters["adam_steps"])
-        for name, value in counters["loss_scaler"].items() if self._scales_loss else ():
-            setattr(self._engine.optimizer.loss_scaler, name, value)
+        if self._scales_loss:
+            for name, value in counters["loss_scaler"].items():
+                setattr(self._engine.optimizer.loss_scaler, name, value)
 
     def _restore_kind(self, kind: str, read: Callable[[str], Tensor]) -> None:
         utils, world = self._deepspeed.utils, self._world

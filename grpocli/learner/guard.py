@@ -5,11 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from grpocli.cluster.world import World
-from grpocli.config.config import Config
+from grpocli.config.views import GuardConfig
 from grpocli.errors import RunError
 from grpocli.learner.updates import Pack
 from grpocli.records import Group, Metrics
@@ -23,9 +22,9 @@ _MOST_NAN = 0.01  # a healthy vLLM gives a rare one (trl 6166)
 
 def check_for_nan(groups: Sequence[Group]) -> Metrics:
     """The comparison below passes over tokens without a log-prob, so it cannot see a sampler that gives only NaN."""
-    logprobs = [response.completion.logprobs for group in groups for response in group.responses]
-    count = sum(int(np.isnan(each).sum()) for each in logprobs)
-    share = count / sum(map(len, logprobs))
+    outlines = [response.completion.outline() for group in groups for response in group.responses]
+    count = sum(each.nan_count for each in outlines)
+    share = count / sum(each.length for each in outlines)
     if share > _MOST_NAN:
         raise RunError(
             f"The sampler's log-probs are NaN for {share:.1%} of the tokens (limit {_MOST_NAN:.0%}), so this rollout"
@@ -39,8 +38,11 @@ class _Agreement(NamedTuple):
     lift_sum: float
     gap_sum: float
     largest_gap: float
-    worst_response: float
     largest_difference: float
+    # Over the fresh tokens only:
+    fresh_tokens: float
+    fresh_gap_sum: float
+    worst_response: float
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Guard:
     slack: float = 0.0
 
     @classmethod
-    def for_run(cls, config: Config, vocabulary_size: int) -> "Guard":
+    def for_run(cls, config: GuardConfig, vocabulary_size: int) -> "Guard":
         rollout, limit, slack = config.rollout, _LIMITS[config.dtype_name], 0.0
         if config.cluster.device == "cuda":
             limit = max(limit, _FLOAT32_LIMIT_ON_CUDA)
@@ -60,10 +62,11 @@ class Guard:
         return cls(config.objective.max_logprob_gap or limit / min(1.0, rollout.temperature), slack)
 
     def check(self, packs: Sequence[Pack], world: World, *, enforce: bool) -> Metrics:
-        """A collective, over every token of the step whose old log-prob is known."""
+        """A collective, over every token of the step whose old log-prob is known. Only fresh ones can fail it."""
         ranks = world.gather(self._measure(packs))
         tokens = max(1, sum(each.tokens for each in ranks))
-        gap, worst = sum(each.gap_sum for each in ranks) / tokens, max(each.worst_response for each in ranks)
+        gap = sum(each.fresh_gap_sum for each in ranks) / max(1, sum(each.fresh_tokens for each in ranks))
+        worst = max(each.worst_response for each in ranks)
         # One spoiled sampler among many would vanish in the mean, so single responses are held to a limit too.
         if enforce and not (gap <= self.limit and worst <= _RESPONSE_ALLOWANCE * self.limit):
             raise RunError(
@@ -75,7 +78,7 @@ class Guard:
         return {
             "train/kl_sample_train_v1": sum(each.lift_sum for each in ranks) / tokens,
             "train/sampler_learner_prob_diff_max": max(each.largest_difference for each in ranks),
-            "train/sampler_learner_logprob_gap": gap,
+            "train/sampler_learner_logprob_gap": sum(each.gap_sum for each in ranks) / tokens,
             "train/sampler_learner_logprob_gap_max": max(each.largest_gap for each in ranks),
         }
 
@@ -87,7 +90,16 @@ class Guard:
         sampler = torch.where(known, sampler, learner)
         lift = sampler - learner
         gaps = (lift - self.slack).clamp(min=0) + (-lift).clamp(min=0)
-        by_response = torch.segment_reduce(gaps, "mean", lengths=lengths) * (lengths >= _LONG_RESPONSE)
         differences = (sampler.exp() - learner.exp()).abs()
-        figures = (known.sum(), lift.sum(), gaps.sum(), gaps.max(), by_response.max(), differences.max())
+        overall = (known.sum(), lift.sum(), gaps.sum(), gaps.max(), differences.max())
+        fresh = known & torch.cat([_fresh(pack) for pack in packs])
+        fresh_gaps = torch.where(fresh, gaps, 0)
+        counts = torch.segment_reduce(fresh.float(), "sum", lengths=lengths)
+        by_response = torch.segment_reduce(fresh_gaps, "sum", lengths=lengths) / counts.clamp(min=1)
+        worst = torch.where(counts >= _LONG_RESPONSE, by_response, 0).max()
+        figures = (*overall, fresh.sum(), fresh_gaps.sum(), worst)
         return _Agreement(*(figure.item() for figure in figures))
+
+
+def _fresh(pack: Pack) -> torch.Tensor:
+    return torch.ones_like(pack.weights, dtype=torch.bool) if pack.is_fresh is None else pack.is_fresh

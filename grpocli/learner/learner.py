@@ -1,26 +1,29 @@
-"""Train on one rollout: the frozen passes first, then every update of every pass."""
+"""Train on one rollout: plan its updates, run the frozen passes, assign credit, then update."""
 
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from grpocli import old_names
 from grpocli.cluster.resources import return_free_memory
 from grpocli.cluster.world import World
-from grpocli.config.config import Config
+from grpocli.config.views import LearnerConfig
 from grpocli.errors import RunError
-from grpocli.learner.credit import Credit, Evidence, assign_credit, needs_evidence
+from grpocli.learner.credit import Credit, credit_for, needs_evidence, outcome_advantages
 from grpocli.learner.guard import Guard
 from grpocli.learner.models import Models
 from grpocli.learner.schedule import learning_rate_factor
-from grpocli.learner.tally import Tally
-from grpocli.learner.updates import Pack, Packer, Update, split_into_updates
+from grpocli.learner.tally import Tally, advantage_figures
+from grpocli.learner.updates import Pack, Packer, Update, plan_updates
 from grpocli.model.loading import set_training
-from grpocli.objective.losses import Targets, policy_loss, token_weights, value_loss
+from grpocli.objective.losses import Targets, policy_loss, value_loss
 from grpocli.records import Group, Metrics, Progress, no_progress
 
 log = logging.getLogger(__name__)
@@ -36,13 +39,13 @@ class UpdateCounts:
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TrainResult:
     metrics: Metrics
     advantages: list[float]  # each response's mean, in the order of the groups
 
 
 class Learner:
-    def __init__(self, config: Config, models: Models, world: World, total_steps: int) -> None:
+    def __init__(self, config: LearnerConfig, models: Models, world: World, total_steps: int) -> None:
         self.models, self.counts, self._world = models, UpdateCounts(), world
         self._optimiser, self._rollout = config.optimiser, config.rollout
         self._budget = config.engine.max_tokens_per_device
@@ -50,37 +53,43 @@ class Learner:
         self._guard = Guard.for_run(config, models.policy.model.config.get_text_config().vocab_size)
         # A renormalised q is not the probability that the correction assumes.
         self._objective = replace(config.objective, tis_c=None) if self._guard.slack else config.objective
-        self._has_dropout = config.model.lora_rank > 0 and config.model.lora_dropout > 0
+        has_dropout = config.model.lora_rank > 0 and config.model.lora_dropout > 0
+        # The first update meets the old policy itself, so its own forward pass can give the old log-probs.
+        self._reuses_first_forward = not has_dropout and not needs_evidence(config.objective)
         self.skips_zero_advantages = not (
             config.objective.has_reference or config.objective.has_critic or config.reward.process_reward
         )
+        self.updates_begun = 0  # those that changed a weight, or failed and may have
+
+    def state_dict(self) -> dict[str, Any]:
+        """The tensors come from `models.state_tensors`."""
+        return {"updates": asdict(self.counts), "optimisers": self.models.counters()}
+
+    def load_state_dict(self, state: dict[str, Any], read_tensor: Callable[[str], Tensor]) -> None:
+        self.models.restore(read_tensor, state["optimisers"])
+        self.counts = UpdateCounts(**state["updates"])
 
     def train(
         self, groups: Sequence[Group], step: int, *, sampler_is_fresh: bool = True, progress: Progress = no_progress
-    ) -> Lesson:
+    ) -> TrainResult:
         """A collective: every rank passes the same groups. Steps count from 1."""
         seeds = np.random.SeedSequence([self._optimiser.seed, step])
         torch.manual_seed(int(seeds.generate_state(1)[0]) + self._world.rank)  # for LoRA's dropout
-        credit = [] if needs_evidence(self._objective) else assign_credit(groups, self._objective)
-        updates = self._plan(groups, credit, np.random.default_rng(seeds))
+        outcomes = self._known_advantages(groups)
+        updates = self._plan(groups, outcomes, step, np.random.default_rng(seeds))
         packs = [pack for update in updates for pack in update.packs]
         live = [update for update in updates if update.live_tokens]
-        # The first update meets the old policy itself, so its own forward pass gives the old log-probs.
-        reuses_forward = credit and live and not self._has_dropout
-        self._score_frozen(packs, without_old=live[0].packs if reuses_forward else [])
-        credit = credit or assign_credit(groups, self._objective, self._gather_evidence(packs))
         if len(live) < len(updates):
             log.warning(f"Skipped {len(updates) - len(live)} update(s) in which --ignore_no_eos masked every response.")
 
-        def check_sampler() -> Metrics:
-            return self._guard.check(packs, self._world, enforce=sampler_is_fresh)
-
-        metrics = self._optimise(live, credit, step, check_sampler, progress) if live else check_sampler()
-        advantages = [each.advantages.mean().item() for each in credit]
-        metrics["train/adv_mean"] = float(np.mean(advantages))
-        metrics["train/adv_min"] = min(each.advantages.min().item() for each in credit)
-        metrics["train/adv_max"] = max(each.advantages.max().item() for each in credit)
-        return Lesson(metrics, advantages)
+        self._score_frozen(packs, without_old=live[0].packs if live and self._reuses_first_forward else [])
+        credit = self._assign_credit(groups, packs)
+        if live:
+            metrics = self._optimise(live, packs, credit, step, sampler_is_fresh, progress)
+        else:
+            metrics = self._guard.check(packs, self._world, enforce=sampler_is_fresh)
+        means, figures = advantage_figures(credit, outcomes, self._world)
+        return TrainResult(metrics | figures, means)
 
     def audit(self, group: Group, *, sampler_is_fresh: bool) -> Metrics:
         """Only guard the sampler: spoiled weights are one reason why a step has nothing to train on."""
@@ -88,23 +97,21 @@ class Learner:
         self._score_frozen(packs, without_old=[])
         return self._guard.check(packs, self._world, enforce=sampler_is_fresh)
 
-    def _packer(self, groups: Sequence[Group]) -> Packer:
-        return Packer(groups, self._world, self._budget, shared=self.models.all_packed)
+    def _known_advantages(self, groups: Sequence[Group]) -> Tensor | None:
+        """Each response's, where rewards alone decide them. Only then can zero ones be skipped."""
+        if not self.skips_zero_advantages:
+            return None
+        return (self._objective.outcome_weight * outcome_advantages(groups, self._objective)).float()
 
-    def _plan(self, groups: Sequence[Group], credit: Sequence[Credit], rng: np.random.Generator) -> list[Update]:
-        packer, updates = self._packer(groups), []
-        for keys in split_into_updates(groups, self._optimiser.train_batch_size, rng):
-            completions = [packer.completions[key] for key in keys]
-            lengths = torch.tensor([len(each.token_ids) for each in completions])
-            live = torch.tensor([not (self._objective.ignore_no_eos and each.truncated) for each in completions])
-            w = token_weights(self._objective.loss_aggregation, lengths, self._rollout.generate_max_length)
-            weights = dict(zip(keys, (w * live).tolist(), strict=True))
-            if self.skips_zero_advantages:
-                # They stay in w's denominator. One is kept, so that the guard always has tokens to compare.
-                useful = [key for key in keys if weights[key] and credit[key].advantages.any()]
-                weights = {key: weights[key] for key in useful or [max(keys, key=weights.__getitem__)]}
-            updates.append(Update(packer.packs(weights), int(lengths[live].sum())))
-        return updates
+    def _packer(self, groups: Sequence[Group], weights_step: int | None = None) -> Packer:
+        return Packer(groups, self._world, self._budget, shared=self.models.all_packed, weights_step=weights_step)
+
+    def _plan(
+        self, groups: Sequence[Group], outcomes: Tensor | None, step: int, rng: np.random.Generator
+    ) -> list[Update]:
+        packer = self._packer(groups, weights_step=step - 1)
+        batch_size, length_limit = self._optimiser.train_batch_size, self._rollout.generate_max_length
+        return plan_updates(packer, self._objective, batch_size, length_limit, outcomes, rng)
 
     @torch.no_grad()
     def _score_frozen(self, packs: list[Pack], without_old: list[Pack]) -> None:
@@ -115,66 +122,70 @@ class Learner:
                 pack.old_logprobs = models.engine(pack.samples, temperature)[0]
             if models.critic is not None:
                 pack.old_values = models.engines["critic"](pack.samples)
+            self._world.pulse.beat()
         if models.reference is not None:
             with models.reference_on_device() as reference:
                 for pack in packs:
                     pack.reference_logprobs = reference(pack.samples, temperature)[0]
+                    self._world.pulse.beat()
 
-    def _gather_evidence(self, packs: list[Pack]) -> list[Evidence]:
-        ours: dict[int, np.ndarray] = {}
-        for pack in (pack for pack in packs if pack.keys):
-            assert pack.old_logprobs is not None
-            zeros = torch.zeros_like(pack.old_logprobs)
-            log_ratio = zeros if pack.reference_logprobs is None else pack.old_logprobs - pack.reference_logprobs
-            stacked = torch.stack([log_ratio, zeros if pack.old_values is None else pack.old_values]).cpu()
-            parts = stacked.split([len(sample.response) for sample in pack.samples], dim=1)
-            ours |= {key: part.numpy() for key, part in zip(pack.keys, parts, strict=True)}
-        everyone = {key: part for share in self._world.gather(ours) for key, part in share.items()}
-        return [Evidence(*torch.from_numpy(everyone[key])) for key in sorted(everyone)]
+    def _assign_credit(self, groups: Sequence[Group], packs: list[Pack]) -> dict[int, Credit]:
+        scores = {}
+        if needs_evidence(self._objective):
+            scores = {key: each for pack in packs for key, each in pack.frozen_scores().items()}
+        keys = [key for pack in packs for key in pack.keys]
+        return credit_for(keys, groups, self._objective, scores, self._world.gather)
 
     def _optimise(
         self,
         updates: list[Update],
-        credit: list[Credit],
+        guarded_packs: list[Pack],
+        credit: dict[int, Credit],
         step: int,
-        check_sampler: Callable[[], Metrics],
+        sampler_is_fresh: bool,
         progress: Progress,
     ) -> Metrics:
-        passes, tally, norms, done = self._optimiser.num_ppo_epochs, Tally(), [], 0
-        total_packs = passes * sum(len(update.packs) for update in updates)
-        self._set_training(True)
-        for index, (pass_number, update) in enumerate(product(range(1, passes + 1), updates)):
-            for pack in update.packs:
-                if done and done % _PACKS_PER_TRIM == 0:
-                    return_free_memory()
-                self._backward(pack, credit, tally, pass_number)
-                progress(done := done + 1, total_packs)
-            if index == 0:
-                metrics = check_sampler()
-            # A filtered step has fewer updates; they still span the step's stretch of the schedule.
-            position = (step - 1) * self._updates_per_step + index * self._updates_per_step // (passes * len(updates))
-            factor = learning_rate_factor(self._optimiser, position, self._total_steps * self._updates_per_step)
-            norms.append(self._step(factor))
-        self._set_training(False)
-        if applied := [norm for norm in norms if norm is not None]:
+        passes, tally, norms = self._optimiser.num_ppo_epochs, Tally(), []
+        total_packs, done = passes * sum(len(update.packs) for update in updates), 0
+        with self._training():
+            for index, (pass_number, update) in enumerate(product(range(1, passes + 1), updates)):
+                for pack in update.packs:
+                    if done and done % _PACKS_PER_TRIM == 0:
+                        return_free_memory()
+                    self._backward(pack, credit, tally, pass_number)
+                    done += 1
+                    progress(done, total_packs)
+                if index == 0:  # every old log-prob is known now, and no weight has changed yet
+                    metrics = self._guard.check(guarded_packs, self._world, enforce=sampler_is_fresh)
+                factor = self._schedule(step, index, passes * len(updates))
+                norms.append(self._step(factor))
+        self._check_weights()
+        applied = [norm for norm in norms if norm is not None]
+        if applied:
             metrics["train/policy_grad_norm"] = max(applied)
         metrics["train/skipped_updates"] = len(norms) - len(applied)
         metrics["misc/lr"] = factor * self._optimiser.learning_rate
         return metrics | tally.metrics(updates, passes, self._world)
 
-    def _set_training(self, training: bool) -> None:
-        for model in filter(None, (self.models.policy, self.models.critic)):
-            set_training(model, training)
+    def _schedule(self, step: int, index: int, updates: int) -> float:
+        """A filtered step has fewer updates; they still span the step's stretch of the schedule."""
+        position = (step - 1) * self._updates_per_step + index * self._updates_per_step // updates
+        return learning_rate_factor(self._optimiser, position, self._total_steps * self._updates_per_step)
 
-    def _backward(self, pack: Pack, credit: list[Credit], tally: Tally, pass_number: int) -> None:
-        def joined(parts: list[Tensor | None]) -> Tensor:
-            tensors = [part for part in parts if part is not None]
-            return torch.cat(tensors).to(self._world.device) if tensors else torch.zeros_like(pack.weights)
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        trained = [model for model in (self.models.policy, self.models.critic) if model is not None]
+        for model in trained:
+            set_training(model, True)
+        yield
+        for model in trained:
+            set_training(model, False)
 
+    def _backward(self, pack: Pack, credit: dict[int, Credit], tally: Tally, pass_number: int) -> None:
         logprobs, entropy = self.models.engine(pack.samples, self._rollout.temperature)
         if pack.old_logprobs is None:
             pack.old_logprobs = logprobs.detach()
-        advantages = joined([credit[key].advantages for key in pack.keys])
+        advantages = pack.per_token([credit[key].advantages for key in pack.keys])
         targets = Targets(
             pack.lengths, pack.weights, advantages, pack.old_logprobs, pack.sampler_logprobs, pack.reference_logprobs
         )
@@ -182,27 +193,43 @@ class Learner:
         self.models.engine.backward(loss.total)
         tally.add_policy(pass_number, loss, entropy, pack.weights != 0)
         if pack.old_values is not None:
-            critic, returns = self.models.engines["critic"], joined([credit[key].returns for key in pack.keys])
+            critic = self.models.engines["critic"]
+            returns = pack.per_token([credit[key].returns for key in pack.keys])
             errors = value_loss(critic(pack.samples), pack.old_values, returns, self._objective.cliprange_value)
-            critic.backward(self._objective.vf_coef * (total := (pack.weights * errors).sum()))
+            total = (pack.weights * errors).sum()
+            critic.backward(self._objective.vf_coef * total)
             tally.add(pass_number, value_loss=total)
 
     def _step(self, factor: float) -> float | None:
         """The policy's gradient norm, or None if its update was skipped."""
         rates = {"policy": self._optimiser.learning_rate, "critic": self._optimiser.critic_learning_rate}
+        self.updates_begun += 1
         norms = {role: engine.step(factor * rates[role]) for role, engine in self.models.engines.items()}
-        self.counts.applied += norms["policy"] is not None
         skipped = [role for role, norm in norms.items() if norm is None]
-        if not skipped:
+        if len(skipped) == len(norms):
+            self.updates_begun -= 1
+        if "policy" not in skipped:
+            self.counts.applied += 1
+        self._count_skipped(skipped)
+        return norms["policy"]
+
+    def _count_skipped(self, roles: list[str]) -> None:
+        if not roles:
             self.counts.non_finite_in_a_row = 0
-        elif all(self.models.engines[role].is_finding_loss_scale for role in skipped):
+        elif all(self.models.engines[role].is_finding_loss_scale for role in roles):
             log.info("Skipped an update whose float16 gradient overflowed; the loss scale is now lower.")
         else:
-            log.warning(f"Skipped an update: the {skipped[0]}'s gradient is not finite.")
+            log.warning(f"Skipped an update: the {roles[0]}'s gradient is not finite.")
             self.counts.non_finite_in_a_row += 1
         if self.counts.non_finite_in_a_row >= MAX_NON_FINITE_UPDATES:
             raise RunError(
                 f"{MAX_NON_FINITE_UPDATES} updates in a row had a non-finite gradient, and none was applied."
                 " Lower --learning_rate, check the rewards' scale, or use --bf16 in place of --fp16."
             )
-        return norms["policy"]
+
+    def _check_weights(self) -> None:
+        if self._world.any(not all(engine.weights_are_finite() for engine in self.models.engines.values())):
+            raise RunError("This step made some weights infinite or NaN, so it is not saved. Lower --learning_rate.")
+
+
+__getattr__ = old_names(__name__)

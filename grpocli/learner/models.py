@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from grpocli.cluster.world import World
-from grpocli.config.config import Config
+from grpocli.config.views import ModelsConfig
 from grpocli.learner.engine import Engine
 from grpocli.learner.reference import AdapterOff, FrozenModel, Scoring
 from grpocli.learner.sharding import Zero3Sharding
@@ -20,7 +20,7 @@ from grpocli.model.recompute import recompute_cheap_operators, recompute_layers
 from grpocli.model.weights import Weights
 
 
-def _build_engine(decoder: Decoder, config: Config, world: World) -> Engine:
+def _build_engine(decoder: Decoder, config: ModelsConfig, world: World) -> Engine:
     if config.model.gradient_checkpointing:
         recompute_layers(decoder)
     elif config.engine.zero_stage != 3:  # its gathers differ between the two passes
@@ -29,7 +29,7 @@ def _build_engine(decoder: Decoder, config: Config, world: World) -> Engine:
 
 
 class Models:
-    def __init__(self, config: Config, loader: ModelLoader, world: World) -> None:
+    def __init__(self, config: ModelsConfig, loader: ModelLoader, world: World) -> None:
         torch.manual_seed(config.optimiser.seed)  # the adapters' first values
         if config.engine.zero_stage == 3:
             loader = replace(loader, sharding=Zero3Sharding(world))
@@ -43,7 +43,7 @@ class Models:
         self._reference = self._load_reference(config, loader, world) if config.objective.has_reference else None
         self._reference_changes = config.objective.ref_update_steps > 0
 
-    def _load_reference(self, config: Config, loader: ModelLoader, world: World) -> AdapterOff | FrozenModel:
+    def _load_reference(self, config: ModelsConfig, loader: ModelLoader, world: World) -> AdapterOff | FrozenModel:
         if config.reference_is_the_base and self.policy.origin.source.adapter is None:
             return AdapterOff(self.policy, self.engine, self.adapters)
         offloads = config.engine.ref_offload

@@ -27,7 +27,7 @@ def plan_packs(samples: Mapping[int, Sample], budget: int, ranks: int, *, shared
 
 
 def _length(sample: Sample) -> int:
-    return len(sample.prompt) + len(sample.response) - 1
+    return len(sample.prompt) + len(sample.response) + sample.omitted - 1
 
 
 def _balanced(samples: Mapping[int, Sample], budget: int, ranks: int) -> list[_Bundle]:
@@ -59,12 +59,10 @@ def _bundles(samples: Mapping[int, Sample], budget: int) -> Iterator[_Bundle]:
         cost, keys = 0, list[int]()
         for key in group:
             sample = samples[key]
-            added = _length(sample) - (common_prefix(samples[keys[-1]].inputs, sample.inputs) if keys else 0)
-            if (
-                keys
-                and added
-                and (cost + added > budget or cost > _RESPONSE_TOKENS_PER_PROMPT_TOKEN * len(sample.prompt))
-            ):
+            shared = common_prefix(samples[keys[-1]].inputs, sample.inputs) if keys else 0
+            added = _length(sample) - shared
+            is_cheap_to_split = cost > _RESPONSE_TOKENS_PER_PROMPT_TOKEN * len(sample.prompt)
+            if keys and added and (cost + added > budget or is_cheap_to_split):
                 yield cost, keys
                 cost, keys, added = 0, [], _length(sample)
             cost += added

@@ -1,12 +1,13 @@
 """Sum the learner's metrics on the device, and combine them over ranks once per step."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from grpocli.cluster.world import World
+from grpocli.learner.credit import Credit
 from grpocli.learner.updates import Update
 from grpocli.objective.losses import PolicyLoss
 from grpocli.records import Metrics
@@ -15,13 +16,15 @@ from grpocli.records import Metrics
 class Tally:
     def __init__(self) -> None:
         self._sums: dict[tuple[int, str], Tensor] = {}
+        self._surrogates_own: set[str] = set()
 
     def add(self, pass_number: int, **values: Tensor) -> None:
         for name, value in values.items():
             self._sums[pass_number, name] = self._sums.get((pass_number, name), 0) + value.detach().float().sum()
 
     def add_policy(self, pass_number: int, loss: PolicyLoss, entropy: Tensor, live: Tensor) -> None:
-        per_token = {"ratio": loss.ratio, "clipped": loss.is_clipped, "kl": loss.kl, "entropy": entropy}
+        per_token = {"ratio": loss.ratio, "clipped": loss.is_clipped, "kl": loss.kl, "entropy": entropy, **loss.metrics}
+        self._surrogates_own.update(loss.metrics)
         masked = {name: torch.where(live, values, 0) for name, values in per_token.items()}
         self.add(pass_number, tokens=live, surrogate=loss.surrogate, **masked)
 
@@ -40,6 +43,7 @@ class Tally:
             "train/kl3": totals["kl"] / computed,
             "train/frac_tokens_skipped": 1 - totals["tokens"] / (passes * live_tokens),
         }
+        metrics |= {f"train/{name}": totals[name] / computed for name in self._surrogates_own}
         if "value_loss" in totals:
             metrics["train/critic_loss"] = totals["value_loss"] / (passes * len(updates))
         for number in numbers:
@@ -47,3 +51,20 @@ class Tally:
             metrics[f"train/pass_{number}/clipfrac"] = sums[number, "clipped"] / live_tokens
             metrics[f"train/pass_{number}/surrogate"] = sums[number, "surrogate"] / len(updates)
         return metrics
+
+
+def advantage_figures(credit: Mapping[int, Credit], known: Tensor | None, world: World) -> tuple[list[float], Metrics]:
+    """Each response's mean advantage, and the metrics. A collective; `known` covers the responses that were skipped."""
+    figures = {} if known is None else {key: (value, value, value) for key, value in enumerate(known.tolist())}
+    ours = {
+        key: (each.advantages.mean().item(), each.advantages.min().item(), each.advantages.max().item())
+        for key, each in credit.items()
+    }
+    for share in world.gather(ours):
+        figures |= share
+    means, lows, highs = zip(*(figures[key] for key in sorted(figures)), strict=True)
+    return list(means), {
+        "train/adv_mean": sum(means) / len(means),
+        "train/adv_min": min(lows),
+        "train/adv_max": max(highs),
+    }

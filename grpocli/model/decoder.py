@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from grpocli import old_names
 from grpocli.model.attention import Attend, SegmentAttention
 from grpocli.model.compiler import Compiler
 from grpocli.model.head import target_logprobs
@@ -19,7 +20,7 @@ from grpocli.records import Sample
 
 
 @dataclass(frozen=True)
-class Path:
+class FastPath:
     """Which parts of the fast path are exact for a model; see probe.py."""
 
     packed: bool = False
@@ -31,7 +32,7 @@ class Decoder(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
-        self.path = Path()
+        self.path = FastPath()
         self.compiler: Compiler | None = None
 
     @property
@@ -109,3 +110,6 @@ class ValueModel(Decoder):
         """The value of the state before each response token: [tokens]."""
         hidden, slots = self.hidden_states(samples)
         return self.value_head(hidden.index_select(0, self.tensor(slots))).squeeze(1).float()
+
+
+__getattr__ = old_names(__name__)

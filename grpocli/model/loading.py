@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from safetensors import SafetensorError
 from torch import nn
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpocli.config.sections import ModelConfig
@@ -47,6 +48,9 @@ def load_weights(
         # Dropout would make the ratio differ from 1 before any update. The saved config keeps its values.
         if isinstance(getattr(module, "dropout", None), float):
             module.dropout = 0.0
+        # Where vLLM runs a family on transformers' own classes, it patches them and then asks every instance for this.
+        if isinstance(module, PreTrainedModel):
+            module.do_not_compile = True
     model.name_or_path = source.name  # an adapter records it as its base
     return model.to(device).eval()
 

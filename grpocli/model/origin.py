@@ -62,8 +62,9 @@ class Origin:
     def unloaded_tensors(self) -> NamedTensors:
         """What the checkpoint holds but transformers does not load, such as a head for speculative decoding."""
         unloaded = self._stored.keys() - self._shapes.keys()
-        for path in weight_files(self.source.folder) if unloaded else ():
-            yield from _read(path, unloaded)
+        if unloaded:
+            for path in weight_files(self.source.folder):
+                yield from _read(path, unloaded)
 
     def name_of(self, name: str) -> str | None:
         """The checkpoint's name for a tensor that is only renamed; None if it is also split, fused or permuted."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from grpocli.errors import first_line
 from grpocli.model.attention import IMPLEMENTATION, SegmentAttention
 from grpocli.model.compiler import Compiler, differs
-from grpocli.model.decoder import Decoder, Path, Policy
+from grpocli.model.decoder import Decoder, FastPath, Policy
 from grpocli.model.fusion import fuse
 from grpocli.model.layout import lay_out
 from grpocli.records import Sample, TokenIds
@@ -45,7 +45,7 @@ def choose_path(decoder: Decoder, role: str, *, flash: bool, longest: int) -> No
         problem = _packing_problem(decoder, sequences, stock, flash, longest)
         if problem:
             backbone.set_attn_implementation(stock_name)
-    decoder.path = Path(packed=problem is None, flash=problem is None and flash, chunked_head=head_problem is None)
+    decoder.path = FastPath(packed=problem is None, flash=problem is None and flash, chunked_head=head_problem is None)
     if problem:
         log.info(f"The {role} falls back to stock attention, which is slower: {problem}.")
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -62,7 +63,7 @@ def weight_files(folder: Path) -> list[Path]:
 def _portable_name(name: str) -> str:
     """An adapter records it, and is used from other working directories."""
     path = Path(name).expanduser()
-    return str(path.absolute()) if path.is_dir() else name
+    return str(path.absolute()) if os.path.isdir(path) else name
 
 
 def _read_json(path: Path) -> Any:
@@ -74,7 +75,7 @@ def _read_json(path: Path) -> Any:
 
 def _folder(described: str, name: str, weights: bool, world: World | None) -> Path:
     path = Path(name).expanduser()
-    if path.is_dir():
+    if os.path.isdir(path):  # unlike Path's, it takes a name of any length
         return path
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise Unavailable(f"{described}: there is no such folder. Check the path.")

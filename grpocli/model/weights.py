@@ -60,8 +60,8 @@ class Weights:
         """A target with adapters gets ours as they are. `writable` gathers the tensors of a sharded one."""
         state = target.model.state_dict(keep_vars=True)
         ours = self.policy.model.state_dict(keep_vars=True)
-        is_alike = state.keys() == ours.keys()
-        for name, tensor in ((name, self.whole(each)) for name, each in ours.items()) if is_alike else self.tensors():
+        as_they_are = ((name, self.whole(each)) for name, each in ours.items())
+        for name, tensor in as_they_are if state.keys() == ours.keys() else self.tensors():
             with torch.no_grad(), writable([state[name]]):
                 state[name].copy_(tensor)
 

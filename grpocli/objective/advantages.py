@@ -1,4 +1,4 @@
-"""From rewards to advantages. A new group advantage is one function and one entry in GROUP_ADVANTAGES."""
+"""From rewards to advantages. A new group advantage is one function under `@group_advantage`."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,10 +7,24 @@ from torch import Tensor
 
 from grpocli.records import StepReward
 
-_STD_EPSILON = 1e-6
+STD_EPSILON = 1e-6
 _GAE_BLOCK = 128
 
+GroupAdvantage = Callable[[Tensor], Tensor]
+GROUP_ADVANTAGES: dict[str, GroupAdvantage] = {}
+DESCRIPTIONS = {"gae": "GAE from a value model"}  # for the plan
 
+
+def group_advantage(description: str) -> Callable[[GroupAdvantage], GroupAdvantage]:
+    def enter(function: GroupAdvantage) -> GroupAdvantage:
+        GROUP_ADVANTAGES[function.__name__] = function
+        DESCRIPTIONS[function.__name__] = description
+        return function
+
+    return enter
+
+
+@group_advantage("reward minus the group's mean")
 def centred(rewards: Tensor) -> Tensor:
     """Each reward minus its group's mean; the last axis is the group."""
     # The mean of equal floats can round, and dividing by a zero std would blow that up.
@@ -18,24 +32,19 @@ def centred(rewards: Tensor) -> Tensor:
     return (rewards - rewards.mean(dim=-1, keepdim=True)).masked_fill(constant, 0.0)
 
 
+@group_advantage("reward minus the group's mean, over its standard deviation")
 def standardised(rewards: Tensor) -> Tensor:
     """Centred, then divided by the group's standard deviation (with n - 1)."""
     if rewards.shape[-1] == 1:
         return torch.zeros_like(rewards)
-    return centred(rewards) / (rewards.std(dim=-1, keepdim=True) + _STD_EPSILON)
+    return centred(rewards) / (rewards.std(dim=-1, keepdim=True) + STD_EPSILON)
 
 
+@group_advantage("reward minus the mean of the group's other responses")
 def leave_one_out(rewards: Tensor) -> Tensor:
     """Each reward minus the mean of the others in its group."""
     size = rewards.shape[-1]
     return centred(rewards) * size / (size - 1)
-
-
-GROUP_ADVANTAGES: dict[str, Callable[[Tensor], Tensor]] = {
-    "centred": centred,
-    "standardised": standardised,
-    "leave_one_out": leave_one_out,
-}
 
 
 def process_advantages(steps: Sequence[Sequence[StepReward]], lengths: Sequence[int]) -> list[Tensor]:

@@ -1,15 +1,17 @@
 """The one loss behind every method:  Σ over tokens of  w · (-m · surrogate(ρ, A) + β · kl).
 
-Tensors are [tokens] unless a docstring says otherwise. A new surrogate is one function and one entry in SURROGATES.
+Tensors are [tokens] unless a docstring says otherwise.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
+from grpocli import old_names
 from grpocli.config.sections import ObjectiveConfig
+from grpocli.objective import surrogates
 
 
 def token_weights(aggregation: str, lengths: Tensor, length_limit: int) -> Tensor:
@@ -26,36 +28,19 @@ def token_weights(aggregation: str, lengths: Tensor, length_limit: int) -> Tenso
     return 1 / (len(lengths) * divisors[aggregation])
 
 
-def importance_ratio(logprobs: Tensor, old_logprobs: Tensor, lengths: Tensor, level: str) -> Tensor:
-    """ρ = π / π_old, for each token or, as GSPO has it, the geometric mean over its response."""
+def importance_ratio(
+    logprobs: Tensor, old_logprobs: Tensor, lengths: Tensor, level: str, live: Tensor | None = None
+) -> Tensor:
+    """ρ = π / π_old, for each token or, as GSPO has it, the geometric mean over its response's `live` tokens."""
     log_ratio = logprobs - old_logprobs
     if level == "token":
         return log_ratio.exp()
-    means = torch.segment_reduce(log_ratio.detach(), "mean", lengths=lengths, unsafe=True)
+    counted = torch.ones_like(logprobs) if live is None else live.float()
+    sums = torch.segment_reduce(log_ratio.detach() * counted, "sum", lengths=lengths, unsafe=True)
+    counts = torch.segment_reduce(counted, "sum", lengths=lengths, unsafe=True)
+    means = (sums / counts.clamp(min=1)).repeat_interleave(lengths, output_size=len(logprobs))
     # The response's value with each token's own gradient, so that advantages may differ by token.
-    return (means.repeat_interleave(lengths, output_size=len(logprobs)) + (logprobs - logprobs.detach())).exp()
-
-
-def clipped(ratio: Tensor, logprobs: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    plain, bounded = ratio * advantages, ratio.clamp(1 - low, 1 + high) * advantages
-    is_clipped = bounded < plain
-    return torch.where(is_clipped, bounded, plain), is_clipped
-
-
-def cispo(ratio: Tensor, logprobs: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    return ratio.detach().clamp(max=1 + high) * advantages * logprobs, ratio > 1 + high
-
-
-def reinforce(ratio: Tensor, logprobs: Tensor, advantages: Tensor, low: float, high: float) -> tuple[Tensor, Tensor]:
-    return advantages * logprobs, torch.zeros_like(ratio, dtype=torch.bool)
-
-
-# Each returns the objective to raise, and where clipping acted.
-SURROGATES: dict[str, Callable[[Tensor, Tensor, Tensor, float, float], tuple[Tensor, Tensor]]] = {
-    "clipped": clipped,
-    "cispo": cispo,
-    "reinforce": reinforce,
-}
+    return (means + (logprobs - logprobs.detach())).exp()
 
 
 def sampler_correction(old_logprobs: Tensor, sampler_logprobs: Tensor, cap: float | None) -> Tensor:
@@ -89,28 +74,31 @@ class PolicyLoss:
     ratio: Tensor
     is_clipped: Tensor
     kl: Tensor
+    metrics: Mapping[str, Tensor] = field(default_factory=dict)  # the surrogate's own
 
 
 def policy_loss(logprobs: Tensor, targets: Targets, config: ObjectiveConfig) -> PolicyLoss:
     # A masked token could overflow exp, and 0 × inf would spoil the whole sum.
     live = targets.weights != 0
     logprobs = torch.where(live, logprobs, targets.old_logprobs)
-    ratio = importance_ratio(logprobs, targets.old_logprobs, targets.lengths, config.importance_sampling_level)
-    objective, is_clipped = SURROGATES[config.surrogate](
-        ratio, logprobs, targets.advantages, config.epsilon, config.upper_epsilon
-    )
+    ratio = importance_ratio(logprobs, targets.old_logprobs, targets.lengths, config.importance_sampling_level, live)
+    inputs = surrogates.SurrogateInputs(ratio, logprobs, targets.advantages, config.epsilon, config.upper_epsilon)
+    result = surrogates.SURROGATES[config.surrogate].function(inputs)
     correction = sampler_correction(targets.old_logprobs, targets.sampler_logprobs, config.tis_c)
-    total = -(surrogate := (targets.weights * correction * objective).sum())
+    surrogate = (targets.weights * correction * result.objective).sum()
+    total = -surrogate
     kl = torch.zeros_like(logprobs)
     if targets.reference_logprobs is not None:
         kl = k3(logprobs, torch.where(live, targets.reference_logprobs, logprobs))
     if config.beta:
-        total = (
-            total + config.beta * (targets.weights * (ratio * kl if config.kl_estimator == "k3_ratio" else kl)).sum()
-        )
-    return PolicyLoss(total, surrogate.detach(), ratio.detach(), is_clipped, kl.detach())
+        penalty = ratio * kl if config.kl_estimator == "k3_ratio" else kl
+        total = total + config.beta * (targets.weights * penalty).sum()
+    return PolicyLoss(total, surrogate.detach(), ratio.detach(), result.is_clipped, kl.detach(), result.metrics)
 
 
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
     bounded = values.clamp(old_values - clip, old_values + clip)
     return 0.5 * torch.maximum((values - returns).square(), (bounded - returns).square())
+
+
+__getattr__ = old_names(__name__)

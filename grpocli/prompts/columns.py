@@ -6,12 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from grpocli import old_names
 from grpocli.errors import UserError
 
 log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 ColumnPath = tuple[str, ...]
+
+_DEEPEST_COLUMN = 32
 
 # In order of preference.
 QUESTION_NAMES = ("problem", "question", "prompt", "messages", "input", "query")
@@ -23,7 +26,7 @@ def fold(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class Wanted:
+class ColumnSpec:
     """A column to look for: the one that a flag names, or else one with a usual name."""
 
     advice: str  # how the user names it, for messages
@@ -69,7 +72,7 @@ def _paths(rows: Sequence[Row]) -> dict[str, ColumnPath]:
     def walk(value: Row, prefix: ColumnPath) -> Iterator[ColumnPath]:
         for key, inner in value.items():
             yield (*prefix, key)
-            if isinstance(inner, dict):
+            if isinstance(inner, dict) and len(prefix) < _DEEPEST_COLUMN:
                 yield from walk(inner, (*prefix, key))
 
     return {".".join(path): path for row in rows for path in walk(row, ())}
@@ -82,3 +85,6 @@ def cell(row: Row, path: ColumnPath) -> Any:
             return None
         value = value[key] if key in value else next((v for k, v in value.items() if fold(k) == fold(key)), None)
     return value
+
+
+__getattr__ = old_names(__name__)

@@ -8,7 +8,7 @@ from grpocli.config.presets import DEMO_SOURCE
 from grpocli.config.sections import DataConfig, EvalConfig
 from grpocli.config.values import comma_list, row_limits, source_list
 from grpocli.errors import UserError
-from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, Wanted
+from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, ColumnSpec
 from grpocli.prompts.problems import Problems, RowRules
 from grpocli.prompts.sources import open_source, stem
 from grpocli.prompts.templates import PromptEncoder
@@ -22,8 +22,8 @@ def load_training(
 ) -> Problems:
     """`room` is what the context leaves for a prompt; `longest` is exact if it exceeds that."""
     rules = RowRules(
-        Wanted("Name the question's with --input_key.", config.input_key, QUESTION_NAMES),
-        Wanted("Name the answer's with --output_key.", config.output_key, ANSWER_NAMES),
+        ColumnSpec("Name the question's with --input_key.", config.input_key, QUESTION_NAMES),
+        ColumnSpec("Name the answer's with --output_key.", config.output_key, ANSWER_NAMES),
         needs_answer,
         keeps_columns,
         max_tokens=config.prompt_max_length,
@@ -59,8 +59,8 @@ def load_benchmarks(
     config: EvalConfig, encoder: PromptEncoder, *, needs_answer: bool, keeps_columns: bool
 ) -> dict[str, Problems]:
     rules = RowRules(
-        Wanted("Name the question's with --eval_input_key.", config.eval_input_key, QUESTION_NAMES, True),
-        Wanted("Name the answer's with --eval_output_key.", config.eval_output_key, ANSWER_NAMES, True),
+        ColumnSpec("Name the question's with --eval_input_key.", config.eval_input_key, QUESTION_NAMES, True),
+        ColumnSpec("Name the answer's with --eval_output_key.", config.eval_output_key, ANSWER_NAMES, True),
         needs_answer,
         keeps_columns,
         max_tokens=None,

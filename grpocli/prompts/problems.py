@@ -8,28 +8,31 @@ import tempfile
 import weakref
 from array import array
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain, islice
-from typing import Any
+from typing import IO, Any
 
+from grpocli.answers.golds import UnusableGold, gold_answers
 from grpocli.errors import UserError
-from grpocli.prompts.columns import ColumnPath, Row, Wanted, cell
+from grpocli.prompts.columns import ColumnPath, ColumnSpec, Row, cell
 from grpocli.prompts.templates import PromptEncoder, Question, question_text
 from grpocli.prompts.textfiles import NumberedRows
 from grpocli.records import Prompt
-from grpocli.reward.golds import UnusableGold, gold_answers
 
 log = logging.getLogger(__name__)
 
 _ROWS_TO_DETECT_COLUMNS = 100
 _ROWS_TO_NAME = 10
+_REASONS: dict[type, str] = {UnicodeEncodeError: "invalid Unicode", RecursionError: "nested too deeply"}
 
 
 @dataclass(frozen=True)
 class RowRules:
-    question: Wanted
-    answer: Wanted
+    question: ColumnSpec
+    answer: ColumnSpec
     needs_answer: bool
     keeps_columns: bool  # only plug-ins read them
     max_tokens: int | None  # longer prompts are dropped
@@ -71,17 +74,24 @@ def _read_question(value: Any) -> Question:
 _cached_golds = lru_cache(2**16)(gold_answers)
 
 
+def _discard(spool: IO[bytes]) -> None:
+    with suppress(OSError):  # closing flushes, which a full disk refuses a second time
+        spool.close()
+
+
 class Problems:
     """An indexed collection of problems that tokenises each on demand."""
 
     def __init__(self, encoder: PromptEncoder, rules: RowRules) -> None:
         self._encoder, self._rules = encoder, rules
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        weakref.finalize(self, self._spool.close)
+        weakref.finalize(self, _discard, self._spool)
         self._offsets = array("q")
         self._content_hash = hashlib.blake2b(digest_size=8)
         self._length_bound = lru_cache(2**16)(lambda text: encoder.length_bound(text, rules.exact_above))
         self.question_digests: set[bytes] = set()
+        self._overlong_digests: set[bytes] = set()
+        self._sources: list[str] = []
         self.counts = RowCounts()
         self.longest = 0  # in tokens; exact if above rules.exact_above, else an upper bound
 
@@ -94,11 +104,25 @@ class Problems:
         return self._content_hash.hexdigest()
 
     def prompt(self, index: int, key: int) -> Prompt:
+        question, answers, columns, problem_id, source = self._row(index)
+        text = self._encoder.render(question)
+        token_ids = self._encoder.encode(text)
+        return Prompt(
+            key, question_text(question), text, token_ids, answers, columns, problem_id, self._sources[source]
+        )
+
+    def columns_digest(self, is_read: Callable[[str], bool]) -> str:
+        """Changes when a cell of a column that `is_read` does."""
+        digest, is_read = hashlib.blake2b(digest_size=8), cache(is_read)
+        for index in range(len(self)):
+            cells = {name: value for name, value in self._row(index)[2].items() if is_read(name)}
+            digest.update(ascii(sorted(cells.items())).encode())
+        return digest.hexdigest()
+
+    def _row(self, index: int) -> tuple[Question, tuple[str, ...], Row, str, int]:
         self._spool.seek(self._offsets[index])
         # An unnamed file that only this object writes, so unpickling it is safe.
-        question, answers, columns = pickle.load(self._spool)
-        text = self._encoder.render(question)
-        return Prompt(key, question_text(question), text, self._encoder.encode(text), answers, columns)
+        return pickle.load(self._spool)
 
     def add(self, source: str, rows: NumberedRows, limit: int | None) -> None:
         head = list(islice(rows, _ROWS_TO_DETECT_COLUMNS))
@@ -108,24 +132,26 @@ class Problems:
         question_path = rules.question.require(examples, source)
         answer_path = (rules.answer.require if rules.needs_answer else rules.answer.find)(examples, source)
         self._spool.seek(0, 2)
+        self._sources.append(source)
         named: list[str] = []
         before = self.counts.unusable.total()
         for number, row in islice(chain(head, rows), limit):
             self.counts.total += 1
             try:
                 self._add_row(row, question_path, answer_path)
-            except (_UnusableQuestion, UnusableGold, UnicodeEncodeError) as error:
-                reason = "invalid Unicode" if isinstance(error, UnicodeEncodeError) else str(error)
+            except (_UnusableQuestion, UnusableGold, UnicodeEncodeError, RecursionError) as error:
+                reason = _REASONS.get(type(error), str(error))
                 self.counts.unusable[reason] += 1
                 if len(named) < _ROWS_TO_NAME:
                     named.append(f"row {number} ({reason})")
+        self._spool.flush()  # a full disk shows now, and not in the middle of a run
         if dropped := self.counts.unusable.total() - before:
             more = ", ..." if dropped > len(named) else ""
             log.warning(f"{source}: dropped {dropped} unusable row(s): {', '.join(named)}{more}.")
 
     def summary(self) -> str:
         counts = self.counts
-        parts = [f"{counts.total:,} rows", f"{len(self.question_digests):,} unique"]
+        parts = [f"{counts.total:,} rows", f"{len(self.question_digests | self._overlong_digests):,} unique"]
         parts += [f"{counts.unusable.total():,} dropped as unusable", f"{counts.overlong:,} overlong"]
         if self._rules.dedup:
             parts.append(f"{counts.duplicates_removed:,} duplicates removed")
@@ -138,22 +164,27 @@ class Problems:
         answers = self._golds(answer)
         text = question_text(question)
         digest = hashlib.blake2b(" ".join(text.casefold().split()).encode(), digest_size=8).digest()
-        if rules.dedup and digest in self.question_digests:
+        if rules.dedup and (digest in self.question_digests or digest in self._overlong_digests):
             self.counts.duplicates_removed += 1
             return
-        self.question_digests.add(digest)
         if isinstance(question, str):
             length = self._length_bound(question)
         else:
             length = self._encoder.length_bound(question, rules.exact_above)
         if rules.max_tokens is not None and length > rules.max_tokens:
             self.counts.overlong += 1
+            self._overlong_digests.add(digest)
             return
-        self._content_hash.update(digest + "\0".join(answers).encode())
+        identity = digest + "\0".join(answers).encode()
+        problem_id = hashlib.blake2b(identity, digest_size=8).hexdigest()
+        columns = {"answer": answer} | row if rules.keeps_columns else {}
+        stored = pickle.dumps((question, answers, columns, problem_id, len(self._sources) - 1))
+        # Nothing below can refuse the row.
+        self.question_digests.add(digest)
+        self._content_hash.update(identity)
         self.longest = max(self.longest, length)
         self._offsets.append(self._spool.tell())
-        columns = {"answer": answer} | row if rules.keeps_columns else {}
-        self._spool.write(pickle.dumps((question, answers, columns)))
+        self._spool.write(stored)
 
     def _golds(self, answer: Any) -> tuple[str, ...]:
         try:

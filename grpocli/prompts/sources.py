@@ -9,16 +9,15 @@ from typing import Any
 from grpocli.config.presets import DEMO_SOURCE
 from grpocli.errors import Unavailable, UserError, first_line
 from grpocli.prompts import demo
-from grpocli.prompts.columns import Row, Wanted
-from grpocli.prompts.textfiles import NumberedRows, json_splits, table_rows
+from grpocli.prompts.columns import ColumnSpec, Row
+from grpocli.prompts.textfiles import MAX_FILE_BYTES, UNREADABLE, NumberedRows, json_splits, table_rows
 
-MAX_FILE_BYTES = 16 * 2**30
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab", ".txt")
 _SUFFIXES = (*_JSON, *_TABLES, ".parquet")
 _BATCH_ROWS = 2048
 
 
-def open_source(source: str, question: Wanted, answer: Wanted) -> dict[str, NumberedRows]:
+def open_source(source: str, question: ColumnSpec, answer: ColumnSpec) -> dict[str, NumberedRows]:
     """Lazy rows by split name. A source that has no splits gives one whose name is empty."""
     if source == DEMO_SOURCE:
         return {name: enumerate(rows, start=1) for name, rows in demo.splits().items()}
@@ -32,7 +31,7 @@ def open_source(source: str, question: Wanted, answer: Wanted) -> dict[str, Numb
             splits = _hub(source)
         else:
             raise Unavailable(f"There is no file or folder {source!r}. Check the path; a hub id is owner/name.")
-    except (OSError, ValueError, EOFError) as error:
+    except UNREADABLE as error:
         raise _unreadable(source, error) from error
     return {name: _guarded(source, rows) for name, rows in splits.items()}
 
@@ -48,7 +47,7 @@ def _unreadable(source: str, error: Exception) -> UserError:
 def _guarded(source: str, rows: NumberedRows) -> NumberedRows:
     try:
         yield from rows
-    except (OSError, ValueError, EOFError) as error:
+    except UNREADABLE as error:
         raise _unreadable(source, error) from error
 
 
@@ -61,7 +60,7 @@ def stem(source: str) -> str:
     return Path(path.name.removesuffix(".gz")).stem if _suffix(path) in _SUFFIXES else path.resolve().name
 
 
-def _file(path: Path, question: Wanted, answer: Wanted) -> dict[str, NumberedRows]:
+def _file(path: Path, question: ColumnSpec, answer: ColumnSpec) -> dict[str, NumberedRows]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path} is over the limit of 16 GiB for one file. Split it, or keep fewer columns.")
     suffix = _suffix(path)
@@ -76,7 +75,7 @@ def _file(path: Path, question: Wanted, answer: Wanted) -> dict[str, NumberedRow
     raise UserError(f"{path} is not in a supported format. Save it as .jsonl, .json, .csv, .tsv or .parquet.")
 
 
-def _folder(path: Path, question: Wanted, answer: Wanted) -> dict[str, NumberedRows]:
+def _folder(path: Path, question: ColumnSpec, answer: ColumnSpec) -> dict[str, NumberedRows]:
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         import datasets
 

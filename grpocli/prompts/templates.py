@@ -1,5 +1,6 @@
 """Turn a question into the prompt's text and tokens."""
 
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -54,8 +55,11 @@ def _load_template(name: str) -> str:
     if name in TEMPLATES:
         return TEMPLATES[name]
     path = Path(name).expanduser()
-    if not path.is_file():
-        raise UserError(f"--prompt_template {name!r} is no file, and not one of chat, {', '.join(TEMPLATES)}.")
+    if not os.path.isfile(path):  # unlike Path's, it takes a name of any length
+        advice = " Put the template itself in a file." if _SLOT in name else ""
+        raise UserError(
+            f"--prompt_template {name[:80]!r} is no file, and not one of chat, {', '.join(TEMPLATES)}.{advice}"
+        )
     if _SLOT not in (text := read_text(path)):
         raise UserError(f"The template file {name} lacks {_SLOT}. Put it where the question belongs.")
     return text
@@ -75,6 +79,12 @@ class PromptEncoder:
             raise UserError("--system_prompt and --chat_template_kwargs need --prompt_template chat.")
         self._bos = tokenizer.bos_token_id
         self._adds_bos = self._bos is not None and tokenizer("1").input_ids[:1] == [self._bos]
+
+    @property
+    def template_text(self) -> str:
+        """All that may wrap a question."""
+        may_chat = self.template is None or self._chat_for_messages
+        return (self.template or "") + (str(self._tokenizer.chat_template) if may_chat else "")
 
     def uses_chat(self, question: Question) -> bool:
         return self.template is None or (self._chat_for_messages and not isinstance(question, str))

@@ -3,23 +3,31 @@
 import codecs
 import csv
 import gzip
+import io
 import json
 import logging
+import os
 import re
+import zlib
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from grpocli.errors import UserError
-from grpocli.prompts.columns import Row, Wanted, fold
+from grpocli.errors import UserError, first_line
+from grpocli.prompts.columns import ColumnSpec, Row, fold
 
 log = logging.getLogger(__name__)
 
 NumberedRows = Iterator[tuple[int, Row]]  # each row with its line, or its place in a list
 
+UNREADABLE = (OSError, ValueError, EOFError, zlib.error)
+
+MAX_FILE_BYTES = 16 * 2**30
 MAX_ROW_CHARACTERS = 4 * 2**20
 MAX_DOCUMENT_CHARACTERS = 256 * 2**20  # a JSON document is parsed whole; the other formats stream
+_MAX_VALUES_AT_ONCE = 2**23  # each takes about 200 bytes once parsed
+_BYTES_TO_JUDGE_EXPANSION = 64 * 2**20
 _HEADER_SEARCH_LINES = 50
 _DELIMITERS = ",\t;|"
 _BYTE_ORDER_MARKS = {
@@ -44,9 +52,27 @@ class _Literal(float):
 _DECODER = json.JSONDecoder(parse_float=_Literal, strict=False)
 
 
+class _BoundedGzip(gzip.GzipFile):
+    """Refuses a file as soon as it is plain that it expands beyond the limit."""
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self._checked(super().read(size))
+
+    def read1(self, size: int = -1) -> bytes:
+        return self._checked(super().read1(size))
+
+    def _checked(self, data: bytes) -> bytes:
+        expanded = self.tell()
+        if expanded > _BYTES_TO_JUDGE_EXPANSION:
+            share_read = os.lseek(self.fileno(), 0, os.SEEK_CUR) / os.fstat(self.fileno()).st_size
+            if expanded > MAX_FILE_BYTES or expanded / share_read > 2 * MAX_FILE_BYTES:
+                raise UserError(f"{self.name} expands beyond the limit of 16 GiB for one file. Split it.")
+        return data
+
+
 def _open(path: Path, mode: str, encoding: str | None = None) -> IO[Any]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
-    return opener(path, mode, encoding=encoding)
+    file: Any = _BoundedGzip(path) if path.suffix.lower() == ".gz" else path.open("rb")
+    return file if mode == "rb" else io.TextIOWrapper(file, encoding)
 
 
 def _encoding(path: Path) -> str:
@@ -72,7 +98,10 @@ def _encoding(path: Path) -> str:
 
 
 def read_text(path: Path) -> str:
-    return _read_document(path, _encoding(path))
+    try:
+        return _read_document(path, _encoding(path))
+    except UNREADABLE as error:
+        raise UserError(f"Cannot read {path} ({first_line(error)}). Check that it is whole.") from error
 
 
 def _read_document(path: Path, encoding: str) -> str:
@@ -100,7 +129,12 @@ def json_splits(path: Path) -> dict[str, NumberedRows]:
     is_document = start.startswith("[") or first.strip() == "{" or (start.startswith("{") and not rest.strip())
     if not is_document or (len(first) > MAX_ROW_CHARACTERS and ".jsonl" in path.suffixes):
         return {"": _json_lines(path, encoding)}
-    values = list(_json_values(path, _read_document(path, encoding)))
+    text = _read_document(path, encoding)
+    if text.count(",") > _MAX_VALUES_AT_ONCE:
+        if not start.startswith("["):
+            raise UserError(f"{path} is one object with too many values to parse at once. Save it as JSON Lines.")
+        return {"": _objects(path, enumerate(_list_items(path, text), start=1))}
+    values = list(_json_values(path, text))
     splits = _row_lists(values[0]) if len(values) == 1 else {"": values}
     return {name: _objects(path, enumerate(rows, start=1)) for name, rows in splits.items()}
 
@@ -123,9 +157,17 @@ def _json_lines(path: Path, encoding: str) -> NumberedRows:
     return _objects(path, values())
 
 
-def _json_values(path: Path, text: str) -> Iterator[Any]:
-    position, content = 0, re.compile(r"[^\s,\x1a]")
-    while start := content.search(text, position):
+def _list_items(path: Path, text: str) -> Iterator[Any]:
+    """One at a time, from a document that is one list."""
+    end = text.rfind("]")
+    if end < 0 or text[end + 1 :].strip(" \t\r\n\x1a"):
+        raise _bad_json(path, text.count("\n") + 1, ValueError())
+    return _json_values(path, text, text.index("[") + 1, end)
+
+
+def _json_values(path: Path, text: str, position: int = 0, end: int = MAX_DOCUMENT_CHARACTERS) -> Iterator[Any]:
+    content = re.compile(r"[^\s,\x1a]")
+    while start := content.search(text, position, end):
         try:
             value, position = _DECODER.raw_decode(text, start.start())
         except (ValueError, RecursionError) as error:
@@ -166,7 +208,7 @@ def _objects(path: Path, values: Iterator[tuple[int, Any]]) -> NumberedRows:
             yield number, value
 
 
-def table_rows(path: Path, question: Wanted, answer: Wanted) -> NumberedRows:
+def table_rows(path: Path, question: ColumnSpec, answer: ColumnSpec) -> NumberedRows:
     lines = _lines(path, _encoding(path))
     top = list(islice(lines, _HEADER_SEARCH_LINES))
     header_index, delimiter = _find_header(top, question, answer)
@@ -202,7 +244,7 @@ def table_rows(path: Path, question: Wanted, answer: Wanted) -> NumberedRows:
         ) from None
 
 
-def _find_header(lines: list[str], question: Wanted, answer: Wanted) -> tuple[int, str]:
+def _find_header(lines: list[str], question: ColumnSpec, answer: ColumnSpec) -> tuple[int, str]:
     """The line and delimiter that best name the wanted columns; titles above it are passed over."""
 
     def merit(candidate: tuple[int, str]) -> tuple[int, bool]:

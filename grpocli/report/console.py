@@ -13,14 +13,13 @@ import rich.progress
 from rich.table import Table
 from rich.text import Text
 
+from grpocli.errors import printable
 from grpocli.records import Metrics, Progress, no_progress
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
-
-def printable(text: str) -> str:
-    """Users' and models' text must not drive the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+class _Rich(rich.console.Console):
+    def on_broken_pipe(self) -> None:
+        self.quiet = True  # rich would end the process
 
 
 def accuracies(metrics: Metrics) -> dict[str, float]:
@@ -34,7 +33,7 @@ class Console(logging.Handler):
 
     def __init__(self, *, enabled: bool) -> None:
         super().__init__()
-        self._rich = rich.console.Console(quiet=not enabled, markup=False, emoji=False, highlight=False)
+        self._rich = _Rich(quiet=not enabled, markup=False, emoji=False, highlight=False)
         self._interactive = enabled and self._rich.is_terminal
 
     def __enter__(self) -> Self:

@@ -8,6 +8,7 @@ from typing import Any
 
 from grpocli.records import Group, Metrics
 from grpocli.rollout.collection import Rollout
+from grpocli.storage.attempts import read_metrics, write_metrics
 from grpocli.storage.files import reporting_failure, step_name, write_text
 
 
@@ -15,22 +16,37 @@ class MetricsLog:
     """metrics.jsonl, which holds each step once however often the run restarts."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "metrics.jsonl"
-        lines = self._path.read_text().splitlines(keepends=True) if self._path.exists() else []
-        # A crash can cut the last line short.
-        self.history: list[Metrics] = [
-            json.loads(line) for line in lines if line.startswith("{") and line.endswith("}\n")
-        ]
+        self._folder, self._path = folder, folder / "metrics.jsonl"
+        self.history, _ = read_metrics(folder)
+        self._is_whole = False  # whether the file is just the history, so that a line can be added to it
 
-    def forget_from(self, step: int) -> None:
-        self.history = [metrics for metrics in self.history if metrics["step"] < step]
-        write_text(self._path, "".join(json.dumps(metrics) + "\n" for metrics in self.history))
+    def log(self, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None:
+        if self.history and self.history[-1]["step"] == metrics["step"]:  # it has gained an evaluation
+            metrics, self._is_whole = self.history.pop() | metrics, False
+        self.append(metrics)
 
     def append(self, metrics: Metrics) -> None:
         # JSON has no NaN.
         self.history.append({key: value for key, value in metrics.items() if math.isfinite(value)})
+        if not self._is_whole:
+            self._rewrite()
+            return
+        self._is_whole = False
         with reporting_failure(self._path), self._path.open("a") as file:
             file.write(json.dumps(self.history[-1]) + "\n")
+        self._is_whole = True
+
+    def forget_from(self, step: int) -> None:
+        self.history[:] = [metrics for metrics in self.history if metrics["step"] < step]
+        self._rewrite()
+
+    def close(self) -> None:
+        if not self._is_whole:
+            self._rewrite()
+
+    def _rewrite(self) -> None:
+        write_metrics(self._folder, self.history)
+        self._is_whole = True
 
 
 def _reference(group: Group) -> str | list[str]:
@@ -53,9 +69,11 @@ def rollout_rows(rollout: Rollout, advantages: Sequence[float]) -> Iterator[dict
                 "reason": response.score.reason.value,
                 "reward": response.score.reward,
                 "advantage": trained.get(response, 0.0),
-                "tokens": len(response.completion.token_ids),
+                "tokens": response.completion.length,
                 "label": label.value,
                 "kept": response in trained,
+                "problem_id": group.prompt.problem_id,
+                "source": group.prompt.source,
                 **({"step_rewards": [step.reward for step in response.steps]} if response.steps else {}),
                 **({"error": response.score.detail} if response.score.detail else {}),
             }
@@ -63,6 +81,13 @@ def rollout_rows(rollout: Rollout, advantages: Sequence[float]) -> Iterator[dict
 
 def write_rollout(folder: Path, step: int, rows: Sequence[dict[str, Any]]) -> None:
     write_text(folder / "rollouts" / f"{step_name(step)}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def prune_rollouts(folder: Path, first_kept: int) -> None:
+    for path in (folder / "rollouts").glob("step_*.jsonl"):
+        step = path.stem.removeprefix("step_")
+        if step.isdecimal() and int(step) < first_kept:
+            path.unlink()
 
 
 def write_evaluation(folder: Path, step: int, results: Mapping[str, Sequence[Group]], generator: str) -> None:

@@ -1,18 +1,22 @@
 """report.html: one file with inline charts, no scripts and no network."""
 
 import math
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from grpocli.records import Metrics, Reason
 from grpocli.report.console import accuracies
+from grpocli.storage.files import write_text
 
 _MAX_POINTS = 300
+_SECONDS_BETWEEN_PAGES = 10
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 390, 10, 170  # the plotting area, in the chart's own units
 
 _CHARTS: dict[str, dict[str, str]] = {
@@ -89,3 +93,25 @@ def render_page(
         groups=[list(rows) for _, rows in groupby(samples, key=lambda row: row["group"])],
         area=(_LEFT, _RIGHT, _BOTTOM),
     )
+
+
+class PageSink:
+    """Draws the page from `history`, which the metrics log keeps current."""
+
+    def __init__(self, folder: Path, plan: Sequence[tuple[str, str]], history: Sequence[Metrics]) -> None:
+        self._folder, self._plan, self._history = folder, plan, history
+        self._samples: Sequence[dict[str, Any]] = []
+        self._due = 0.0
+
+    def log(self, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None:
+        self._samples = samples
+        if time.monotonic() >= self._due:
+            self._write(live=True)
+
+    def close(self) -> None:
+        self._write(live=False)
+
+    def _write(self, *, live: bool) -> None:
+        page = render_page(self._folder.name, self._plan, self._history, self._samples, live=live)
+        write_text(self._folder / "report.html", page)
+        self._due = time.monotonic() + _SECONDS_BETWEEN_PAGES

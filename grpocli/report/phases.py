@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -42,8 +43,8 @@ class Phases:
             self._unmapped = 0
         unmapped, started = self._unmapped, time.perf_counter()
         try:
-            with self._console.progress(name) as progress:
-                yield progress
+            with self._world.pulse.during(name), self._console.progress(name) as show:
+                yield partial(self._advance, show)
         except (MemoryError, RuntimeError) as error:
             if not _is_out_of_memory(error):
                 raise
@@ -54,6 +55,10 @@ class Phases:
         peak = torch.cuda.max_memory_allocated() - unmapped if on_gpu else peak_resident_bytes()
         seconds = time.perf_counter() - started
         self._figures[name] = {f"perf/{name}_time": seconds, f"perf/{name}_peak_memory_gib": peak / GIB}
+
+    def _advance(self, show: Progress, done: int, total: int) -> None:
+        self._world.pulse.beat()
+        show(done, total)
 
     @contextmanager
     def unmapping(self) -> Iterator[None]:

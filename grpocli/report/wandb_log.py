@@ -12,6 +12,7 @@ from typing import Any
 from grpocli.config.sections import OutputConfig
 from grpocli.errors import first_line
 from grpocli.records import Metrics
+from grpocli.report.console import accuracies
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,10 @@ def _has_key() -> bool:
 
 
 class WandbLog:
-    def __init__(self, config: OutputConfig, folder: Path, run_id: str, flags: dict[str, Any]) -> None:
+    def __init__(
+        self, config: OutputConfig, folder: Path, run_id: str, flags: dict[str, Any], total_steps: int = -1
+    ) -> None:
+        self._config, self._total_steps = config, total_steps
         self._settings = {
             "id": run_id,
             "entity": config.wb_org,
@@ -43,7 +47,8 @@ class WandbLog:
         self._thread.start()
 
     def log(self, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None:
-        if self._thread.is_alive():
+        is_due = accuracies(metrics) or self._config.is_logging_step(int(metrics["step"]), self._total_steps)
+        if is_due and self._thread.is_alive():
             self._queue.put((metrics, samples))
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""From the text of a response to its score."""
+"""Rewards: the grader's verdicts, plug-ins, step rewards and length shaping."""

@@ -1,7 +1,10 @@
 """Process supervision: split responses into steps and score each step."""
 
+import os
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
@@ -20,7 +23,9 @@ _CONTEXT = 8  # tokens
 
 
 def names_a_model(source: str | None) -> bool:
-    return source is not None and source != "arithmetic" and ".py" not in source
+    if source is None or source == "arithmetic":
+        return False
+    return os.path.isdir(os.path.expanduser(source)) or not re.search(r"\.py(:[^/]*)?$", source)
 
 
 def split_steps(text: str, separator: str) -> tuple[list[str], list[int]]:
@@ -52,17 +57,23 @@ def arithmetic_source(_prompts: Any, _completions: Any, steps: Sequence[list[str
     return [[arithmetic_reward(step) for step in each] for each in steps]
 
 
-def function_source(spec: str) -> StepSource:
-    plugin = Plugin.load("process_reward", spec)
+@dataclass(frozen=True)
+class PluginSource:
+    plugin: Plugin
 
-    def source(prompts: Sequence[Prompt], completions: Sequence[str], steps: Sequence[list[str]]) -> list[list[float]]:
+    def __call__(
+        self, prompts: Sequence[Prompt], completions: Sequence[str], steps: Sequence[list[str]]
+    ) -> list[list[float]]:
+        plugin = self.plugin
         rewards = plugin(prompts, completions, steps=list(steps))
         for given, wanted in zip(rewards, steps, strict=True):
             if not hasattr(given, "__len__") or len(given) != len(wanted):
                 raise RunError(f"{plugin.name} returned {given!r:.80} for {len(wanted)} steps. Return one per step.")
         return [[plugin.number(value) for value in each] for each in rewards]
 
-    return source
+
+def function_source(spec: str) -> StepSource:
+    return PluginSource(Plugin.load("process_reward", spec))
 
 
 class ProcessScorer:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from grpocli.answers.extraction import extract_answer
+from grpocli.answers.grader import Grader, PendingVerdict, Verdict
 from grpocli.config.sections import RewardConfig
 from grpocli.config.values import weighted
 from grpocli.records import Completion, Prompt, Reason, Score
-from grpocli.reward.extraction import extract_answer
-from grpocli.reward.grader import Grader, PendingVerdict, Verdict
 from grpocli.reward.plugins import Plugin
 
 BUILT_IN = "math"
@@ -37,7 +37,7 @@ class Scorer:
         specs = [weighted(spec) for spec in config.reward_fn or (BUILT_IN,)]
         self._config, self._length_limit = config, length_limit
         self._plugins = [(Plugin.load("reward_fn", name), weight) for name, weight in specs if name != BUILT_IN]
-        self._built_in_weight = sum(weight for name, weight in specs if name == BUILT_IN)
+        self.built_in_weight = sum(weight for name, weight in specs if name == BUILT_IN)
         self.uses_built_in = uses_built_in(config)
         self.grader = Grader(config.answer_format, workers, config.grader_timeout)
 
@@ -45,7 +45,12 @@ class Scorer:
     def highest_outcome(self) -> float:
         """A plug-in is taken to give at most 1."""
         plugins = sum(max(0.0, weight) for _, weight in self._plugins)
-        return self._config.reward_scale * (self._built_in_weight * self._config.correct_reward + plugins)
+        return self._config.reward_scale * (self.built_in_weight * self._config.correct_reward + plugins)
+
+    @property
+    def plugins(self) -> list[tuple[Plugin, float]]:
+        """Each with its weight."""
+        return self._plugins
 
     def submit(self, prompt: Prompt, completion: Completion, text: str, *, training: bool) -> Submission:
         verdict = None
@@ -59,7 +64,7 @@ class Scorer:
         for submission, extra in zip(submissions, self._plugin_rewards(submissions), strict=True):
             verdict = self._verdict(submission, extra)
             base = self._config.correct_reward if verdict.correct else self._config.incorrect_reward
-            outcome = self._config.reward_scale * (self._built_in_weight * base + (extra or 0.0))
+            outcome = self._config.reward_scale * (self.built_in_weight * base + (extra or 0.0))
             reward = self._shaped(outcome, submission.completion) if training else outcome
             scores.append(Score(verdict.reason, verdict.extracted, outcome, reward, verdict.detail))
         return scores
@@ -67,7 +72,9 @@ class Scorer:
     def _plugin_rewards(self, submissions: Sequence[Submission]) -> list[float | None]:
         """The weighted sum for each response; None where no plug-in applied."""
         totals: list[float | None] = [None] * len(submissions)
-        for plugin, weight in self._plugins if submissions else ():
+        if not submissions:
+            return totals
+        for plugin, weight in self._plugins:
             values = plugin(
                 [each.prompt for each in submissions],
                 [each.text for each in submissions],

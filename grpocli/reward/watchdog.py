@@ -1,13 +1,14 @@
 """Notice steps that teach nothing, and say why."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
+from grpocli.answers.extraction import FORMATS, extract_answer
+from grpocli.answers.grader import exact_match
 from grpocli.config.sections import RewardConfig
 from grpocli.errors import RunError
 from grpocli.records import Group, Prompt, Reason, Response
-from grpocli.reward.extraction import FORMATS, extract_answer
-from grpocli.reward.grader import exact_match
 from grpocli.reward.scorer import uses_built_in
 
 log = logging.getLogger(__name__)
@@ -22,6 +23,16 @@ _RIGHT_ANSWER_WEIGHT = 4
 class Watchdog:
     def __init__(self, config: RewardConfig) -> None:
         self._config = config
+        self.silent_steps = 0  # in a row
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"silent_steps": self.silent_steps}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.silent_steps = state["silent_steps"]
+
+    def count(self, *, has_signal: bool) -> None:
+        self.silent_steps = 0 if has_signal else self.silent_steps + 1
 
     def check_grading(self, groups: Sequence[Group]) -> None:
         """Report grading failures, and stop before training on a step that they dominate."""

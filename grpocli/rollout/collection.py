@@ -9,7 +9,7 @@ from statistics import fmean
 from grpocli.config.sections import RolloutConfig
 from grpocli.records import Group, Metrics, Reason
 from grpocli.rollout.generation import Generated
-from grpocli.rollout.labels import Label, varies
+from grpocli.rollout.labels import Label, has_signal
 
 log = logging.getLogger(__name__)
 
@@ -26,16 +26,10 @@ class Rollout:
 
     @property
     def sampled_tokens(self) -> int:
-        return sum(len(each.completion.token_ids) for group in self.groups for each in group.responses)
+        return sum(each.completion.length for group in self.groups for each in group.responses)
 
     def has_signal(self, *, with_critic: bool) -> bool:
-        """A critic learns from differences between groups too."""
-        pools = [self.kept] if with_critic else [[group] for group in self.kept]
-        return any(
-            varies([each.score.reward for group in pool for each in group.responses])
-            or varies([step.reward for group in pool for each in group.responses for step in each.steps])
-            for pool in pools
-        )
+        return has_signal(self.kept, with_critic=with_critic)
 
     def metrics(self) -> Metrics:
         responses = [response for group in self.groups for response in group.responses]

@@ -1,16 +1,19 @@
-"""Spread prompts over the ranks, grade while generating, and give every rank all the groups."""
+"""Spread prompts over the ranks, grade while generating, and tell every rank of all the groups."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
+from grpocli import old_names
 from grpocli.cluster.world import World
 from grpocli.errors import Interrupted
 from grpocli.model.metadata import Vocabulary
-from grpocli.records import Group, Progress, Prompt, Response
+from grpocli.records import Completion, Group, Progress, Prompt, Response, StepReward
 from grpocli.reward.process import ProcessScorer
 from grpocli.reward.scorer import Scorer, Submission
-from grpocli.rollout.sampler import Sampler, Sampling
+from grpocli.rollout.sampler import Finished, Sampler, Sampling
+
+Key = tuple[int, int]  # a prompt's place, and the sample's number
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Generated:
 
 
 @dataclass(frozen=True)
-class Generator:
+class ResponseGenerator:
     sampler: Sampler
     scorer: Scorer
     process_scorer: ProcessScorer | None
@@ -34,44 +37,81 @@ class Generator:
         self, prompts: Sequence[Prompt], sampling: Sampling, progress: Progress, *, training: bool
     ) -> Generated:
         """A collective. Raises Interrupted on all ranks if any was asked to stop."""
-        replica, place = divmod(self.world.rank, self.ranks_per_replica)
-        replicas = self.world.size // self.ranks_per_replica
-        ours, started = prompts[replica::replicas], time.perf_counter()
-        submissions: dict[tuple[int, int], Submission] = {}
-        for done, (index, sample, completion) in enumerate(self.sampler.generate(ours, sampling, self.stop), start=1):
-            # A replica's ranks all hold the same completions, and share out the grading.
-            if index % self.ranks_per_replica == place:
-                text = self.vocabulary.decode(completion.token_ids)
-                submission = self.scorer.submit(ours[index], completion, text, training=training)
-                submissions[index * replicas + replica, sample] = submission
-            progress(done, len(ours) * sampling.n)
+        started = time.perf_counter()
+        submissions = self._sample_and_submit(prompts, sampling, progress, training)
         generate_seconds = time.perf_counter() - started
-        if self.world.any(self.stop()):
-            raise Interrupted
+        self._stop_if_asked()
         started, order = time.perf_counter(), sorted(submissions)
         graded = dict(zip(order, self._responses([submissions[key] for key in order], training), strict=True))
-        shares = self.world.gather((graded, generate_seconds, time.perf_counter() - started))
-        responses = {key: response for share, _, _ in shares for key, response in share.items()}
+        seconds = self.world.gather((generate_seconds, time.perf_counter() - started))
+        responses = share_responses(graded, self.world)
         groups = [
             Group(prompt, tuple(responses[index, sample] for sample in range(sampling.n)))
             for index, prompt in enumerate(prompts)
         ]
-        return Generated(groups, max(share[1] for share in shares), max(share[2] for share in shares))
+        return Generated(groups, max(each[0] for each in seconds), max(each[1] for each in seconds))
 
     def rehearse(self, prompts: Sequence[Prompt], sampling: Sampling, progress: Progress) -> None:
         """Sample this rank's share only for the memory that it takes. A collective."""
-        ours = prompts[self.world.rank // self.ranks_per_replica :: self.world.size // self.ranks_per_replica]
-        for done, _ in enumerate(self.sampler.generate(ours, sampling, self.stop), start=1):
+        for _ in self._sample(prompts, sampling, progress):
+            pass
+        self._stop_if_asked()
+
+    def _sample(self, prompts: Sequence[Prompt], sampling: Sampling, progress: Progress) -> Iterator[Finished]:
+        """This replica's share, each with its prompt's place among all the prompts."""
+        replica = self.world.rank // self.ranks_per_replica
+        places = range(replica, len(prompts), self.world.size // self.ranks_per_replica)
+        ours = [prompts[place] for place in places]
+        for done, finished in enumerate(self.sampler.generate(ours, sampling, self._beat_and_ask), start=1):
+            yield finished._replace(prompt=places[finished.prompt])
             progress(done, len(ours) * sampling.n)
+
+    def _sample_and_submit(
+        self, prompts: Sequence[Prompt], sampling: Sampling, progress: Progress, training: bool
+    ) -> dict[Key, Submission]:
+        replicas, submissions = self.world.size // self.ranks_per_replica, {}
+        for index, sample, completion in self._sample(prompts, sampling, progress):
+            # A replica's ranks all hold the same completions, and share out the grading.
+            if (index // replicas) % self.ranks_per_replica == self.world.rank % self.ranks_per_replica:
+                text = self.vocabulary.decode(completion.token_ids)
+                submissions[index, sample] = self.scorer.submit(prompts[index], completion, text, training=training)
+        return submissions
+
+    def _beat_and_ask(self) -> bool:
+        """Samplers ask this as they decode, which shows progress long before a response ends."""
+        self.world.pulse.beat()
+        return self.stop()
+
+    def _stop_if_asked(self) -> None:
         if self.world.any(self.stop()):
             raise Interrupted
 
     def _responses(self, submissions: list[Submission], training: bool) -> list[Response]:
         scores = self.scorer.scores(submissions, training=training)
-        steps = (
-            self.process_scorer.step_rewards(submissions) if training and self.process_scorer else [()] * len(scores)
-        )
+        steps: list[tuple[StepReward, ...]] = [()] * len(scores)
+        if training and self.process_scorer:
+            steps = self.process_scorer.step_rewards(submissions)
         return [
             Response(submission.completion, submission.text, score, each)
             for submission, score, each in zip(submissions, scores, steps, strict=True)
         ]
+
+
+def share_responses(ours: dict[Key, Response], world: World) -> dict[Key, Response]:
+    """A collective. All get the scores and outlines, and rank 0 the texts. The tokens stay where they are."""
+    if world.size == 1:
+        return ours
+    outlined = {key: replace(each, completion=each.completion.outline(), text="") for key, each in ours.items()}
+    everyone = {key: response for share in world.gather(outlined) for key, response in share.items()}
+    for key, response in ours.items():
+        assert isinstance(response.completion, Completion)
+        outline = replace(response.completion.outline(), whole=response.completion)
+        everyone[key] = replace(everyone[key], completion=outline)
+    texts = {key: response.text for key, response in ours.items()}
+    for share in world.exchange([texts] + [{}] * (world.size - 1)):
+        for key, text in share.items():
+            everyone[key] = replace(everyone[key], text=text)
+    return everyone
+
+
+__getattr__ = old_names(__name__)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import chain
 from statistics import fmean
 
 from grpocli.records import Group
@@ -25,10 +26,29 @@ def varies(values: Sequence[float]) -> bool:
     return bool(values) and max(values) - min(values) > _TOLERANCE
 
 
+def has_signal(groups: Sequence[Group], *, with_critic: bool, outcomes: bool = True, steps: bool = True) -> bool:
+    """Whether some reward that counts differs from another in its group. A critic compares across groups too."""
+    pools = [group.responses for group in groups]
+    if with_critic:
+        pools = [tuple(chain.from_iterable(pools))]
+    for pool in pools:
+        if outcomes and varies([each.score.reward for each in pool]):
+            return True
+        if steps and varies([step.reward for each in pool for step in each.steps]):
+            return True
+    return False
+
+
 @dataclass(frozen=True)
 class Labeller:
     highest_outcome: float
     process_weight: float | None  # None without process rewards
+    counts_outcomes: bool = True  # not under --outcome_weight 0
+
+    def finds_signal(self, groups: Sequence[Group], *, with_critic: bool) -> bool:
+        return has_signal(
+            groups, with_critic=with_critic, outcomes=self.counts_outcomes, steps=self.process_weight != 0
+        )
 
     def __call__(self, group: Group) -> Label:
         """A response's process reward is the mean of its steps', and is taken to be at most 1."""
@@ -39,8 +59,8 @@ class Labeller:
             totals = [each.score.reward + weight * steps for each, steps in zip(group.responses, process, strict=True)]
         if totals and not varies([*totals, self.highest_outcome + weight]):
             return Label.ALL_MAX
-        if not varies(totals):
+        if not varies(totals if self.counts_outcomes else process):
             return Label.SILENT
-        if not varies(outcomes) and weight and varies(process):
+        if not (self.counts_outcomes and varies(outcomes)) and weight and varies(process):
             return Label.PROCESS_ONLY_VARIATION
         return Label.OUTCOME_VARIATION

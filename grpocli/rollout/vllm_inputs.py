@@ -5,15 +5,15 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from grpocli.config.config import Config
 from grpocli.config.values import vllm_arguments
+from grpocli.config.views import VllmConfig
 from grpocli.model.adapters import ADAPTER
 from grpocli.model.weights import Weights
 
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that its kernels are built for
 
 
-def engine_arguments(config: Config, context: int, cache_bytes: float, rank: int) -> dict[str, Any]:
+def engine_arguments(config: VllmConfig, context: int, cache_bytes: float, rank: int) -> dict[str, Any]:
     sampler = config.sampler
     arguments: dict[str, Any] = {
         "model": config.model.pretrain,
@@ -41,7 +41,7 @@ def engine_arguments(config: Config, context: int, cache_bytes: float, rank: int
     return arguments
 
 
-def sleep_level(config: Config) -> int:
+def sleep_level(config: VllmConfig) -> int:
     """Level 2 discards the weights. Level 1 parks them on the CPU, for those that a wake does not bring back."""
     has_draft_model = any(name.startswith("spec") for name in vllm_arguments(config.sampler.vllm_args))
     return 1 if config.sampler.sync_params_every > 1 or has_draft_model else 2

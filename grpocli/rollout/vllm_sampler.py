@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import logging
+import multiprocessing.util
 import os
 import sys
 import tempfile
@@ -18,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 from grpocli.cluster.world import World
-from grpocli.config.config import Config
 from grpocli.config.values import vllm_arguments
+from grpocli.config.views import VllmConfig
 from grpocli.errors import RunError, UserError, first_line
 from grpocli.model.metadata import Vocabulary
 from grpocli.model.source import locate
@@ -48,7 +49,7 @@ def _prepare_environment(world: World) -> None:
         os.environ.setdefault(name, value)
 
 
-def check_vllm(config: Config, world: World) -> None:
+def check_vllm(config: VllmConfig, world: World) -> None:
     """Refuse what the engine would only fail on after the learner has loaded."""
     replica = config.sampler.num_gpus_per_actor
     if world.device.type == "cuda" and torch.cuda.device_count() < replica:
@@ -67,7 +68,7 @@ def check_vllm(config: Config, world: World) -> None:
             raise UserError(f"--vllm_args: vLLM's engine has no argument {name!r}. {fix}")
 
 
-def _arguments_for_model(config: Config, arguments: dict[str, Any]) -> dict[str, Any]:
+def _arguments_for_model(config: VllmConfig, arguments: dict[str, Any]) -> dict[str, Any]:
     """Those that depend on what vLLM can do for this model."""
     from vllm import EngineArgs
     from vllm.model_executor.model_loader.utils import get_model_cls
@@ -97,15 +98,17 @@ def _note_merging(reason: str) -> None:
 
 
 @contextmanager
-def _raising_on_unloaded_weights() -> Iterator[None]:
+def _raising_on_unloaded_weights(weighted_classes: set[str]) -> Iterator[None]:
     """vLLM only logs them, and after a sleep they hold garbage."""
     complaints = []
 
     def is_shown(record: logging.LogRecord) -> bool:
-        if "not loaded from checkpoint" in record.getMessage():
-            complaints.append(record.getMessage())
-        # Rotary tables are no weights and stay as they are, but each reload would warn that they failed to load.
-        return not complaints and "RotaryEmbedding: Failed" not in record.getMessage()
+        message = record.getMessage()
+        layer, has_failed, _ = message.partition(": Failed to load weights")
+        # It says the same of layers that hold only tables, such as rotary ones, which stay as they are.
+        if "not loaded from checkpoint" in message or (has_failed and layer in weighted_classes):
+            complaints.append(message)
+        return not (has_failed or complaints)
 
     loggers = [
         logging.getLogger(f"vllm.model_executor.model_loader.reload.{name}") for name in ("inplace", "layerwise")
@@ -120,6 +123,10 @@ def _raising_on_unloaded_weights() -> Iterator[None]:
             logger.removeFilter(is_shown)
     if complaints:
         raise RunError(f"vLLM missed some weights ({complaints[0][:300]}). Use --sampler torch for this model.")
+
+
+def _weighted_classes(model: Any) -> set[str]:
+    return {type(layer).__name__ for layer in model.modules() if list(layer.parameters(recurse=False))}
 
 
 def _unused_adapter_layers(model: Any) -> set[str]:
@@ -142,7 +149,9 @@ def _use_threads(threads: int) -> None:
 
 
 class VllmSampler:
-    def __init__(self, config: Config, vocabulary: Vocabulary, context: int, cache_bytes: float, world: World) -> None:
+    def __init__(
+        self, config: VllmConfig, vocabulary: Vocabulary, context: int, cache_bytes: float, world: World
+    ) -> None:
         _prepare_environment(world)
         from vllm import LLM
 
@@ -199,7 +208,7 @@ class VllmSampler:
     def _reload(self, weights: Weights, *, merged: bool) -> None:
         # All in one call: each call treats what it is not given as absent, and corrupts the model.
         tensors = weights.checkpoint_tensors(merged=merged)
-        with _raising_on_unloaded_weights():
+        with _raising_on_unloaded_weights(self.llm.apply_model(_weighted_classes)[0]):
             self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
         if next(tensors, None) is not None:
             raise RunError("vLLM did not take all of the model's weights. Use --sampler torch for this model.")
@@ -243,7 +252,8 @@ class VllmSampler:
                 return
             for request_output in engine.step():
                 if request_output.finished:
-                    yield Finished(*pending.pop(request_output.request_id), _completion(request_output.outputs[0]))
+                    completion = _completion(request_output.outputs[0], sampling.weights_step)
+                    yield Finished(*pending.pop(request_output.request_id), completion)
 
     def _parameters(self, prompt: Prompt, sample: int, sampling: Sampling) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
@@ -278,6 +288,7 @@ class VllmSampler:
 def exit_if_vllm_sleeps(status: int) -> None:
     """End the process without Python's teardown, where an abort would replace `status` and stop a requeue."""
     if _sleeping:
+        multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # or its semaphores are reported as leaked
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(status)
@@ -292,8 +303,8 @@ def shut_down_vllm() -> None:
         destroy_distributed_environment()
 
 
-def _completion(output: Any) -> Completion:
+def _completion(output: Any, weights_step: int) -> Completion:
     if output.finish_reason not in ("stop", "length"):
         raise RunError(f"vLLM ended a response with {output.finish_reason!r}. Its log above says why.")
     token_ids, logprobs = np.array(output.token_ids, np.int32), np.array(output.logprobs.logprobs, np.float32)
-    return Completion(token_ids, logprobs, truncated=output.finish_reason == "length")
+    return Completion(token_ids, logprobs, output.finish_reason == "length", np.full_like(token_ids, weights_step))

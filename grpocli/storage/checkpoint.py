@@ -78,13 +78,13 @@ def write_checkpoint(path: Path, tensors: NamedTensors, contents: dict[str, Any]
         for number, shard in enumerate(_shards(tensors, writers, world.rank)):
             name = f"shard_{number * world.size + world.rank:05d}.safetensors"
             for written in world.on_each(partial(_write_shard, draft / name, shard, path)):
-                manifest["crc32"] |= written.checksums
+                manifest["crc32"] |= written.crc32
                 manifest["tensors"] |= written.locations
         world.on_main(finish)
 
 
 class _Written(NamedTuple):
-    checksums: dict[str, int]  # by file
+    crc32: dict[str, int]  # by file
     locations: dict[str, str]  # each tensor's file
 
 
@@ -123,13 +123,26 @@ def open_checkpoint(path: Path, mapper: Mapper = map_here) -> Checkpoint:
         if (version := manifest["format_version"]) > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, from a newer grpo-train. Upgrade to resume it.")
         files = [path / name for name in manifest["crc32"]]
-        for file, checksum in zip(files, mapper(_checksum_if_readable, files), strict=True):
-            # Only this rank's own failure to read a file may condemn the checkpoint.
-            if (_checksum(file) if checksum is None else checksum) != manifest["crc32"][file.name]:
+        for file, checksum in zip(files, checksums(files, mapper), strict=True):
+            if checksum != manifest["crc32"][file.name]:
                 raise TornCheckpoint(f"{file.name} fails its checksum")
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
         raise TornCheckpoint(first_line(error)) from error
     return Checkpoint(path, manifest)
+
+
+def is_rolling(path: Path) -> bool:
+    """A checkpoint that cannot be read is not, so it is never dropped as one."""
+    try:
+        return json.loads((path / _MANIFEST).read_text()).get("rolling", False)
+    except (OSError, ValueError):
+        return False
+
+
+def checksums(files: Sequence[Path], mapper: Mapper) -> list[int]:
+    """Another rank may not see a file, so only this one's failure to read it counts."""
+    found = zip(files, mapper(_checksum_if_readable, files), strict=True)
+    return [_checksum(file) if checksum is None else checksum for file, checksum in found]
 
 
 def _checksum_if_readable(path: Path) -> int | None:

@@ -1,15 +1,18 @@
 """Writes that a crash or a full disk cannot leave half done: write, sync, rename, and only then prune."""
 
+import logging
 import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from grpocli.errors import RunError, first_line
+
+log = logging.getLogger(__name__)
 
 
 def step_name(step: int) -> str:
@@ -31,13 +34,23 @@ def sync(path: Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    if path.is_dir():
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)  # what a link points to is the user's
+    elif path.name == ".deleting":
+        shutil.rmtree(path)
+    else:
         # Renamed first, so that a half-deleted folder never passes for a whole one.
         doomed = path.with_name(".deleting")
-        shutil.rmtree(doomed, ignore_errors=True)
-        shutil.rmtree(path.rename(doomed))
-    else:
-        path.unlink(missing_ok=True)
+        _remove(doomed)
+        _remove(path.rename(doomed))
+
+
+def remove(path: Path) -> None:
+    """For what is only surplus, so a failure gets a warning."""
+    try:
+        _remove(path)
+    except OSError as error:
+        log.warning(f"Cannot delete {path} ({first_line(error)}).")
 
 
 @contextmanager
@@ -60,14 +73,23 @@ def atomically(path: Path) -> Iterator[Path]:
         _remove(draft)
         try:
             yield draft
-            for written in (*draft.rglob("*"), draft):
+            for written in draft.rglob("*"):
+                _give_usual_mode(written, like=draft)
                 sync(written)
+            sync(draft)
             if draft.is_dir():
                 _remove(path)
             draft.replace(path)
             sync(path.parent)
         finally:
             _remove(draft)
+
+
+def _give_usual_mode(path: Path, like: Path) -> None:
+    """safetensors makes its files private, whatever the umask, which the folder's own mode shows."""
+    if path.is_file():
+        with suppress(PermissionError):  # some file systems have no modes
+            path.chmod(like.stat().st_mode & 0o666)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -80,6 +102,6 @@ def prune(parent: Path, newest: int, max_count: int, max_gigabytes: float | None
     folders = [path for step, path in reversed(step_folders(parent).items()) if step <= newest]
     used = 0
     for age, folder in enumerate(folders):
-        used += sum(file.stat().st_size for file in folder.rglob("*"))
+        used += sum(file.lstat().st_size for file in folder.rglob("*"))
         if age and (age >= max_count or (max_gigabytes is not None and used > max_gigabytes * 1e9)):
-            _remove(folder)
+            remove(folder)

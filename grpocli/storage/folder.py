@@ -1,57 +1,64 @@
-"""Choose and lock the run folder, and find the checkpoint to continue from."""
+"""Claim a run folder, and find the checkpoint to continue from."""
 
-import errno
-import fcntl
 import json
 import logging
 import os
-import re
 import secrets
 import sys
-import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from importlib import metadata
-from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
-from grpocli import __version__
+from grpocli import __version__, old_names
 from grpocli.cluster.world import Mapper
 from grpocli.config.config import Config
 from grpocli.errors import AlreadyFinished, UserError
+from grpocli.storage import naming
+from grpocli.storage.attempts import RESULTS, SUMMARIES, set_aside_after
 from grpocli.storage.checkpoint import Checkpoint, map_here, newest_checkpoint
-from grpocli.storage.files import write_text
-from grpocli.storage.resume import check_compatible, named_checkpoint
+from grpocli.storage.files import step_folders, write_text
+from grpocli.storage.lock import try_lock
+from grpocli.storage.resume import Experiment, check_compatible, compare, named_checkpoint, same_path
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_RESULTS = ("rollouts", "eval_results", "saved_models", "checkpoints")
-_OUTPUTS = ("config.json", "metrics.jsonl", "report.html", *_RESULTS)
 _PACKAGES = ("torch", "transformers", "deepspeed", "vllm", "datasets", "peft", "math-verify")
+
+Record = dict[str, Any]  # the contents of config.json
 
 
 @dataclass(frozen=True)
-class Claim:
+class ClaimedFolder:
     """What every rank needs to know of the run folder."""
 
     path: Path
-    record: dict[str, Any]  # the contents of config.json
+    record: Record
     checkpoint: Checkpoint | None
 
 
 class RunFolder:
-    """Rank 0's hold on the folder. The lock goes with the process, however that ends."""
+    """Rank 0's hold on the folder."""
 
     def __init__(self) -> None:
         self._lock_file: IO[str] | None = None
 
-    def claim(self, config: Config, fingerprint: str, total_steps: int, mapper: Mapper = map_here) -> Claim:
-        output = config.output
+    def claim(
+        self,
+        config: Config,
+        fingerprint: str,
+        total_steps: int,
+        mapper: Mapper = map_here,
+        contents: Mapping[str, str] | None = None,
+    ) -> ClaimedFolder:
+        """Every refusal comes before any change to the folder. `contents` are digests of the files that flags name."""
+        output, experiment = config.output, Experiment(config, fingerprint, contents or {})
         elsewhere = named_checkpoint(output, mapper) if output.resume_dir and not output.run_dir else None
         try:
-            path = _make_folder(config)
-            self._lock(path)
+            path = self._lock_a_folder(experiment, total_steps)
         except OSError as error:
             raise UserError(f"Cannot use the run folder ({error}). Choose another --run_dir or --save_path.") from error
         stored = _stored_record(path)
@@ -59,75 +66,71 @@ class RunFolder:
         origin = stored or (checkpoint.manifest["run"] if checkpoint else None)
         if config.optimiser.rnd_seed:
             config = config.with_values(seed=origin["seed"] if origin else secrets.randbits(31))
-        if origin:
-            where = path if stored or not checkpoint else checkpoint.path
-            check_compatible(origin, config, fingerprint, where, fork=stored is None)
-        if stored and stored["finished"] and stored["total_steps"] == total_steps:
-            raise AlreadyFinished(f"The run in {path} is already finished.")
-        _check_continuable(path, stored, checkpoint, total_steps)
-        # Going back to a tag branches off, and wandb cannot take the same steps twice.
-        same_history = origin and (stored or not config.output.resume_tag)
-        record = {
-            "format_version": FORMAT_VERSION,
-            "command": sys.argv,
-            "seed": config.optimiser.seed,
-            "total_steps": total_steps,
-            "finished": False,
-            "data_fingerprint": fingerprint,
-            "wandb_id": origin["wandb_id"] if origin and same_history else secrets.token_hex(6),
-            "versions": package_versions(),
-            "flags": config.values(),
-        }
+        experiment = replace(experiment, config=config)
+        if stored:
+            _check_own_history(experiment, path, stored, checkpoint, total_steps)
+        is_own = checkpoint is not None and same_path(checkpoint.path.parent, path / "checkpoints")
+        if checkpoint and not is_own:
+            check_compatible(
+                checkpoint.manifest["run"], config, fingerprint, checkpoint.path, fork=True, contents=contents
+            )
+        if checkpoint and checkpoint.step > total_steps:
+            raise UserError(f"{checkpoint.path} is past this run's last step, {total_steps}. Raise --max_steps.")
+
+        set_aside_after(path, checkpoint.step if checkpoint and is_own else -1)
+        # Going back to a tag branches off, as does starting again, and wandb cannot take the same steps twice.
+        same_history = checkpoint is not None and (stored or not output.resume_tag)
+        record = _new_record(experiment, total_steps, origin["wandb_id"] if origin and same_history else None)
         write_record(path, record)
-        return Claim(path, record, checkpoint)
+        return ClaimedFolder(path, record, checkpoint)
 
     def close(self) -> None:
         if self._lock_file is not None:
             self._lock_file.close()
 
-    def _lock(self, path: Path) -> None:
-        self._lock_file = (path / ".lock").open("a")
-        try:
-            fcntl.flock(self._lock_file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"Another run is using {path}. Wait for it, or choose another --run_dir.") from None
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            log.warning(f"The file system under {path} has no locks, so nothing keeps a second run out of it.")
+    def _lock_a_folder(self, experiment: Experiment, total_steps: int) -> Path:
+        config = experiment.config
+        if config.output.run_dir:
+            path = Path(config.output.run_dir).expanduser()
+            if not self._try(path):
+                raise UserError(f"Another run is using {path}. Wait for it, or choose another --run_dir.")
+            return path
+        if candidates := naming.job_folders(config):
+            path = next(each for each in candidates if _is_for(experiment, total_steps, each) and self._try(each))
+        else:
+            self._try(path := naming.make_dated_folder(config))
+        if not (path / "config.json").exists():
+            _point_to_unfinished_twin(experiment)
+        return path
+
+    def _try(self, path: Path) -> bool:
+        path.mkdir(parents=True, exist_ok=True)
+        self._lock_file = try_lock(path)
+        return self._lock_file is not None
 
 
-def write_record(path: Path, record: dict[str, Any]) -> None:
+def write_record(path: Path, record: Record) -> None:
     write_text(path / "config.json", json.dumps(record, indent=1) + "\n")
 
 
-def _make_folder(config: Config) -> Path:
-    output = config.output
-    name = output.wb_run_name or ("demo" if config.mode.demo else Path(config.model.pretrain).name)
-    base = Path(output.save_path).expanduser() / (
-        re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).strip("._-")[:120] or "run"
-    )
-    job = os.environ.get("SLURM_JOB_ID")
-    if output.run_dir or job:
-        # A requeued job keeps its id, and so finds its folder again.
-        path = Path(output.run_dir).expanduser() if output.run_dir else Path(f"{base}_{job}")
-        path.mkdir(parents=True, exist_ok=True)
-        return path
-    stamp = time.strftime("%Y%m%d-%H%M%S")
-    for attempt in count(1):
-        path = Path(f"{base}_{stamp}" + (f"_{attempt}" if attempt > 1 else ""))
-        try:
-            path.mkdir(parents=True)
-        except FileExistsError:
-            if not path.exists():
-                raise
-        else:
-            break
-    return path
+def _new_record(experiment: Experiment, total_steps: int, wandb_id: str | None) -> Record:
+    return {
+        "format_version": FORMAT_VERSION,
+        "command": sys.argv,
+        "seed": experiment.config.optimiser.seed,
+        "total_steps": total_steps,
+        "finished": False,
+        "data_fingerprint": experiment.fingerprint,
+        "contents": dict(experiment.contents),
+        "wandb_id": wandb_id or secrets.token_hex(6),
+        "versions": package_versions(),
+        "flags": experiment.config.values(),
+    }
 
 
-def _stored_record(path: Path) -> dict[str, Any] | None:
-    if not (present := [name for name in _OUTPUTS if (path / name).exists()]):
+def _stored_record(path: Path) -> Record | None:
+    present = [name for name in (*SUMMARIES, *RESULTS) if (path / name).exists()]
+    if not present:
         return None
     try:
         record = json.loads((path / "config.json").read_text())
@@ -138,7 +141,37 @@ def _stored_record(path: Path) -> dict[str, Any] | None:
         raise UserError(f"{path} has format version {version}, from a newer grpo-train. Upgrade to continue it.")
     # A start that failed before any result leaves nothing to protect, so corrected flags may take its place.
     metrics = path / "metrics.jsonl"
-    return record if set(present) & set(_RESULTS) or (metrics.exists() and metrics.stat().st_size) else None
+    return record if set(present) & set(RESULTS) or (metrics.exists() and metrics.stat().st_size) else None
+
+
+def _is_for(experiment: Experiment, total_steps: int, path: Path) -> bool:
+    """Whether a job's folder is free or this very run's. One job may make many runs, in a loop or under salloc."""
+    stored, mode = _stored_record(path), experiment.config.mode
+    if stored is None:
+        return True
+    differences = compare(stored, experiment)
+    if not stored["finished"]:
+        return not differences.refused_flags  # an edited file is then refused, and no requeue silently starts again
+    can_go_on = stored["total_steps"] == total_steps or step_folders(path / "checkpoints")
+    return bool(can_go_on) and not (differences.refused or mode.dry_run or mode.eval_only)
+
+
+def _point_to_unfinished_twin(experiment: Experiment) -> None:
+    for path in naming.namesakes(experiment.config):
+        try:
+            stored = _stored_record(path)
+        except UserError:
+            continue  # not a run that this release could continue
+        checkpoints = step_folders(path / "checkpoints")
+        if not stored or stored["finished"] or not checkpoints or compare(stored, experiment).refused:
+            continue
+        if os.access(path, os.W_OK) and (lock := try_lock(path)):
+            lock.close()
+            log.warning(
+                f"This starts a new run, but {path} is the same experiment, unfinished at step {max(checkpoints)}."
+                f" To continue that one:\n{naming.resume_command(experiment.config, path)}"
+            )
+            return
 
 
 def _starting_checkpoint(config: Config, path: Path, named: Checkpoint | None, mapper: Mapper) -> Checkpoint | None:
@@ -148,7 +181,7 @@ def _starting_checkpoint(config: Config, path: Path, named: Checkpoint | None, m
     if own and not output.resume_tag:
         return own
     named = named or (named_checkpoint(output, mapper) if output.resume_dir or output.resume_tag else None)
-    if own and named and named.path.resolve().parent == own.path.resolve().parent and named.step < own.step:
+    if own and named and same_path(named.path.parent, own.path.parent) and named.step < own.step:
         raise UserError(
             f"Going back to {output.resume_tag} would overwrite later steps in {path}."
             f" Pass --resume_dir {path} with a new --run_dir."
@@ -156,21 +189,35 @@ def _starting_checkpoint(config: Config, path: Path, named: Checkpoint | None, m
     return own or named
 
 
-def _check_continuable(
-    path: Path, stored: dict[str, Any] | None, checkpoint: Checkpoint | None, total_steps: int
+def _check_own_history(
+    experiment: Experiment, path: Path, stored: Record, checkpoint: Checkpoint | None, total_steps: int
 ) -> None:
-    if checkpoint and checkpoint.step > total_steps:
-        raise UserError(f"{checkpoint.path} is past this run's last step, {total_steps}. Raise --max_steps.")
-    if stored and not checkpoint:
-        if stored["finished"]:
-            raise UserError(
-                f"The run in {path} finished without a checkpoint, so it cannot go on (--save_ckpt writes one)."
-                " Choose another --run_dir, with its saved model as --pretrain if you like."
-            )
+    """Refuse to continue in a folder whose results come from anything else."""
+    config, source = experiment.config, experiment.config.output.resume_dir
+    is_elsewhere = source and not Path(source).expanduser().resolve().is_relative_to(path.resolve())
+    if source and is_elsewhere and not same_path(source, stored["flags"].get("resume_dir") or path):
+        raise UserError(f"{path} holds a run that did not start from {source}. Choose a new --run_dir for this one.")
+    check_compatible(stored, config, experiment.fingerprint, path, fork=False, contents=experiment.contents)
+    if config.mode.dry_run:
+        return  # each one is a new test
+    if stored["finished"] and stored["total_steps"] == total_steps:
+        raise AlreadyFinished(f"The run in {path} is already finished.")
+    has_own = checkpoint is not None and same_path(checkpoint.path.parent, path / "checkpoints")
+    if stored["finished"] and not has_own:
+        raise UserError(
+            f"The run in {path} finished without a checkpoint, so it cannot go on (--save_ckpt writes one)."
+            " Choose another --run_dir, with its saved model as --pretrain if you like."
+        )
+    if checkpoint is None:
         log.warning(f"{path} holds no whole checkpoint, so the run starts again from step 0.")
 
 
 def package_versions() -> dict[str, str]:
-    installed = {each.name.lower(): each.version for each in metadata.distributions() if each.name}
-    ours = {"grpo-train": __version__, "python": sys.version.split()[0]}
-    return ours | {name: installed[name] for name in _PACKAGES if name in installed}
+    versions = {"grpo-train": __version__, "python": sys.version.split()[0]}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
+
+
+__getattr__ = old_names(__name__)

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import os
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,14 @@ from grpocli.errors import UserError
 from grpocli.storage.checkpoint import Checkpoint, TornCheckpoint, map_here, newest_checkpoint, open_checkpoint
 
 log = logging.getLogger(__name__)
+
+_CONTENTS = {
+    "prompt_data": "the training data",
+    "prompt_template": "the text of --prompt_template",
+    "tokenizer": "the tokenizer",
+    "reward_fn": "a file in --reward_fn, or a column that it reads,",
+    "process_reward": "--process_reward, or a column that it reads,",
+}
 
 
 def named_checkpoint(output: OutputConfig, mapper: Mapper = map_here) -> Checkpoint:
@@ -32,28 +42,76 @@ def named_checkpoint(output: OutputConfig, mapper: Mapper = map_here) -> Checkpo
     return checkpoint
 
 
-def check_compatible(stored: Mapping[str, Any], config: Config, fingerprint: str, where: Path, *, fork: bool) -> None:
-    """List the changed flags, and refuse those that the experiment in `where` cannot take.
+@dataclass(frozen=True)
+class Experiment:
+    config: Config
+    fingerprint: str  # of the training data
+    contents: Mapping[str, str]  # by flag, a digest of the files that it names
 
-    A `fork` continues in a new folder, so it may change whatever leaves the checkpoint meaningful.
-    """
+
+@dataclass
+class Differences:
+    allowed: list[str] = field(default_factory=list)
+    refused_flags: list[str] = field(default_factory=list)
+    refused_contents: list[str] = field(default_factory=list)
+
+    @property
+    def refused(self) -> list[str]:
+        return self.refused_flags + self.refused_contents
+
+
+def same_path(first: str | Path, second: str | Path) -> bool:
+    return os.path.realpath(os.path.expanduser(first)) == os.path.realpath(os.path.expanduser(second))
+
+
+def compare(stored: Mapping[str, Any], experiment: Experiment, *, fork: bool = False) -> Differences:
+    """A `fork` continues in a new folder, so it may change whatever leaves the checkpoint meaningful."""
+    config, differences = experiment.config, Differences()
     allowed = {OnResume.FREE, OnResume.FORK} if fork else {OnResume.FREE}
-    changes, refused = [], []
+    # A run from before contents were recorded has only its data's fingerprint.
+    old = stored.get("contents", {}) | {"prompt_data": stored["data_fingerprint"]}
+    new = {**experiment.contents, "prompt_data": experiment.fingerprint}
     for name, value in json.loads(json.dumps(config.values())).items():
         flag = FLAGS[name]
         before = stored["flags"].get(name, json.loads(json.dumps(flag.default)))
+        may_change = flag.on_resume in allowed and not (config.mode.eval_only and flag.section == "evaluation")
+        is_recorded = bool(old.get(name) and new.get(name))
+        if name == "seed" and config.optimiser.rnd_seed:
+            continue  # it is drawn once, and then comes from the stored run
         if value != before:
-            changes.append(change := f"--{name} {before} -> {value}")
-            if flag.on_resume not in allowed or (config.mode.eval_only and flag.section == "evaluation"):
-                refused.append(change)
-    if not refused and stored["data_fingerprint"] != fingerprint:
-        refused.append("the training data has changed")
-    if refused:
-        fix = (
-            "Restore that, or start afresh without --resume_dir"
-            if fork
-            else "Restore that, or choose another --run_dir"
+            is_the_same = old[name] == new[name] if is_recorded else _is_respelt(before, value)
+            kind = differences.allowed if may_change or is_the_same else differences.refused_flags
+            kind.append(f"--{name} {before} -> {value}")
+        elif is_recorded and old[name] != new[name]:
+            kind = differences.allowed if may_change else differences.refused_contents
+            kind.append(f"{_CONTENTS.get(name, f'the model in --{name}')} has changed")
+    return differences
+
+
+def _is_respelt(before: Any, value: Any) -> bool:
+    """As `./model` is for `model`."""
+    is_path = isinstance(before, str) and isinstance(value, str) and os.path.exists(os.path.expanduser(value))
+    return is_path and same_path(before, value)
+
+
+def check_compatible(
+    stored: Mapping[str, Any],
+    config: Config,
+    fingerprint: str,
+    where: Path,
+    *,
+    fork: bool,
+    contents: Mapping[str, str] | None = None,
+) -> None:
+    """List what has changed, and refuse what the experiment in `where` cannot take."""
+    experiment = Experiment(config, fingerprint, contents or {})
+    differences = compare(stored, experiment, fork=fork)
+    if differences.refused:
+        fix = "start afresh without --resume_dir" if fork else "choose another --run_dir"
+        if not fork and (where / "checkpoints").is_dir() and not compare(stored, experiment, fork=True).refused:
+            fix += f", with --resume_dir {where} to continue from its checkpoint"
+        raise UserError(
+            f"{where} holds a different experiment: {'; '.join(differences.refused)}. Restore that, or {fix}."
         )
-        raise UserError(f"{where} holds a different experiment: {'; '.join(refused)}. {fix}.")
-    if changes:
-        log.info(f"Changed since {where} was written: {'; '.join(changes)}.")
+    if differences.allowed:
+        log.info(f"Changed since {where} was written: {'; '.join(differences.allowed)}.")

@@ -11,7 +11,7 @@ from grpocli.model.attention import SegmentAttention, causal_mask
 from grpocli.model.decoder import Policy
 from grpocli.model.layout import lay_out
 from grpocli.records import TokenIds
-from grpocli.rollout.decode_attention import BLOCK, kernel_for
+from grpocli.rollout.decoding.decode_attention import BLOCK, kernel_for
 
 
 @dataclass(frozen=True, eq=False)

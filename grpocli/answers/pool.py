@@ -14,7 +14,7 @@ from queue import LifoQueue
 from grpocli.errors import RunError
 from grpocli.records import Reason
 
-Judgement = tuple[Reason, str]  # the reason, and an error's details
+Judgement = tuple[Reason, str]  # the reason, and what went wrong if the grader itself failed
 
 _START_SECONDS = 300
 # A worker that hangs without using the CPU never meets its own limit.
@@ -32,7 +32,11 @@ class _Worker:
         reply = self._exchange(json.dumps([answer, golds]) + "\n", self._cpu_seconds * _WALL_SECONDS_PER_CPU_SECOND)
         if not reply:
             self.kill()
-            return (Reason.TIMEOUT, "") if reply is None else (Reason.ERROR, "the grading process died")
+            return (
+                (Reason.TIMEOUT, "the grading process did not answer")
+                if reply is None
+                else (Reason.ERROR, "the grading process died")
+            )
         reason, detail = json.loads(reply)
         return Reason(reason), detail
 
@@ -46,7 +50,7 @@ class _Worker:
     def _start(self) -> None:
         self.kill()
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "grpocli.reward.worker", str(self._cpu_seconds)],
+            [sys.executable, "-m", "grpocli.answers.worker", str(self._cpu_seconds)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
@@ -65,7 +69,7 @@ class _Worker:
             return b""
         poller = select.poll()
         poller.register(self.process.stdout, select.POLLIN)
-        return self.process.stdout.readline() if poller.poll(seconds * 1000) else None
+        return self.process.stdout.readline() if poller.poll(min(seconds * 1000, 2**31 - 1)) else None
 
 
 class WorkerPool:

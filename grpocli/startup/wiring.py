@@ -9,18 +9,19 @@ from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.config.memory import cache_bytes
 from grpocli.config.values import unescape
-from grpocli.inputs import Inputs
+from grpocli.config.views import LearnerConfig, ModelsConfig, VllmConfig
 from grpocli.learner.learner import Learner
 from grpocli.learner.models import Models
 from grpocli.model.loading import ModelLoader
 from grpocli.model.reward_model import RewardModel
 from grpocli.model.weights import Weights
 from grpocli.reward.process import ProcessScorer, names_a_model
-from grpocli.rollout.generation import Generator
+from grpocli.rollout.decoding.sampler import TorchSampler
+from grpocli.rollout.generation import ResponseGenerator
 from grpocli.rollout.labels import Labeller
 from grpocli.rollout.sampler import Sampler, Sampling
-from grpocli.rollout.torch_sampler import TorchSampler
 from grpocli.rollout.vllm_sampler import VllmSampler
+from grpocli.startup.inputs import Inputs
 
 
 def model_loader(config: Config, inputs: Inputs, world: World) -> ModelLoader:
@@ -28,14 +29,15 @@ def model_loader(config: Config, inputs: Inputs, world: World) -> ModelLoader:
 
 
 def build_learner(config: Config, inputs: Inputs, world: World) -> Learner:
-    return Learner(config, Models(config, model_loader(config, inputs, world), world), world, inputs.total_steps)
+    models = Models(config.view(ModelsConfig), model_loader(config, inputs, world), world)
+    return Learner(config.view(LearnerConfig), models, world, inputs.total_steps)
 
 
 def untrained_weights(config: Config, inputs: Inputs, world: World) -> Weights:
     return Weights(model_loader(config, inputs, world).frozen(config.model.pretrain, "model"), lambda _: nullcontext())
 
 
-def build_generator(config: Config, inputs: Inputs, world: World, stop: Callable[[], bool]) -> Generator:
+def build_generator(config: Config, inputs: Inputs, world: World, stop: Callable[[], bool]) -> ResponseGenerator:
     reward, source = config.reward, inputs.step_source
     if reward.process_reward and names_a_model(reward.process_reward) and not config.mode.eval_only:
         dtype = getattr(torch, config.dtype_name)
@@ -48,7 +50,7 @@ def build_generator(config: Config, inputs: Inputs, world: World, stop: Callable
         )
     process_scorer = ProcessScorer(source, reward.process_separator, inputs.vocabulary.decode) if source else None
     sampler = _build_sampler(config, inputs, world)
-    return Generator(
+    return ResponseGenerator(
         sampler, inputs.scorer, process_scorer, inputs.vocabulary, world, config.sampler.num_gpus_per_actor, stop
     )
 
@@ -57,23 +59,25 @@ def _build_sampler(config: Config, inputs: Inputs, world: World) -> Sampler:
     capacity = torch.cuda.get_device_properties(world.device).total_memory if world.device.type == "cuda" else 0
     cache = cache_bytes(config, capacity)
     if config.sampler.sampler == "vllm":
-        return VllmSampler(config, inputs.vocabulary, inputs.context, cache, world)
+        return VllmSampler(config.view(VllmConfig), inputs.vocabulary, inputs.context, cache, world)
     sharded = config.engine.zero_stage == 3 and not config.mode.eval_only
     loader = model_loader(config, inputs, world)
     replica = loader.frozen(config.model.pretrain, "sampler's model", with_lora=True) if sharded else None
     return TorchSampler(inputs.vocabulary, inputs.context, cache, replica)
 
 
-def training_sampling(config: Config, inputs: Inputs, step: int) -> Sampling:
-    flags, seed = config.rollout, (config.optimiser.seed, step, 0)
+def training_sampling(config: Config, inputs: Inputs, step: int, weights_step: int | None = None) -> Sampling:
+    """For step `step`, from the weights of the step before unless the sampler lags."""
+    flags = config.rollout
     return Sampling(
-        flags.num_samples,
-        flags.generate_max_length,
-        flags.temperature,
-        flags.top_p,
-        flags.top_k,
-        inputs.stop_strings,
-        seed,
+        n=flags.num_samples,
+        max_tokens=flags.generate_max_length,
+        temperature=flags.temperature,
+        top_p=flags.top_p,
+        top_k=flags.top_k,
+        stop_strings=inputs.stop_strings,
+        seed=(config.optimiser.seed, step, 0),
+        weights_step=step - 1 if weights_step is None else weights_step,
     )
 
 
@@ -83,11 +87,19 @@ def dry_sampling(config: Config) -> Sampling:
 
 
 def evaluation_sampling(config: Config, inputs: Inputs, step: int) -> Sampling:
-    flags, seed = config.evaluation, (config.optimiser.seed, step, 1)
-    limit, temperature = flags.eval_generate_max_length, flags.eval_temperature
-    return Sampling(flags.eval_n, limit, temperature, flags.eval_top_p, flags.eval_top_k, inputs.stop_strings, seed)
+    flags = config.evaluation
+    return Sampling(
+        n=flags.eval_n,
+        max_tokens=flags.eval_generate_max_length,
+        temperature=flags.eval_temperature,
+        top_p=flags.eval_top_p,
+        top_k=flags.eval_top_k,
+        stop_strings=inputs.stop_strings,
+        seed=(config.optimiser.seed, step, 1),
+        weights_step=step,
+    )
 
 
 def group_labeller(config: Config, inputs: Inputs) -> Labeller:
     process_weight = config.objective.process_reward_weight if config.reward.process_reward else None
-    return Labeller(inputs.scorer.highest_outcome, process_weight)
+    return Labeller(inputs.scorer.highest_outcome, process_weight, counts_outcomes=config.objective.outcome_weight > 0)

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from grpocli.prompts.problems import Problems
 from grpocli.records import Group, Metrics, Progress, Reason
-from grpocli.rollout.generation import Generator
+from grpocli.rollout.generation import ResponseGenerator
 from grpocli.rollout.sampler import Sampling
 
 
@@ -17,7 +17,7 @@ def pass_at_k(samples: int, correct: int, k: int) -> float:
 
 
 def evaluate(
-    benchmarks: Mapping[str, Problems], generator: Generator, sampling: Sampling, progress: Progress
+    benchmarks: Mapping[str, Problems], generator: ResponseGenerator, sampling: Sampling, progress: Progress
 ) -> dict[str, list[Group]]:
     """All benchmarks go in one call, so that the sampler's batch drains once rather than once each."""
     keys = count()
@@ -41,7 +41,7 @@ def _benchmark_metrics(groups: Sequence[Group]) -> Metrics:
     return {
         "accuracy": sum(correct) / len(responses),
         "score": fmean(each.score.reward for each in responses),
-        "response_tok_len": fmean(len(each.completion.token_ids) for each in responses),
+        "response_tok_len": fmean(each.completion.length for each in responses),
         "frac_ungraded": fmean(each.score.reason in (Reason.TIMEOUT, Reason.ERROR) for each in responses),
         "eval_count": len(groups),
         **{f"pass@{k}": fmean(pass_at_k(samples, count, k) for count in correct) for k in ks},

@@ -9,11 +9,11 @@ import torch
 from grpocli.cluster.devices import has_native_bf16
 from grpocli.config.config import Config
 from grpocli.config.hardware import settle
-from grpocli.config.memory import GIB, ModelShape, memory_lines
+from grpocli.config.memory import GIB, ModelShape, memory_lines, storage_lines
 from grpocli.config.notes import notes
-from grpocli.config.plan import plan_lines
 from grpocli.errors import Unavailable
 from grpocli.report.console import Console
+from grpocli.report.plan import plan_lines
 
 log = logging.getLogger(__name__)
 
@@ -38,14 +38,15 @@ def print_plan(config: Config) -> int:
         config, shape, prompts = _what_is_at_hand(config)
         for note in notes(config, ranks):
             log.info(note)
-        console.table([*plan_lines(config, ranks, prompts), *_memory(config, shape, ranks, capacity)])
+        console.table([*plan_lines(config, ranks, prompts), *_memory(config, shape, prompts, ranks, capacity)])
     return 0
 
 
 def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, int | None]:
     """The flags as an adapter completes them, the model's shape, and the number of prompts."""
-    from grpocli.inputs import load_inputs, with_adapter_settings
     from grpocli.model import metadata
+    from grpocli.startup.inputs import load_inputs
+    from grpocli.startup.models import with_adapter_settings
 
     shape, trusted = None, config.model.trust_remote_code
     try:
@@ -65,10 +66,14 @@ def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, int | N
     return config, shape, len(inputs.problems) if inputs.problems else None
 
 
-def _memory(config: Config, shape: ModelShape | None, ranks: int, capacity: float) -> Iterator[tuple[str, str]]:
+def _memory(
+    config: Config, shape: ModelShape | None, prompts: int | None, ranks: int, capacity: float
+) -> Iterator[tuple[str, str]]:
     if shape is None and (shape := ModelShape.guessed_from(config.model.pretrain)):
         yield "Model size", f"guessed from its name: {shape.parameters / 1e9:g}B parameters"
     if shape is None:
         yield "Memory", "unknown without the model's config"
     elif not config.mode.eval_only:
         yield from memory_lines(config, shape, ranks, capacity)
+        steps = config.total_steps(prompts) if prompts else config.optimiser.max_steps
+        yield from storage_lines(config, shape, ranks, ranks // config.cluster.num_groups, steps)

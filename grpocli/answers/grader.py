@@ -1,14 +1,14 @@
 """The built-in grader: extract, compare exactly where possible, and leave algebra to the workers."""
 
+from collections import OrderedDict
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Self
 
+from grpocli.answers.equivalence import matches_any
+from grpocli.answers.extraction import extract_answer
+from grpocli.answers.pool import Judgement, WorkerPool
 from grpocli.records import Reason
-from grpocli.reward.equivalence import matches_any
-from grpocli.reward.extraction import extract_answer
-from grpocli.reward.pool import Judgement, WorkerPool
 
 _CACHE_SIZE = 2**16
 
@@ -50,11 +50,18 @@ def exact_match(answer: str, golds: tuple[str, ...]) -> bool | None:
         return None
 
 
+def _has_failed(judgement: Judgement | Future[Judgement]) -> bool:
+    """A worker that was killed or frozen says nothing about the answer, so that is never remembered."""
+    if not isinstance(judgement, Future) or not judgement.done():
+        return False
+    return judgement.exception() is not None or bool(judgement.result()[1])
+
+
 class Grader:
     def __init__(self, answer_format: str = "boxed", workers: int = 1, cpu_seconds: float = 2.0) -> None:
         self._answer_format = answer_format
         self._pool = WorkerPool(workers, cpu_seconds)
-        self._judge = lru_cache(_CACHE_SIZE)(self._judge_afresh)
+        self._cache: OrderedDict[tuple[str, tuple[str, ...]], Judgement | Future[Judgement]] = OrderedDict()
 
     def submit(self, response: str, golds: tuple[str, ...]) -> PendingVerdict:
         """Start grading and return at once, so that generation can go on meanwhile."""
@@ -72,6 +79,15 @@ class Grader:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _judge(self, answer: str, golds: tuple[str, ...]) -> Judgement | Future[Judgement]:
+        judgement = self._cache.pop((answer, golds), None)
+        if judgement is None or _has_failed(judgement):
+            judgement = self._judge_afresh(answer, golds)
+        self._cache[answer, golds] = judgement
+        if len(self._cache) > _CACHE_SIZE:
+            self._cache.popitem(last=False)
+        return judgement
 
     def _judge_afresh(self, answer: str, golds: tuple[str, ...]) -> Judgement | Future[Judgement]:
         correct = exact_match(answer, golds)

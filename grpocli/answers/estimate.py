@@ -8,7 +8,7 @@ import math
 import re
 from collections import deque
 
-from grpocli.reward.normalise import compact
+from grpocli.answers.normalise import compact
 
 _MAX_LENGTH = 120
 _TOKEN = re.compile(r"\d+(?:\.\d+)?|\\?[A-Za-z]+|\S")

@@ -6,15 +6,20 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from grpocli import old_names
 from grpocli.cluster.devices import has_native_bf16
-from grpocli.cluster.world import World
+from grpocli.cluster.pulse import DOWNLOADING
+from grpocli.cluster.world import Mapper, World
 from grpocli.config.config import Config
 from grpocli.config.hardware import settle
 from grpocli.config.notes import notes
-from grpocli.inputs import Inputs, load_inputs, model_names, with_adapter_settings
+from grpocli.config.views import VllmConfig
 from grpocli.model.source import locate
 from grpocli.rollout.vllm_sampler import check_vllm
-from grpocli.storage.folder import Claim, RunFolder
+from grpocli.startup.contents import content_digests
+from grpocli.startup.inputs import Inputs, load_inputs
+from grpocli.startup.models import model_names, with_adapter_settings
+from grpocli.storage.folder import ClaimedFolder, RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -22,14 +27,14 @@ _MAX_GRADER_WORKERS = 8
 
 
 @dataclass(frozen=True)
-class Checked:
+class Setup:
     config: Config  # with the device, precision, sampler and seed settled
     inputs: Inputs
-    claim: Claim
+    claim: ClaimedFolder
 
 
 @contextmanager
-def preflight(config: Config, world: World) -> Iterator[Checked]:
+def preflight(config: Config, world: World) -> Iterator[Setup]:
     """A collective. The run folder stays locked, and the graders alive, until the block ends."""
     config = settle(config, world.device.type, world.size, native_bf16=has_native_bf16(world.device.type))
     for flag, name in (model_names(config) | {"tokenizer": config.model.tokenizer or config.model.pretrain}).items():
@@ -38,11 +43,20 @@ def preflight(config: Config, world: World) -> Iterator[Checked]:
     for note in notes(config, world.size):
         log.info(note)
     if config.sampler.sampler == "vllm":
-        check_vllm(config, world)
+        check_vllm(config.view(VllmConfig), world)
     inputs = load_inputs(config, grader_workers=min(world.cores, _MAX_GRADER_WORKERS))
     with inputs.scorer.grader, closing(RunFolder()) as folder:
-        fingerprint = inputs.problems.fingerprint if inputs.problems else ""
-        claim = world.on_main_with_help(partial(folder.claim, config, fingerprint, inputs.total_steps))
-        for flag, name in model_names(config).items():
-            locate(flag, name, weights=True, world=world)
-        yield Checked(config.with_values(seed=claim.record["seed"]), inputs, claim)
+        with world.pulse.during(DOWNLOADING):
+            for flag, name in model_names(config).items():
+                locate(flag, name, weights=True, world=world)
+        claim = world.on_main_with_help(partial(_claim, folder, config, inputs))
+        yield Setup(config.with_values(seed=claim.record["seed"]), inputs, claim)
+
+
+def _claim(folder: RunFolder, config: Config, inputs: Inputs, mapper: Mapper) -> ClaimedFolder:
+    fingerprint = inputs.problems.fingerprint if inputs.problems else ""
+    contents = content_digests(config.model, model_names(config), inputs, mapper)
+    return folder.claim(config, fingerprint, inputs.total_steps, mapper, contents)
+
+
+__getattr__ = old_names(__name__)

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from grpocli.reward.estimate import estimate, plainly_differ
-from grpocli.reward.normalise import compact, normalise, unwrap_text
-from grpocli.reward.numbers import exact_value, word_value
-from grpocli.reward.units import Quantity, split_unit
+from grpocli.answers.estimate import estimate, plainly_differ
+from grpocli.answers.normalise import compact, normalise, unwrap_text
+from grpocli.answers.numbers import exact_value, word_value
+from grpocli.answers.units import Quantity, split_unit
 
 Algebra = Callable[[str, str], bool]  # (answer, gold), both normalised
 

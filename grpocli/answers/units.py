@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from grpocli.reward.normalise import compact, unwrap_text
-from grpocli.reward.numbers import NUMBER_WORDS, exact_value
+from grpocli.answers.normalise import compact, unwrap_text
+from grpocli.answers.numbers import NUMBER_WORDS, exact_value
 
 # Each group spells one unit. Plurals are found by rule.
 _UNITS = """

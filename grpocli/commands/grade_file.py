@@ -5,19 +5,19 @@ import sys
 from collections import Counter
 from itertools import chain
 
+from grpocli.answers.golds import UnusableGold, gold_answers
+from grpocli.answers.grader import Grader, PendingVerdict
 from grpocli.cluster.resources import available_cores
 from grpocli.config.config import Config
 from grpocli.config.notes import notes
 from grpocli.errors import UserError
-from grpocli.prompts.columns import ANSWER_NAMES, Wanted, cell
+from grpocli.prompts.columns import ANSWER_NAMES, ColumnSpec, cell
 from grpocli.prompts.sources import open_source
 from grpocli.records import Reason
-from grpocli.reward.golds import UnusableGold, gold_answers
-from grpocli.reward.grader import Grader, PendingVerdict
 
 _ADVICE = 'Each row needs a "response" and an "answer".'
-_RESPONSE = Wanted(_ADVICE, None, ("response", "completion", "output"))
-_ANSWER = Wanted(_ADVICE, None, ANSWER_NAMES)
+_RESPONSE = ColumnSpec(_ADVICE, None, ("response", "completion", "output"))
+_ANSWER = ColumnSpec(_ADVICE, None, ANSWER_NAMES)
 
 
 def grade_file(config: Config) -> int:

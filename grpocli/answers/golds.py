@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from grpocli.reward.extraction import after_hashes, last_box
+from grpocli.answers.extraction import after_hashes, last_box
 
 MAX_GOLD_LENGTH = 500
 _MAX_WORDS = 30

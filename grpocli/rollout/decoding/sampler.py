@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import groupby, islice
 
 import numpy as np
@@ -14,38 +13,13 @@ from grpocli.model.decoder import Policy
 from grpocli.model.kernels import set_prepacked
 from grpocli.model.metadata import Vocabulary
 from grpocli.model.weights import Weights
-from grpocli.records import Completion, Prompt, TokenIds
-from grpocli.rollout.kv_cache import KVCache, Prefill, prefill
-from grpocli.rollout.picking import pick
-from grpocli.rollout.sampler import Finished, Sampling
+from grpocli.records import Prompt, TokenIds
+from grpocli.rollout.decoding.kv_cache import KVCache, Prefill, prefill
+from grpocli.rollout.decoding.picking import pick
+from grpocli.rollout.sampler import Draft, Finished, Sampling
 
 _MAX_ROWS = {"cpu": 128, "cuda": 512}
 _PREFILL_TOKENS = 4096
-
-
-@dataclass(eq=False)
-class _Row:
-    prompt_index: int
-    sample: int
-    prompt: Prompt
-    limit: int
-    stream: np.random.Generator
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    stopped: bool = False
-
-    @property
-    def done(self) -> bool:
-        return self.stopped or len(self.tokens) >= self.limit
-
-    @property
-    def position(self) -> int:
-        """That of the newest token."""
-        return len(self.prompt.token_ids) + len(self.tokens) - 1
-
-    def finished(self) -> Finished:
-        completion = Completion(np.array(self.tokens, np.int32), np.array(self.logprobs, np.float32), not self.stopped)
-        return Finished(self.prompt_index, self.sample, completion)
 
 
 class TorchSampler:
@@ -73,7 +47,7 @@ class TorchSampler:
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, stop: Callable[[], bool]) -> Iterator[Finished]:
         assert self._policy is not None, "wake the sampler first"
         rows = deque(
-            _Row(
+            Draft(
                 index,
                 sample,
                 prompt,
@@ -88,23 +62,23 @@ class TorchSampler:
             yield from decode(self._policy, rows, sampling, stop)
 
     def _batched(
-        self, policy: Policy, waiting: deque[_Row], sampling: Sampling, stop: Callable[[], bool]
+        self, policy: Policy, waiting: deque[Draft], sampling: Sampling, stop: Callable[[], bool]
     ) -> Iterator[Finished]:
         head = policy.model.get_output_embeddings()
         cache, capacity = self._allocate(policy, waiting)
-        active: list[_Row] = []
+        active: list[Draft] = []
         ready: dict[int, Prefill] = {}  # prompts that are prefilled and still have waiting rows
         while (active or waiting) and not stop():
-            hidden = (
-                [cache.decode([row.tokens[-1] for row in active], [row.position for row in active])] if active else []
-            )
+            hidden = []
+            if active:
+                hidden.append(cache.decode([row.tokens[-1] for row in active], [row.position for row in active]))
             while waiting and len(active) < capacity:
                 hidden.append(self._admit(policy, cache, waiting, active, ready, capacity))
             self._extend(active, head(torch.cat(hidden)), sampling)
             yield from (row.finished() for row in active if row.done)
             _close_gaps(active, cache)
 
-    def _allocate(self, policy: Policy, rows: Sequence[_Row]) -> tuple[KVCache, int]:
+    def _allocate(self, policy: Policy, rows: Sequence[Draft]) -> tuple[KVCache, int]:
         (shapes,) = prefill(policy, [rows[0].prompt.token_ids[:1]])
         width = max(len(row.prompt.token_ids) + row.limit for row in rows)
         fitting = int(self._cache_bytes // KVCache.row_bytes(shapes, width))
@@ -115,8 +89,8 @@ class TorchSampler:
     def _admit(
         policy: Policy,
         cache: KVCache,
-        waiting: deque[_Row],
-        active: list[_Row],
+        waiting: deque[Draft],
+        active: list[Draft],
         ready: dict[int, Prefill],
         capacity: int,
     ) -> Tensor:
@@ -126,7 +100,8 @@ class TorchSampler:
             batch: dict[int, TokenIds] = {}
             tokens = 0
             for upcoming, (row, *_) in groupby(islice(waiting, free), key=lambda row: row.prompt_index):
-                if (tokens := tokens + len(row.prompt.token_ids)) > _PREFILL_TOKENS and batch:
+                tokens += len(row.prompt.token_ids)
+                if batch and tokens > _PREFILL_TOKENS:
                     break
                 batch[upcoming] = row.prompt.token_ids
             ready.clear()
@@ -138,7 +113,7 @@ class TorchSampler:
         return ready[index].hidden.expand(len(active) - first, -1)
 
     def _stock(
-        self, policy: Policy, waiting: deque[_Row], sampling: Sampling, stop: Callable[[], bool]
+        self, policy: Policy, waiting: deque[Draft], sampling: Sampling, stop: Callable[[], bool]
     ) -> Iterator[Finished]:
         """For models off the fast path: one prompt at a time, through the model's own cache."""
         for _, group in groupby(waiting, key=lambda row: row.prompt_index):
@@ -154,19 +129,18 @@ class TorchSampler:
                 inputs = newest if cache is not None else torch.cat([inputs, newest], dim=1)
             yield from (row.finished() for row in rows)
 
-    def _extend(self, rows: Sequence[_Row], logits: Tensor, sampling: Sampling) -> None:
+    def _extend(self, rows: Sequence[Draft], logits: Tensor, sampling: Sampling) -> None:
         tokens, logprobs = pick(logits, sampling, [row.stream for row in rows])
         # A token holds at least one byte, so a stop string lies within this many.
         reach = max((len(string.encode()) + 1 for string in sampling.stop_strings), default=0)
         stop_ids = () if sampling.to_the_limit else self._vocabulary.stop_ids
         for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
-            row.tokens.append(token)
-            row.logprobs.append(logprob)
+            row.append(token, logprob, sampling.weights_step)
             tail = self._vocabulary.decode(row.tokens[-reach:]) if reach else ""
             row.stopped = token in stop_ids or any(string in tail for string in sampling.stop_strings)
 
 
-def _close_gaps(active: list[_Row], cache: KVCache) -> None:
+def _close_gaps(active: list[Draft], cache: KVCache) -> None:
     """Drop the finished rows, filling their places from the end of the batch."""
     remaining = sum(not row.done for row in active)
     gaps = [index for index in range(remaining) if active[index].done]

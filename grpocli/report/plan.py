@@ -3,13 +3,9 @@
 from collections.abc import Iterator
 
 from grpocli.config.config import Config
+from grpocli.objective import advantages
+from grpocli.objective.surrogates import SURROGATES
 
-_ADVANTAGES = {
-    "centred": "reward minus the group's mean",
-    "standardised": "reward minus the group's mean, over its standard deviation",
-    "leave_one_out": "reward minus the mean of the group's other responses",
-    "gae": "GAE from a value model",
-}
 _AGGREGATIONS = {
     "sequence": "averaged within each response",
     "constant": "divided by the length limit",
@@ -61,7 +57,7 @@ def _steps(config: Config, prompts: int | None) -> str:
 def _advantage(config: Config) -> str:
     objective, parts = config.objective, []
     if objective.outcome_weight:
-        parts.append(_ADVANTAGES[objective.advantage])
+        parts.append(advantages.DESCRIPTIONS[objective.advantage])
     if config.reward.process_reward:
         parts.append(f"{objective.process_reward_weight:g} × the step rewards to come")
     if objective.kl_penalty_coef:
@@ -73,11 +69,8 @@ def _advantage(config: Config) -> str:
 
 def _loss(config: Config) -> str:
     objective = config.objective
-    ratio, upper = f"{objective.importance_sampling_level} ratio", 1 + objective.upper_epsilon
-    surrogate = {
-        "clipped": f"{ratio} clipped to [{1 - objective.epsilon:g}, {upper:g}]",
-        "cispo": f"log-prob weighted by the {ratio}, capped at {upper:g}",
-        "reinforce": "REINFORCE",
-    }[objective.surrogate]
+    surrogate = SURROGATES[objective.surrogate].description.format(
+        level=objective.importance_sampling_level, lowest=1 - objective.epsilon, highest=1 + objective.upper_epsilon
+    )
     kl = f"KL ({objective.kl_estimator}) × {objective.beta:g}" if objective.beta else "no KL term"
     return f"{surrogate}, {_AGGREGATIONS[objective.loss_aggregation]}; {kl}"

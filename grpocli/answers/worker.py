@@ -10,9 +10,10 @@ import resource
 import signal
 import sys
 
+from grpocli.answers.algebra import symbolically_equal
+from grpocli.answers.equivalence import matches_any
+from grpocli.cluster.signals import STOP_SIGNALS
 from grpocli.errors import first_line
-from grpocli.reward.algebra import symbolically_equal
-from grpocli.reward.equivalence import matches_any
 
 MEMORY_CAP_BYTES = 2 * 2**30
 
@@ -38,7 +39,7 @@ def _serve(cpu_seconds: float) -> None:
 
 def main(cpu_seconds: float) -> None:
     # Slurm signals every process of a job, and the run still needs its graders while it stops.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     symbolically_equal("\\frac{x^2-1}{\\sqrt{4}}", "0.5(x-1)(x+1)")  # pays for the lazy imports off the clock
     if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_AS)[1] == resource.RLIM_INFINITY:
@@ -46,10 +47,8 @@ def main(cpu_seconds: float) -> None:
     _reply("ready")
     while True:
         if os.fork() == 0:
-            try:
-                _serve(cpu_seconds)
-            finally:
-                os._exit(0)
+            _serve(cpu_seconds)  # an exception ends the child with status 1, which the parent reports
+            os._exit(0)
         status = os.waitstatus_to_exitcode(os.wait()[1])
         if status == 0:
             return

@@ -1,0 +1,1 @@
+"""The built-in grader: find a response's answer and compare it with the gold."""

@@ -1,0 +1,62 @@
+"""What a rank is doing, as its main thread tells the sentry."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType, FrameType
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+STARTING = "start-up"
+DOWNLOADING = "download"  # takes as long as the network does, so it never counts as a stall
+
+_abandonable: set[CodeType] = set()
+
+
+@dataclass
+class Pulse:
+    phase: str = STARTING
+    beats: int = 0
+    is_waiting: bool = False  # for the other ranks
+    has_shared_failure: bool = False  # every rank knows of it, so all are on their way out
+
+    def beat(self) -> None:
+        self.beats += 1
+
+    @contextmanager
+    def during(self, phase: str) -> Iterator[None]:
+        """A failure leaves the phase as it is, for whoever handles it."""
+        before, self.phase = self.phase, phase
+        self.beat()
+        yield
+        self.phase = before
+        self.beat()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self.is_waiting = True
+        try:
+            yield
+        finally:
+            self.is_waiting = False
+            self.beat()
+
+
+class Abandoned(BaseException):
+    """Raised into users' code that the run cannot wait for. No `except Exception` in it will catch this."""
+
+    def __init__(self, reason: Exception) -> None:
+        self.reason = reason
+
+
+def abandonable(function: F) -> F:
+    """Marks a function that runs users' code and changes none of the run's state. Its caller catches `Abandoned`."""
+    _abandonable.add(function.__code__)
+    return function
+
+
+def can_abandon(frame: FrameType | None) -> bool:
+    while frame is not None and frame.f_code not in _abandonable:
+        frame = frame.f_back
+    return frame is not None

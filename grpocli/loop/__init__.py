@@ -1,0 +1,1 @@
+"""The training loop, evaluating alone, and how either ends."""

@@ -1,0 +1,71 @@
+"""What training and evaluating alone both stand on: the console, the timed phases, the sampler and the reports."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+from grpocli.cluster.world import World
+from grpocli.config.views import ReporterConfig
+from grpocli.records import Metrics
+from grpocli.report.console import Console
+from grpocli.report.phases import Phases
+from grpocli.report.plan import plan_lines
+from grpocli.report.reporter import Reporter
+from grpocli.reward.watchdog import Watchdog
+from grpocli.rollout.evaluation import evaluate, evaluation_metrics
+from grpocli.startup import wiring
+from grpocli.startup.preflight import Setup
+
+
+class Session(ABC):
+    """Every rank makes one and calls the same methods in the same order."""
+
+    def __init__(self, setup: Setup, world: World, console: Console, stop: Callable[[], bool]) -> None:
+        self.config, self.inputs, self.claim = setup.config, setup.inputs, setup.claim
+        self.world, self.console = world, console
+        self.phase, self.watchdog = Phases(console, world), Watchdog(self.config.reward)
+        prompts = len(self.inputs.problems) if self.inputs.problems else None
+        plan = list(plan_lines(self.config, world.size, prompts))
+        console.table([*plan, ("Run folder", str(self.claim.path))])
+        with self.phase("load"):
+            self._load_models()  # first, so that vLLM sizes its cache beside them
+            self.generator = wiring.build_generator(self.config, self.inputs, world, stop)
+        self.sampler = self.generator.sampler
+        self.reporter: Reporter | None = None
+        if world.is_main:
+            self.reporter = Reporter(self.config.view(ReporterConfig), self.claim, console, plan)
+
+    @abstractmethod
+    def _load_models(self) -> None: ...
+
+    @abstractmethod
+    def execute(self) -> None: ...
+
+    def close(self) -> None:
+        if self.reporter:
+            self.reporter.close()
+
+    def _report(self, metrics: Metrics, *, evaluating: bool) -> None:
+        """Record a step, after evaluating it if asked. The sampler is awake."""
+        results = {}
+        if evaluating:
+            with self.phase("evaluate") as progress:
+                sampling = wiring.evaluation_sampling(self.config, self.inputs, int(metrics["step"]))
+                results = evaluate(self.inputs.benchmarks, self.generator, sampling, progress)
+            self.watchdog.check_grading([group for groups in results.values() for group in groups])
+            metrics = metrics | evaluation_metrics(results)
+        metrics = metrics | self.phase.take("load", "save", "evaluate")
+        if self.reporter:
+            self.reporter.step(metrics, results)
+
+    def _announce_finish(self, outcome: list[tuple[str, str]]) -> None:
+        self.world.on_main(lambda: self.reporter.finish(outcome) if self.reporter else None)
+
+
+def counters(step: int = 0, updates: int = 0, epoch: int = 0, elapsed: float = 0.0) -> Metrics:
+    return {
+        "step": step,
+        "misc/global_step": step,
+        "misc/policy_sgd_step": updates,
+        "misc/prompt_epoch": epoch,
+        "misc/elapse": elapsed,
+    }

@@ -1,0 +1,186 @@
+"""The training loop, and the swap of memory between sampling and training."""
+
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+
+import torch
+
+from grpocli.cluster.resources import return_free_memory
+from grpocli.cluster.world import World
+from grpocli.learner.guard import check_for_nan
+from grpocli.learner.learner import TrainResult
+from grpocli.loop.clock import Clock
+from grpocli.loop.endings import end_early
+from grpocli.loop.session import Session, counters
+from grpocli.prompts.stream import PromptStream
+from grpocli.records import Metrics, Progress, Stateful
+from grpocli.report.console import Console
+from grpocli.rollout.collection import Rollout, collect
+from grpocli.rollout.dry_run import made_up_groups
+from grpocli.rollout.generation import Generated
+from grpocli.startup import wiring
+from grpocli.startup.preflight import Setup
+from grpocli.storage.store import RunStore
+
+
+class Run(Session):
+    def __init__(self, checked: Setup, world: World, console: Console, stop: Callable[[], bool]) -> None:
+        problems = checked.inputs.problems
+        self.stream = PromptStream(problems, checked.config.optimiser.seed) if problems else None
+        self.clock = Clock()
+        super().__init__(checked, world, console, stop)
+        self._labeller = wiring.group_labeller(self.config, self.inputs)
+        self._weights_step: int | None = None  # where the sampler's weights come from
+        self._sync_seconds = 0.0
+        self.clock.start()
+        if self.claim.checkpoint:
+            console.line(f"Resumed from {self.claim.checkpoint.path}.")
+
+    def _load_models(self) -> None:
+        self.learner = wiring.build_learner(self.config, self.inputs, self.world)
+        self.weights = self.learner.models.weights
+        parts: list[Stateful] = [self.clock, self.watchdog, *([self.stream] if self.stream else [])]
+        self.saver = RunStore(
+            self.config.output, self.claim, self.learner, parts, self.inputs.vocabulary.tokenizer, self.world
+        )
+        self.saver.restore()
+
+    @property
+    def state(self) -> SimpleNamespace:
+        """The parts' state at the last whole step: `step`, `metrics` and the rest."""
+        return SimpleNamespace(**self.saver.state)
+
+    def execute(self) -> None:
+        try:
+            self._complete_resumed_step()
+            self._wake_and_report()
+            while not self._is_last_step:
+                self._take_step()
+            self._finish()
+        except Exception as error:
+            end_early(error, self.world, None if self.config.mode.dry_run else self.saver, self._sleep)
+
+    def _take_step(self) -> None:
+        """Its rollout is freed when it returns, before the next is sampled."""
+        rollout = self._collect()
+        self._sleep()
+        self._train(rollout)
+        self._save_if_due()
+        self._wake_and_report()  # one wake serves both the evaluation and the next rollout
+        if self.watchdog.silent_steps:
+            self.world.on_main(lambda: self.watchdog.check_signal(rollout.groups, self.watchdog.silent_steps))
+
+    @property
+    def _is_last_step(self) -> bool:
+        return self.clock.step == self.inputs.total_steps
+
+    def _wake(self, *, evaluating: bool) -> None:
+        """Learner out, sampler in: release the learner's memory, then hand the sampler the new weights."""
+        step = self.clock.step
+        syncs = evaluating or self._weights_step is None or step % self.config.sampler.sync_params_every == 0
+        with self.phase("wake"):
+            if self.config.engine.swap_optimizer:
+                self.learner.models.offload_optimisers()
+            torch.cuda.empty_cache()
+            self._sync_seconds = self.sampler.wake(self.weights if syncs else None)
+        if syncs:
+            self._weights_step = step
+
+    def _sleep(self) -> None:
+        """Sampler out, learner in."""
+        with self.phase("sleep"):
+            with self.phase.unmapping():
+                self.sampler.sleep()
+            return_free_memory()
+            self.learner.models.reload_optimisers()
+
+    def _collect(self) -> Rollout:
+        start = self.stream.drawn if self.stream else 0
+        with self.phase("generate") as progress:
+            rollout = collect(partial(self._draw, progress), self._labeller, self.config.rollout, start)
+        self.watchdog.check_grading(rollout.groups)
+        return rollout
+
+    def _draw(self, progress: Progress, positions: range) -> Generated:
+        config = self.config
+        if self.stream is None:
+            made_up = made_up_groups(positions, config.rollout.num_samples, self.inputs.vocabulary_size, config.mode)
+            self.generator.rehearse([group.prompt for group in made_up.groups], wiring.dry_sampling(config), progress)
+            return made_up
+        sampling = wiring.training_sampling(config, self.inputs, self.clock.step + 1, self._weights_step)
+        return self.generator([self.stream.at(position) for position in positions], sampling, progress, training=True)
+
+    def _train(self, rollout: Rollout) -> None:
+        step, objective = self.clock.step + 1, self.config.objective
+        sampler_health = {} if self.config.mode.dry_run else check_for_nan(rollout.groups)
+        with self.phase("train") as progress:
+            if rollout.kept:
+                result = self.learner.train(rollout.kept, step, progress=progress)
+            else:
+                is_fresh = self._weights_step == self.clock.step
+                result = TrainResult(self.learner.audit(rollout.groups[0], sampler_is_fresh=is_fresh), advantages=[])
+            if objective.ref_update_steps and step % objective.ref_update_steps == 0:
+                self.learner.models.update_reference()
+        timings = self.phase.take_step(rollout.sampled_tokens, self._sync_seconds)
+        self._advance(rollout, rollout.metrics() | sampler_health | result.metrics | timings)
+        if self.reporter:
+            self.reporter.trained(self.clock.metrics, rollout, result.advantages)
+
+    def _advance(self, rollout: Rollout, metrics: Metrics) -> None:
+        """Move every part to the step just trained."""
+        self.clock.tick()
+        if self.stream:
+            self.stream.drawn += len(rollout.groups)
+        has_critic = self.config.objective.has_critic
+        self.watchdog.count(has_signal=self._labeller.finds_signal(rollout.kept, with_critic=has_critic))
+        self.clock.metrics = self._counters() | metrics
+        self.saver.mark_whole_step()
+
+    def _counters(self) -> Metrics:
+        epoch = self.stream.epoch if self.stream else 0
+        return counters(self.clock.step, self.learner.counts.applied, epoch, self.clock.elapsed)
+
+    def _save_if_due(self) -> None:
+        saver, last = self.saver, self._is_last_step
+        if self.config.mode.dry_run:
+            with self.phase("save"):
+                saver.rehearse()
+            return
+        if last or saver.is_due(self.clock.step):
+            with self.phase("save"):
+                saver.save_as_asked(last=last)
+        if not last and saver.rolling_is_due():
+            with self.phase("save"):
+                saver.save_rolling_checkpoint()
+
+    def _complete_resumed_step(self) -> None:
+        """The ending that wrote this step's checkpoint may have come before its model was saved."""
+        is_ours = self.world.on_main(self.saver.checkpoint_path(self.clock.step).exists)
+        if self._is_last_step or (is_ours and self.saver.is_due(self.clock.step)):
+            self._sleep()
+            with self.phase("save"):
+                self.saver.save_as_asked(last=self._is_last_step)
+
+    def _wake_and_report(self) -> None:
+        step, evaluating = self.clock.step, self._evaluation_is_due()
+        if evaluating or not self._is_last_step:
+            self._wake(evaluating=evaluating)
+        is_reported = self.reporter is not None and self.reporter.has_reported(step, with_evaluation=evaluating)
+        if not self.world.any(is_reported) and (evaluating or step):
+            self._report(self._counters() | self.clock.metrics, evaluating=evaluating)
+
+    def _evaluation_is_due(self) -> bool:
+        step, evaluation = self.clock.step, self.config.evaluation
+        if not self.config.evaluates or (step == 0 and evaluation.debug):
+            return False
+        return self._is_last_step or step % evaluation.eval_steps == 0
+
+    def _finish(self) -> None:
+        if self.config.mode.dry_run:
+            peak = self.clock.metrics["perf/peak_memory_gib"]
+            self._announce_finish([("Dry run", f"fits, with a peak of {peak:.1f} GiB")])
+            return
+        self._sleep()
+        self._announce_finish([("Model", str(self.saver.model_path(self.clock.step)))])
+        self.saver.drop_rolling_checkpoints()

@@ -1,0 +1,1 @@
+"""The torch sampler: continuous batching, its cache and its kernels."""

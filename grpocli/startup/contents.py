@@ -1,0 +1,51 @@
+"""Digests of the files that flags name, so that resuming compares what they hold and not how they are spelt."""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from grpocli.cluster.world import Mapper
+from grpocli.config.sections import ModelConfig
+from grpocli.model.source import locate, weight_files
+from grpocli.reward.plugins import Plugin
+from grpocli.reward.process import PluginSource
+from grpocli.startup.inputs import Inputs
+from grpocli.storage.checkpoint import checksums
+
+_MODEL_SETTINGS = ("config.json", "adapter_config.json")
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
+
+
+def content_digests(model: ModelConfig, models: dict[str, str], inputs: Inputs, mapper: Mapper) -> dict[str, str]:
+    """By flag. `models` are the names of those that the run loads, and `mapper` shares out the reading."""
+    digests = {flag: _files_digest(_model_files(flag, name), mapper) for flag, name in models.items()}
+    folder = locate("tokenizer", model.tokenizer or model.pretrain).tokenizer_folder
+    digests["tokenizer"] = _files_digest([folder / name for name in _TOKENIZER_FILES], mapper)
+    digests["prompt_template"] = _digest(inputs.template_text)
+    if plugins := inputs.scorer.plugins:
+        weights = (inputs.scorer.built_in_weight, *(weight for _, weight in plugins))
+        digests["reward_fn"] = _digest(weights, *(_plugin_digest(plugin, inputs) for plugin, _ in plugins))
+    if isinstance(inputs.step_source, PluginSource):
+        digests["process_reward"] = _plugin_digest(inputs.step_source.plugin, inputs)
+    return digests
+
+
+def _model_files(flag: str, name: str) -> list[Path]:
+    source = locate(flag, name, weights=True)
+    folders = [source.folder, *([source.adapter] if source.adapter else [])]
+    return [
+        file for folder in folders for file in (*weight_files(folder), *(folder / each for each in _MODEL_SETTINGS))
+    ]
+
+
+def _files_digest(files: Iterable[Path], mapper: Mapper) -> str:
+    return _digest(checksums([file for file in files if file.is_file()], mapper))
+
+
+def _plugin_digest(plugin: Plugin, inputs: Inputs) -> str:
+    columns = inputs.problems.columns_digest(plugin.reads_column) if inputs.problems else ""
+    return _digest(plugin.name.rpartition(":")[2], plugin.source, columns)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()

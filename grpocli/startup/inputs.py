@@ -1,0 +1,172 @@
+"""Read and check everything that a run needs but the weights, so that bad input fails in seconds."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from grpocli.answers.extraction import FORMATS
+from grpocli.config.config import Config
+from grpocli.config.sections import EvalConfig, ModeConfig, ModelConfig, RolloutConfig
+from grpocli.config.values import stop_strings
+from grpocli.errors import UserError
+from grpocli.model import metadata
+from grpocli.model.reward_model import check_reward_model
+from grpocli.prompts.loading import load_benchmarks, load_training
+from grpocli.prompts.problems import Problems
+from grpocli.prompts.templates import STOP_STRINGS, PromptEncoder
+from grpocli.reward.process import StepSource, arithmetic_source, function_source, names_a_model
+from grpocli.reward.scorer import Scorer
+from grpocli.rollout.dry_run import DRY_RUN_STEPS
+from grpocli.startup.models import check_models
+
+log = logging.getLogger(__name__)
+
+_PERFECT_RESPONSES = 32
+_FORMAT_HINTS = {"boxed": "boxed", "answer_tags": "<answer>", "hashes": "####", "answer_line": "Answer:"}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    vocabulary: metadata.Vocabulary
+    vocabulary_size: int
+    problems: Problems | None  # None when there is no training data to read
+    benchmarks: dict[str, Problems]
+    scorer: Scorer
+    step_source: StepSource | None  # None also for a reward model, which loads with the others
+    stop_strings: tuple[str, ...]
+    context: int  # the longest sequence that this run can meet
+    total_steps: int
+    template_text: str = ""
+
+
+def load_inputs(config: Config, grader_workers: int) -> Inputs:
+    """Only this function sees the whole Config; each check below gets what it reads."""
+    mode, data, rollout = config.mode, config.data, config.rollout
+    scorer = Scorer(config.reward, rollout.generate_max_length, grader_workers)
+    step_source = _step_source(config.reward.process_reward, config.model.trust_remote_code)
+    model_config, context = check_models(config)
+    vocabulary_size = model_config.get_text_config().vocab_size
+    tokenizer = _load_tokenizer(config.model, vocabulary_size)
+    encoder = PromptEncoder(data, tokenizer, chosen="prompt_template" in config.given)
+    needs = {"needs_answer": scorer.uses_built_in, "keeps_columns": bool(config.reward.reward_fn or step_source)}
+
+    problems, total_steps, longest = None, 0, 0
+    if mode.dry_run:
+        total_steps, longest = DRY_RUN_STEPS, _dry_run_length(mode, context)
+    elif not mode.eval_only:
+        room = _room_for_prompts(context, rollout.generate_max_length, "generate_max_length")
+        problems = load_training(data, encoder, room=room, **needs)
+        _check_training(rollout, problems, context)
+        total_steps = config.total_steps(len(problems))
+        longest = min(data.prompt_max_length, room) + rollout.generate_max_length
+        if total_steps < (config.optimiser.max_steps or 0):
+            log.warning(
+                f"The data runs out after {total_steps} steps, before --max_steps. Raise --num_prompt_epoch for more."
+            )
+
+    benchmarks = load_benchmarks(config.evaluation, encoder, **needs) if config.evaluates else {}
+    for name, rows in benchmarks.items():
+        longest = max(longest, _check_benchmark(config.evaluation, name, rows, problems, context))
+    examples = problems or next(iter(benchmarks.values()), None)
+    if scorer.uses_built_in and examples:
+        _check_perfect_responses(config.reward.answer_format, examples, scorer)
+
+    return Inputs(
+        vocabulary=metadata.Vocabulary.of(config.model.pretrain, model_config, tokenizer),
+        vocabulary_size=vocabulary_size,
+        problems=problems,
+        benchmarks=benchmarks,
+        scorer=scorer,
+        step_source=step_source,
+        stop_strings=stop_strings(rollout.stop) + STOP_STRINGS.get(data.prompt_template, ()),
+        context=longest,
+        total_steps=total_steps,
+        template_text=encoder.template_text,
+    )
+
+
+def _step_source(source: str | None, trusted: bool) -> StepSource | None:
+    if source is None:
+        return None
+    if names_a_model(source):
+        check_reward_model(source, trusted)
+        return None
+    return arithmetic_source if source == "arithmetic" else function_source(source)
+
+
+def _load_tokenizer(model: ModelConfig, vocabulary_size: int) -> Any:
+    flag = "tokenizer" if model.tokenizer else "pretrain"
+    tokenizer = metadata.load_tokenizer(flag, model.tokenizer or model.pretrain, model.trust_remote_code)
+    if model.tokenizer and len(tokenizer) > vocabulary_size:
+        raise UserError(
+            f"--tokenizer has {len(tokenizer)} tokens and the model only {vocabulary_size}. Use the model's own."
+        )
+    return tokenizer
+
+
+def _dry_run_length(mode: ModeConfig, context: int) -> int:
+    length = mode.dry_run_prompt_len + mode.dry_run_response_len
+    if length > context:
+        raise UserError(f"The dry run's {length} tokens exceed the context of {context}. Lower --dry_run_*_len.")
+    return length
+
+
+def _room_for_prompts(context: int, response_length: int, flag: str) -> int:
+    if response_length >= context:
+        raise UserError(
+            f"--{flag} {response_length} leaves no room for a prompt in a context of {context} tokens."
+            f" Lower --{flag}, or raise --max_model_len if you set it."
+        )
+    return context - response_length
+
+
+def _check_training(config: RolloutConfig, problems: Problems, context: int) -> None:
+    limit, batch = config.generate_max_length, config.rollout_batch_size
+    if problems.longest + limit > context:
+        raise UserError(
+            f"The longest prompt has {problems.longest} tokens, and with --generate_max_length {limit} that is"
+            f" {problems.longest + limit}, over the context of {context}. Lower --generate_max_length, or drop long"
+            f" prompts with --prompt_max_length {context - limit}."
+        )
+    if len(problems) < batch:
+        raise UserError(f"--rollout_batch_size {batch} exceeds the {len(problems)} usable prompts. Lower it.")
+
+
+def _check_benchmark(config: EvalConfig, name: str, rows: Problems, training: Problems | None, context: int) -> int:
+    """The longest sequence that it can make."""
+    limit = config.eval_generate_max_length
+    room = _room_for_prompts(context, limit, "eval_generate_max_length")
+    if rows.longest >= context:
+        raise UserError(
+            f"Benchmark {name} has a prompt of {rows.longest} tokens, which fills the context of {context}."
+            " Raise --max_model_len, choose a model with a longer context, or leave it out with --test_split."
+        )
+    if rows.longest > room:
+        log.warning(
+            f"Benchmark {name}: the context leaves its longest prompt {context - rows.longest} tokens to answer."
+        )
+    if training and (overlap := len(rows.question_digests & training.question_digests)):
+        log.warning(f"Benchmark {name} overlaps the training data: {overlap} of its {len(rows)} questions are in both.")
+    return min(context, rows.longest + limit)
+
+
+def _check_perfect_responses(answer_format: str, problems: Problems, scorer: Scorer) -> None:
+    """A response that states the gold in the chosen format must score, and the prompt should ask for that format."""
+    prompts = [problems.prompt(index, index) for index in range(min(len(problems), _PERFECT_RESPONSES))]
+    failed = []
+    for prompt in prompts:
+        reasoning = "Let me see.\n</think>\n" if prompt.text.rstrip().endswith("<think>") else "Let me see.\n"
+        response = reasoning + FORMATS[answer_format][1] % prompt.answers[0]
+        if not scorer.grader.grade(response, prompt.answers).correct:
+            failed.append(prompt.answers[0])
+    if failed:
+        message = (
+            f"Under --answer_format {answer_format}, a perfect response scores 0 on {len(failed)} of the first"
+            f" {len(prompts)} rows, such as {failed[0]!r}. Choose another --answer_format."
+        )
+        if len(failed) == len(prompts):
+            raise UserError(message)
+        log.warning(message)
+    asked = [name for name, hint in _FORMAT_HINTS.items() if all(hint in prompt.text for prompt in prompts)]
+    if asked and answer_format not in (*asked, "last_number"):
+        log.warning(f"The prompts suggest --answer_format {asked[0]}, but responses are graded as {answer_format}.")

@@ -1,0 +1,82 @@
+"""Check the models that the flags name, from their configs alone."""
+
+import logging
+from typing import Any
+
+import torch
+
+from grpocli.config.checks import check
+from grpocli.config.config import Config
+from grpocli.errors import UserError
+from grpocli.model import metadata
+from grpocli.model.adapters import add_lora, add_saved_adapter, coverage_note, read_adapter_config
+from grpocli.model.source import locate
+from grpocli.reward.process import names_a_model
+
+log = logging.getLogger(__name__)
+
+
+def model_names(config: Config) -> dict[str, str]:
+    """By flag, each model whose weights this run loads."""
+    model, trains = config.model, not config.mode.eval_only
+    reward_model = config.reward.process_reward
+    names = {
+        "pretrain": model.pretrain,
+        "ref_pretrain": trains and config.objective.has_reference and model.ref_pretrain,
+        "critic_pretrain": trains and config.objective.has_critic and model.critic_pretrain,
+        "process_reward": trains and names_a_model(reward_model) and reward_model,
+    }
+    return {flag: name for flag, name in names.items() if name}
+
+
+def with_adapter_settings(config: Config) -> Config:
+    """Where --pretrain is an adapter, the LoRA flags are that adapter's."""
+    folder = locate("pretrain", config.model.pretrain).adapter
+    if folder is None:
+        return config
+    adapter, values = read_adapter_config(folder), config.values()
+    settings = {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha}
+    for flag in sorted(config.given & settings.keys()):
+        if values[flag] != settings[flag]:
+            raise UserError(
+                f"--pretrain is an adapter with --{flag} {settings[flag]}, not {values[flag]}."
+                f" Remove --{flag} to continue it, or start from the merged model."
+            )
+    if "target_modules" in config.given:
+        log.info("No effect: --target_modules (the adapter in --pretrain has its own).")
+    config = config.with_values(**settings)
+    check(config)
+    return config
+
+
+def _skeleton(flag: str, name: str, trusted: bool) -> Any:
+    skeleton = metadata.skeleton(flag, metadata.load_config(flag, name, trusted), trusted)
+    if adapter := locate(flag, name).adapter:
+        add_saved_adapter(skeleton, adapter)
+    return skeleton
+
+
+def check_models(config: Config) -> tuple[Any, int]:
+    """The policy's config, and the context that every model in the run allows."""
+    model, trusted = config.model, config.model.trust_remote_code
+    skeleton = _skeleton("pretrain", model.pretrain, trusted)
+    policy, shapes = skeleton.config, [each.shape for each in skeleton.parameters()]
+    if model.gradient_checkpointing and not skeleton.supports_gradient_checkpointing:
+        raise UserError(f"A {policy.model_type} model has no gradient checkpointing. Remove --gradient_checkpointing.")
+    if model.lora_rank and locate("pretrain", model.pretrain).adapter is None:
+        with torch.device("meta"):
+            add_lora(skeleton, model)
+        if note := coverage_note(skeleton, model):
+            log.info(note)
+    context = metadata.context_length(policy)
+    for flag in sorted(model_names(config).keys() & {"ref_pretrain", "critic_pretrain"}):
+        other = _skeleton(flag, getattr(model, flag), trusted)
+        if other.config.get_text_config().vocab_size < policy.get_text_config().vocab_size:
+            raise UserError(f"--{flag} has a smaller vocabulary than --pretrain. Choose a model with the same one.")
+        is_overwritten = flag == "ref_pretrain" and config.objective.ref_update_steps
+        if is_overwritten and shapes != [each.shape for each in other.parameters()]:
+            raise UserError("--ref_update_steps copies the policy into --ref_pretrain. Choose one of its shape.")
+        context = min(context, metadata.context_length(other.config))
+    if (config.sampler.max_model_len or 0) > context:
+        raise UserError(f"--max_model_len {config.sampler.max_model_len} exceeds the model's {context}. Lower it.")
+    return policy, config.sampler.max_model_len or context

@@ -1,0 +1,151 @@
+"""What is saved when, and how a run's parts go into a checkpoint and come back."""
+
+import copy
+import logging
+import time
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from grpocli import old_names
+from grpocli.cluster.world import World
+from grpocli.config.sections import OutputConfig
+from grpocli.errors import RunError
+from grpocli.learner.learner import Learner
+from grpocli.model.origin import NamedTensors
+from grpocli.records import Stateful
+from grpocli.storage.checkpoint import is_rolling, write_checkpoint
+from grpocli.storage.export import export_model
+from grpocli.storage.files import prune, remove, step_folders, step_name
+from grpocli.storage.folder import ClaimedFolder
+
+log = logging.getLogger(__name__)
+
+
+class RunStore:
+    """Saves the last whole step, and nothing twice. Methods that save or restore are collectives.
+
+    With the seed, the `parts` fix all that follows: every random stream derives from the seed and their counters.
+    """
+
+    def __init__(
+        self,
+        config: OutputConfig,
+        claim: ClaimedFolder,
+        learner: Learner,
+        parts: Sequence[Stateful],
+        tokenizer: Any,
+        world: World,
+    ) -> None:
+        self._config, self._claim, self._learner, self._parts = config, claim, learner, parts
+        self._tokenizer, self._world = tokenizer, world
+        self._whole_step: dict[str, Any] = {}
+        self._updates_begun = 0
+        self._checkpointed_at = self._stepped_at = time.monotonic()
+        self._step_seconds = 0.0
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """The parts' state at the last whole step."""
+        return self._whole_step["state"]
+
+    @property
+    def step(self) -> int:
+        return self.state["step"]
+
+    @property
+    def holds_whole_step(self) -> bool:
+        """False from a step's first update until its end, when the weights belong to neither step."""
+        return self._learner.updates_begun == self._updates_begun
+
+    def restore(self) -> None:
+        if checkpoint := self._claim.checkpoint:
+            self._learner.load_state_dict(checkpoint.manifest, checkpoint.tensor)
+            for part in self._parts:
+                part.load_state_dict(checkpoint.manifest["state"])
+        self.mark_whole_step()
+
+    def mark_whole_step(self) -> None:
+        """Call when every part has finished the same step."""
+        self._note_whole_step({name: value for part in self._parts for name, value in part.state_dict().items()})
+
+    def _note_whole_step(self, state: dict[str, Any]) -> None:
+        self._whole_step = copy.deepcopy({"state": state, **self._learner.state_dict()})
+        self._updates_begun = self._learner.updates_begun
+        self._step_seconds, self._stepped_at = time.monotonic() - self._stepped_at, time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        every = self._config.save_steps
+        return every > 0 and step % every == 0 and step >= max(1, self._config.save_from)
+
+    def rolling_is_due(self) -> bool:
+        """Whether the newest checkpoint would be too old by the end of another step. A collective."""
+        limit = 60 * self._config.checkpoint_minutes
+        age = time.monotonic() - self._checkpointed_at
+        return limit > 0 and self._world.any(age + self._step_seconds >= limit)
+
+    def save_as_asked(self, *, last: bool) -> None:
+        """The model, then a checkpoint if asked for. A resumed run ends with one, or it would resume in the past."""
+        self.save_model()
+        if self._config.save_ckpt or (last and self._claim.checkpoint):
+            self.save_checkpoint()
+
+    def save_model(self) -> None:
+        path, models = self.model_path(self.step), self._learner.models
+        if not self._world.on_main(path.exists):
+            export_model(path, models.weights, models.adapters, self._tokenizer, self._world)
+        self._prune(path.parent)
+
+    def save_checkpoint(self) -> None:
+        self._write_checkpoint(rolling=False)
+        self._prune(self.checkpoint_path(self.step).parent)
+
+    def save_rolling_checkpoint(self) -> None:
+        """Nobody asked for it, so it displaces only its own kind, and a failure ends nothing."""
+        try:
+            self._write_checkpoint(rolling=True)
+        except RunError as failure:
+            log.warning(f"Training goes on without a new rolling checkpoint. {failure}")
+            self._checkpointed_at = time.monotonic()
+
+    def drop_rolling_checkpoints(self) -> None:
+        """Those before the last whole step."""
+
+        def drop() -> None:
+            for step, path in step_folders(self._claim.path / "checkpoints").items():
+                if step < self.step and is_rolling(path):
+                    remove(path)
+
+        self._world.on_main(drop)
+
+    def rehearse(self) -> None:
+        """Gather what a model and a checkpoint hold, for the memory that this takes, and write nothing."""
+        models = self._learner.models
+        for _ in self._beating(chain(models.weights.checkpoint_tensors(), models.state_tensors())):
+            pass
+
+    def model_path(self, step: int) -> Path:
+        return self._claim.path / "saved_models" / step_name(step)
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self._claim.path / "checkpoints" / step_name(step)
+
+    def _write_checkpoint(self, *, rolling: bool) -> None:
+        path = self.checkpoint_path(self.step)
+        if not self._world.on_main(path.exists):
+            contents = {**self._whole_step, "run": self._claim.record, "rolling": rolling}
+            write_checkpoint(path, self._beating(self._learner.models.state_tensors()), contents, self._world)
+        self._checkpointed_at = time.monotonic()
+        self.drop_rolling_checkpoints()
+
+    def _beating(self, tensors: NamedTensors) -> Iterator[Any]:
+        for named in tensors:
+            self._world.pulse.beat()
+            yield named
+
+    def _prune(self, parent: Path) -> None:
+        self._world.on_main(lambda: prune(parent, self.step, self._config.max_save_num, self._config.max_save_mem))
+
+
+__getattr__ = old_names(__name__)
