@@ -6,4 +6,4 @@ set -euo pipefail
 source "$(dirname "$0")/setup_venv.sh"
 use_venv test
 cd "$ROOT"
-exec python -m pytest --quiet --numprocesses 2 "$@"
+exec python -m pytest --quiet --numprocesses 2 --dist worksteal "$@"

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+os.environ["DS_ACCELERATOR"] = "cpu"  # DeepSpeed chooses on import; tests on a GPU start fresh processes
 os.environ["HF_MODULES_CACHE"] = os.path.join(tempfile.gettempdir(), f"grpo-train-tests-{os.getuid()}")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")

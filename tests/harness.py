@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import re
+import socket
 import sys
 import time
 from dataclasses import replace
@@ -16,7 +17,6 @@ import psutil
 import torch
 import warm  # noqa: F401
 from safetensors.torch import load_file
-from slurm_cluster import free_port
 
 from grpocli import cli
 from grpocli.cluster.placement import Placement
@@ -32,7 +32,7 @@ from grpocli.run import open_run
 # Forks of a server that has paid for the imports start in a fraction of a second.
 FORKS = multiprocessing.get_context("forkserver")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
-FORKS.set_forkserver_preload(["harness"])
+FORKS.set_forkserver_preload(["harness", "hypothesis.strategies", "results"])
 
 
 def make_learner(world, **flags):
@@ -147,6 +147,8 @@ def _command_main(argv, log, environment, prepare):
     with open(log, "w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    if not os.environ.get("COLD_RANKS"):  # the launcher's ranks would each spend ten seconds or more on imports
+        torch.multiprocessing.start_processes = partial(torch.multiprocessing.start_processes, start_method="fork")
     if prepare:
         prepare()
     cli.main(argv)
@@ -183,6 +185,11 @@ class Command:
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 class Job:

@@ -11,8 +11,18 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import Command, all_gone, arguments, final_weights, largest_difference, metrics_of, train, wait_until
-from slurm_cluster import free_port, slurm_cluster
+from harness import (
+    Command,
+    all_gone,
+    arguments,
+    final_weights,
+    free_port,
+    largest_difference,
+    metrics_of,
+    train,
+    wait_until,
+)
+from slurm_cluster import slurm_cluster
 from tiny import REWARDS, ROOT
 
 ENDLESS = {"max_steps": 400, "reward_fn": f"{REWARDS}:slow", "learning_rate": 1e-5}
@@ -41,6 +51,7 @@ def test_bad_input_exits_2_without_a_traceback(flags, tmp_path):
     assert "Traceback" not in command.output
 
 
+@pytest.mark.slow
 def test_two_jobs_at_once_on_loopback_only(flags, tmp_path):
     flags |= {"gpus": 2, "reward_fn": f"{REWARDS}:records_ports"}
     environment = {"PORTS_FILE": str(tmp_path / "ports")}
@@ -60,9 +71,10 @@ def test_the_launcher_passes_a_signal_on(flags, tmp_path):
     assert checkpoint_step(flags) >= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["rank", "launcher"])
 def test_a_killed_process_ends_the_job_in_seconds_with_no_orphans(flags, tmp_path, victim):
-    command = Command(flags | ENDLESS | {"gpus": 2}, tmp_path / "log")
+    command = Command(flags | ENDLESS | {"gpus": 2}, tmp_path / "log", {"COLD_RANKS": "1"})
     command.wait_for_step(1)
     processes = command.descendants()
     ranks = [process for process in processes if "spawn_main" in " ".join(process.cmdline())]
@@ -118,6 +130,7 @@ def wandb_history(folder):
                     yield path.name, {item.key or item.nested_key[0]: item.value_json for item in record.history.item}
 
 
+@pytest.mark.slow
 def test_wandb_is_one_offline_run_across_restarts(flags, tmp_path):
     flags |= {"use_wb": True, "save_ckpt": True, "save_steps": 2, "max_steps": 3}
     no_key = {"WANDB_MODE": None, "WANDB_API_KEY": None, "HOME": str(tmp_path), "NETRC": str(tmp_path / "netrc")}

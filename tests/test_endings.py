@@ -161,11 +161,16 @@ def test_no_sequence_of_commands_loses_a_result(world, flags, tmp_path, commands
 
 def test_a_reward_that_raises_at_the_last_step_leaves_the_step_before(world, flags, monkeypatch):
     flags |= {"save_steps": -1, "eval_data": None, "max_steps": 3}
-    with pytest.raises(RunError, match=r"faulty raised SystemExit[\s\S]*Saved .*step_00002[\s\S]*model is saved"):
-        with open_run(
-            resolve(flags), world, lambda: run.state.step == 2 and monkeypatch.setenv("REWARD_FAULT", "exit")
-        ) as run:
-            run.execute()
+
+    def break_the_reward_after_step_2():
+        if run.state.step == 2:
+            monkeypatch.setenv("REWARD_FAULT", "exit")
+
+    with (
+        pytest.raises(RunError, match=r"faulty raised SystemExit[\s\S]*Saved .*step_00002[\s\S]*model is saved"),
+        open_run(resolve(flags), world, stop=break_the_reward_after_step_2) as run,
+    ):
+        run.execute()
     assert [path.name for path in Path(flags["run_dir"]).glob("[cs]*/*")] == ["step_00002"] * 2
 
 

@@ -65,7 +65,8 @@ def test_the_saved_model_is_the_learner_in_its_original_class(world, flags, tmp_
         assert torch.allclose(logprobs(adapted), learned, atol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", *(pytest.param(name, marks=pytest.mark.slow) for name in QUICK[1:])])
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "mistral3"])
 def test_zero_3_on_two_ranks_saves_what_one_rank_does(world, flags, tmp_path, family):
     flags |= {"pretrain": write_family(tmp_path / "start", family), "learning_rate": 1e-4, "beta": 0.1}
     variants = {"full": {"ref_update_steps": 1, "save_ckpt": True}, "lora": {"lora_rank": 2}}

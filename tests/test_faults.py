@@ -54,7 +54,7 @@ def own_files(flags, tmp_path, monkeypatch):
     ("edit", "message", "may_fork"),
     [
         (lambda: Path("template.txt").write_text("a{question}"), "text of --prompt_template", False),
-        (lambda: Path("plugin.py").write_text(PLUGIN.replace("*", "+")), "file in --reward_fn", True),
+        (lambda: Path("plugin.py").write_text(PLUGIN.replace("* n", "+ n")), "file in --reward_fn", True),
         (lambda: write_rows("sums.jsonl", level=2), "a column that it reads", True),
         (lambda: rewrite_weights("model", lambda state: {k: v * 2 for k, v in state.items()}), "in --pretrain", False),
     ],

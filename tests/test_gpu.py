@@ -1,11 +1,13 @@
 """`--check_cluster` as tests. With `-m gpu` they check this machine's GPUs; each has processes of its own."""
 
 import re
+import subprocess
+import sys
 from importlib.util import find_spec
 
 import pytest
 import torch
-from harness import Command
+from harness import Command, arguments
 
 from grpocli.checkup import command, machine
 from grpocli.model import attention
@@ -19,10 +21,15 @@ NEEDS_A_GPU = {"Driver", "Gradients, flash", "Freed by sleep", "Memory estimate"
 
 def check(tmp_path, prepare=None, **flags):
     """The exit status, and the titles under each verdict."""
-    run = Command({"check_cluster": True, "save_path": tmp_path / "runs"} | flags, tmp_path / "log", prepare=prepare)
-    status = run.wait(seconds=900)
-    print(run.output)
-    rows = re.findall(r"^(pass|FAIL|skipped) +(.+?)  +\S", run.output, re.MULTILINE)
+    flags |= {"check_cluster": True, "save_path": tmp_path / "runs"}
+    if flags["device"] == "cuda":
+        done = subprocess.run([sys.executable, "-m", "grpocli", *arguments(flags)], stdout=subprocess.PIPE, text=True)
+        status, output = done.returncode, done.stdout
+    else:
+        run = Command(flags, tmp_path / "log", prepare=prepare)
+        status, output = run.wait(seconds=900), run.output
+    print(output)
+    rows = re.findall(r"^(pass|FAIL|skipped) +(.+?)  +\S", output, re.MULTILINE)
     assert [title for _, title in rows] == TITLES
     assert not list((tmp_path / "runs").iterdir())
     return status, *({title for each, title in rows if each == verdict} for verdict in ("FAIL", "skipped"))

@@ -3,10 +3,12 @@
 import json
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
 import time
+from fractions import Fraction
 
 import psutil
 import pytest
@@ -328,7 +330,20 @@ def test_time_is_linear_on_long_and_nested_text(piece):
     assert time.process_time() - started < 0.5
 
 
+def respelling(gold):
+    """The same value in other symbols, for numbers, fractions and roots."""
+    if re.fullmatch(r"-?\d+(\.\d+)?", gold):
+        value = Fraction(gold)
+        return f"\\frac{{{3 * value.numerator}}}{{{3 * value.denominator}}}"
+    if fraction := re.fullmatch(r"\\frac\{(\d+)\}\{(\d+)\}", gold):
+        return f"{2 * int(fraction[1])}/{2 * int(fraction[2])}"
+    if root := re.fullmatch(r"(\d+) ?\\sqrt\{(\d+)\}", gold):
+        return f"\\sqrt{{{int(root[1]) ** 2 * int(root[2])}}}"
+    return None
+
+
 @pytest.mark.skipif(not SHARED_DATA.exists(), reason="oat's data sets are not beside the checkout")
+@pytest.mark.slow
 def test_real_golds_match_themselves_and_no_other(grader):
     import datasets
 
@@ -336,6 +351,14 @@ def test_real_golds_match_themselves_and_no_other(grader):
     splits = [list(split["answer"]) for folder in folders for split in datasets.load_from_disk(folder).values()]
     for cell in (cell for split in splits for cell in split):
         assert all(is_correct(grader, each, cell) for each in (cell if isinstance(cell, list) else [cell])), cell
+
+    # Equal strings settle that much, so each gold must also match a spelling that normalising does not undo.
+    golds = {gold_answers(cell)[0] for split in splits for cell in split}
+    respelt = {gold: other for gold in sorted(golds) if (other := respelling(gold))}
+    assert len(respelt) > 1000
+    for gold, other in respelt.items():
+        assert normalise(other) != normalise(gold)
+        assert is_correct(grader, other, gold), (other, gold)
 
     def plain(gold):
         return gold.replace("^{\\circ}", "").replace("^\\circ", "").strip("$").lstrip("0").removesuffix(".0")

@@ -20,7 +20,13 @@ OFF_POLICY = {"steps_per_generation": 2, "num_ppo_epochs": 2, "learning_rate": 3
 
 @pytest.mark.parametrize("kind", PACKED + FALLBACK)
 @pytest.mark.parametrize(
-    ("critic_type", "beta", "budget"), [("drgrpo", 0, 1), ("drgrpo", 0.1, 40), ("grpo", 0, 25), ("grpo", 0.1, 4096)]
+    ("critic_type", "beta", "budget"),
+    [
+        pytest.param("drgrpo", 0, 1, marks=pytest.mark.slow),
+        ("drgrpo", 0.1, 40),
+        pytest.param("grpo", 0, 25, marks=pytest.mark.slow),
+        ("grpo", 0.1, 4096),
+    ],
 )
 def test_packed_gradient_equals_the_padded_one(world, models, kind, critic_type, beta, budget):
     flags = {"critic_type": critic_type, "beta": beta, "max_tokens_per_device": budget}
@@ -195,6 +201,7 @@ def test_an_update_with_every_response_masked_is_skipped_aloud(world, models, ca
     assert "masked every response" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_long_response_never_holds_its_full_logits():
     tokens, vocabulary = 4096, 152_064
     layer, hidden = torch.nn.Linear(8, vocabulary, bias=False), torch.randn(tokens, 8, requires_grad=True)

@@ -5,6 +5,7 @@ import configparser
 import importlib
 import re
 import sys
+from functools import cache
 from graphlib import TopologicalSorter
 from operator import attrgetter
 
@@ -25,13 +26,15 @@ SOURCES = sorted((ROOT / "grpocli").rglob("*.py"))
 PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
+@cache
 def imports(path):
+    names = []
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            yield node.module
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+    return names
 
 
 def test_imports_run_one_way():

@@ -28,12 +28,14 @@ def compare_each(world, groups, variants):
     return {str(flags): compare_with_naive(world, groups, **flags)[:2] for flags in variants}
 
 
+@pytest.mark.slow
 def test_each_preset_on_two_ranks(models):
     common = {"pretrain": models(), "ref_pretrain": models(seed=1), "max_tokens_per_device": 30} | OFF_POLICY
     results = on_two_ranks(compare_each, make_groups(), [common | {"preset": preset} for preset in PRESETS])
     assert all(error < TOLERANCE and clipped for error, clipped in results.values()), results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_every_stage_gives_the_naive_gradient(world, models, ranks):
     extras = [
@@ -64,7 +66,7 @@ def train_each(world, flags, variants):
         train(world, flags, **changes, run_dir=f"{flags['run_dir']}-{name}")
 
 
-@pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [{}, pytest.param({"lora_rank": 2}, marks=pytest.mark.slow)], ids=["full", "lora"])
 def test_ranks_and_stages_draw_the_same_samples(world, flags, tmp_path, lora):
     flags |= lora | {"eval_data": write_problems(tmp_path / "held.jsonl", 3, 50), "learning_rate": 1e-4, "l2": 0.1}
     train(world, flags)
@@ -90,6 +92,7 @@ def test_dynamic_sampling_when_one_rank_keeps_nothing(world, flags):
     )
 
 
+@pytest.mark.slow
 def test_half_precision_on_two_ranks(models, flags):
     common = {"pretrain": models(), "beta": 0, "max_tokens_per_device": 30}
     variants = [common | {"bf16": True} | stage for stage in STAGES]
@@ -103,7 +106,7 @@ def test_half_precision_on_two_ranks(models, flags):
     assert halves[1]["train/policy_grad_norm"] == pytest.approx(exact["train/policy_grad_norm"], rel=0.01)
 
 
-@pytest.mark.parametrize("stage", [0, 2, 3])
+@pytest.mark.parametrize("stage", [2, *(pytest.param(stage, marks=pytest.mark.slow) for stage in (0, 3))])
 def test_a_checkpoint_moves_between_rank_counts(world, flags, stage):
     flags |= {"save_ckpt": True, "learning_rate": 1e-4, "preset": "ppo"}
     base = flags["run_dir"]
@@ -121,7 +124,7 @@ def resume_noting_checksums(world, flags):
     checkpoint._SHARD_BYTES = 100_000
     train(world, flags, max_steps=1)
     train(world, flags)
-    return world.gather(checked)
+    return world.gather([name for name in checked if name.startswith("shard")])
 
 
 def test_the_ranks_share_a_checkpoints_writing_and_its_checksums(world, flags, tmp_path):

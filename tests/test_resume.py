@@ -66,7 +66,9 @@ def interrupt(world, flags, step):
         run.execute()
 
 
-@pytest.mark.parametrize("variant", VARIANTS | MORE_VARIANTS)
+@pytest.mark.parametrize(
+    "variant", [*VARIANTS, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE_VARIANTS)]
+)
 def test_a_stopped_run_resumes_exactly(world, flags, tmp_path, variant):
     flags |= (VARIANTS | MORE_VARIANTS)[variant] | {"save_ckpt": False, "save_steps": -1}
     train(world, flags, run_dir=tmp_path / "unbroken")
@@ -88,9 +90,8 @@ def kill_at(moment):
     sys.addaudithook(hook)
 
 
-@pytest.mark.parametrize(
-    "variant", ["plain", *(pytest.param(name, marks=pytest.mark.slow) for name in list(VARIANTS)[1:])]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_kill_9_at_ten_seeded_moments(flags, tmp_path, variant):
     flags |= VARIANTS[variant] | {"max_save_num": 2}
     Command(flags | {"run_dir": tmp_path / "unbroken"}, tmp_path / "log").succeed()

@@ -168,7 +168,9 @@ def test_running_out_of_memory_names_the_phase_and_the_flags(world, flags, monke
 
 def test_a_dry_run_samples_and_trains_at_the_given_size_and_saves_no_model(world, flags, monkeypatch):
     sampled, generate = [], TorchSampler.generate
-    monkeypatch.setattr(TorchSampler, "generate", lambda *args: [sampled.append(each) for each in generate(*args)])
+    monkeypatch.setattr(
+        TorchSampler, "generate", lambda *args: [sampled.append(each) or each for each in generate(*args)]
+    )
     train(world, flags, dry_run=True, prompt_data=None, dry_run_prompt_len=20, dry_run_response_len=30)
     assert [len(each.completion.token_ids) for each in sampled] == [30] * 32
     last = metrics_of(flags["run_dir"])[-1]

@@ -89,7 +89,7 @@ def reward(completions, **_):
 def test_a_reward_may_use_pools_and_end_its_processes(flags, tmp_path, gpus, method):
     (tmp_path / "pools.py").write_text(POOLS)
     flags |= {"reward_fn": f"{tmp_path / 'pools.py'}:reward", "gpus": gpus, "max_steps": 1}
-    Command(flags, tmp_path / "log", {"METHOD": method}).succeed()
+    Command(flags, tmp_path / "log", {"METHOD": method, "COLD_RANKS": "1"}).succeed()
     assert metrics_of(flags["run_dir"])[0]["actor/rewards"] > 1
 
 
@@ -97,7 +97,7 @@ def test_a_rewards_orphan_keeps_no_lock(world, flags, tmp_path):
     command = Command(
         flags | {"reward_fn": f"{REWARDS}:leaves_an_orphan"}, tmp_path / "log", {"ORPHAN": str(tmp_path / "pid")}
     )
-    assert command.wait() == -signal.SIGKILL
+    wait_until(lambda: command.process.exitcode == -signal.SIGKILL)
     orphan = psutil.Process(int((tmp_path / "pid").read_text()))
     try:
         assert not all_gone([orphan])

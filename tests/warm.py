@@ -2,7 +2,6 @@
 
 import gc
 
-import deepspeed  # noqa: F401
 import peft  # noqa: F401
 import pytest  # noqa: F401
 import transformers.models.llama.modeling_llama

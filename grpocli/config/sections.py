@@ -272,6 +272,3 @@ class OutputConfig:
     wb_run_name: str | None = flag(None, "Name of the run, in wandb and in the default run folder.")
     checkpoint_minutes: float = flag(30.0, "Keep one rolling checkpoint at most this old; 0 is off.", at_least=0)
     keep_rollouts: int | None = flag(None, "Keep the dumps of the last N steps only; all if unset.", at_least=0)
-
-    def is_logging_step(self, step: int, total_steps: int) -> bool:
-        return step % self.logging_steps == 0 or step == total_steps

@@ -109,7 +109,8 @@ class Engine:
     def _build_adam(self, config: OptimiserConfig) -> torch.optim.AdamW:
         by_decay: dict[float, list[Tensor]] = {}
         for parameter in self.parameters.values():
-            by_decay.setdefault(config.l2 if parameter.ndim > 1 else 0.0, []).append(parameter)
+            is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1  # ZeRO-3 empties the tensor itself
+            by_decay.setdefault(config.l2 if is_matrix else 0.0, []).append(parameter)
         groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in by_decay.items()]
         kind = torch.optim.AdamW if self.stage else _GuardedAdamW
         adam = kind(groups, lr=0.0, betas=(config.adam_beta_1, config.adam_beta_2), fused=True)

@@ -12,6 +12,7 @@ from grpocli.learner.engine import Engine
 from grpocli.learner.sharding import Zero3Sharding
 from grpocli.model.decoder import Policy
 from grpocli.model.origin import NamedTensors
+from grpocli.model.parts import tower_parameters
 from grpocli.model.weights import Gather, Weights
 from grpocli.records import Sample
 
@@ -38,6 +39,8 @@ class FrozenModel:
         self._moves = offloads and sharding is None
         self._weights = Weights(policy, sharding.gathered if sharding else nullcontext)
         self._writable: Gather = sharding.writable if sharding else nullcontext
+        towers = tower_parameters(policy.model)
+        self._changing = {name: each for name, each in policy.named_parameters() if each not in towers}
         if self._moves:
             policy.to("cpu")
 
@@ -54,10 +57,10 @@ class FrozenModel:
         weights.copy_into(self.policy, self._writable)
 
     def state_tensors(self) -> NamedTensors:
-        for name, parameter in self.policy.named_parameters():
+        for name, parameter in self._changing.items():
             yield name, self._weights.whole(parameter)
 
     def restore(self, read: Callable[[str], Tensor]) -> None:
-        for name, parameter in self.policy.named_parameters():
+        for name, parameter in self._changing.items():
             with torch.no_grad(), self._writable([parameter]):
                 parameter.copy_(read(name))

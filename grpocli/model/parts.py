@@ -26,9 +26,13 @@ def towers(model: Any) -> dict[str, nn.Module]:
     return found
 
 
+def tower_parameters(model: Any) -> set[nn.Parameter]:
+    if not is_wrapper(model.config):
+        return set()
+    return set(model.parameters()) - {*text_backbone(model).parameters(), *model.get_output_embeddings().parameters()}
+
+
 def freeze_towers(model: Any) -> None:
     """They get no gradient, so training them would only cost Adam's memory and let weight decay shrink them."""
-    if is_wrapper(model.config):
-        reached = {*text_backbone(model).parameters(), *model.get_output_embeddings().parameters()}
-        for parameter in set(model.parameters()) - reached:
-            parameter.requires_grad_(False)
+    for parameter in tower_parameters(model):
+        parameter.requires_grad_(False)

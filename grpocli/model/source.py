@@ -38,7 +38,7 @@ class Source:
 
 
 def locate(flag: str, name: str, *, weights: bool = False, world: World | None = None) -> Source:
-    """Where `--flag name` lies, with its `weights` downloaded if asked. Given a `world`, a collective."""
+    """Where the model `name` lies, with its `weights` downloaded if asked. Given a `world`, a collective."""
     folder = _folder(f"--{flag} {name}", name, weights, world)
     if not (folder / _ADAPTER_CONFIG).exists():
         return Source(_portable_name(name), folder)

@@ -13,6 +13,7 @@ import rich.progress
 from rich.table import Table
 from rich.text import Text
 
+from grpocli.config.sections import OutputConfig
 from grpocli.errors import printable
 from grpocli.records import Metrics, Progress, no_progress
 
@@ -20,6 +21,10 @@ from grpocli.records import Metrics, Progress, no_progress
 class _Rich(rich.console.Console):
     def on_broken_pipe(self) -> None:
         self.quiet = True  # rich would end the process
+
+
+def is_logging_step(config: OutputConfig, step: int, total_steps: int) -> bool:
+    return step % config.logging_steps == 0 or step == total_steps
 
 
 def accuracies(metrics: Metrics) -> dict[str, float]:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from grpocli.config.views import ReporterConfig
 from grpocli.errors import RunError, first_line
 from grpocli.records import Group, Metrics
-from grpocli.report.console import Console, accuracies
+from grpocli.report.console import Console, accuracies, is_logging_step
 from grpocli.report.logs import MetricsLog, prune_rollouts, rollout_rows, write_evaluation, write_rollout
 from grpocli.report.page import PageSink
 from grpocli.report.wandb_log import WandbLog
@@ -67,7 +67,7 @@ class Reporter:
         informative_first = sorted(range(len(rollout.groups)), key=lambda index: not rollout.labels[index].informative)
         starts = [index * size for index in informative_first[:_SAMPLE_GROUPS]]
         self._samples = [row for start in starts for row in rows[start : start + min(size, _SAMPLES_PER_GROUP)]]
-        if self._output.is_logging_step(step, self._total_steps):
+        if is_logging_step(self._output, step, self._total_steps):
             self._console.step(metrics, self._total_steps)
 
     def step(self, metrics: Metrics, results: Mapping[str, Sequence[Group]]) -> None:

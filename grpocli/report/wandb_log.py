@@ -12,7 +12,7 @@ from typing import Any
 from grpocli.config.sections import OutputConfig
 from grpocli.errors import first_line
 from grpocli.records import Metrics
-from grpocli.report.console import accuracies
+from grpocli.report.console import accuracies, is_logging_step
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ class WandbLog:
         self._thread.start()
 
     def log(self, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None:
-        is_due = accuracies(metrics) or self._config.is_logging_step(int(metrics["step"]), self._total_steps)
+        is_due = accuracies(metrics) or is_logging_step(self._config, int(metrics["step"]), self._total_steps)
         if is_due and self._thread.is_alive():
             self._queue.put((metrics, samples))
 

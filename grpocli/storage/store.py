@@ -99,7 +99,9 @@ class RunStore:
 
     def save_checkpoint(self) -> None:
         self._write_checkpoint(rolling=False)
-        self._prune(self.checkpoint_path(self.step).parent)
+        path = self.checkpoint_path(self.step)
+        if not self._world.on_main(lambda: is_rolling(path)):  # this step may have had one already
+            self._prune(path.parent)
 
     def save_rolling_checkpoint(self) -> None:
         """Nobody asked for it, so it displaces only its own kind, and a failure ends nothing."""
