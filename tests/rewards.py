@@ -1,7 +1,6 @@
 """Plug-ins for the tests."""
 
 import contextlib
-import ctypes
 import itertools
 import os
 import signal
@@ -107,7 +106,7 @@ def hangs_at_step_2(completions, **_):
 
 
 def keeps_the_gil(completions, **_):
-    ctypes.PyDLL(None).sleep(600)
+    return [sum(range(10**12))]
 
 
 def leaves_an_orphan(completions, **_):

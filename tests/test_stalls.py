@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -62,8 +63,24 @@ def test_a_reward_that_keeps_the_interpreters_lock_still_ends(flags, tmp_path):
     command = Command(
         flags | {"reward_fn": f"{REWARDS}:keeps_the_gil", "stall_timeout": 3}, tmp_path / "log", prepare=hurry
     )
-    assert command.wait(30) == 1
+    assert command.wait(60) == -signal.SIGVTALRM
     assert "in keeps_the_gil" in command.output
+
+
+def take_short_gaps_for_suspension():
+    hurry()
+    sentry._SUSPENDED_AFTER = 2
+
+
+@pytest.mark.slow
+def test_a_suspended_job_has_not_stalled(flags, tmp_path):
+    flags |= {"reward_fn": f"{REWARDS}:slow", "stall_timeout": 3, "max_steps": 10, "learning_rate": 1e-5}
+    command = Command(flags, tmp_path / "log", prepare=take_short_gaps_for_suspension)
+    command.wait_for_step(1)
+    os.kill(command.process.pid, signal.SIGSTOP)
+    time.sleep(7)
+    os.kill(command.process.pid, signal.SIGCONT)
+    command.succeed()
 
 
 POOLS = """

@@ -23,6 +23,8 @@ _TICK = 0.25
 _WARN_AFTER = 300
 _ROLL_CALL = 2  # for every rank to say where it is
 _TO_UNWIND = 10  # for users' code to let go once it is abandoned
+_SUSPENDED_AFTER = 10  # a longer gap between ticks means that Ctrl-Z or Slurm held the job, which is no stall
+_LONGEST_TIMER = 1e8
 # After a signal, how long nothing may move. One pack or one shard can take minutes, and quitting there loses work.
 _GRACE_IN_USERS_CODE, _GRACE, _GRACE_WHILE_SAVING = 2, 20, 300
 
@@ -45,12 +47,12 @@ class Sentry:
         self._reason: Exception | None = None
         self._closing = threading.Event()
         signal.signal(_NUDGE, self._abandon)
+        faulthandler.register(signal.SIGVTALRM, file=2, chain=True)
         for work in (self._talk, self._watch):
             threading.Thread(target=work, daemon=True, name="sentry").start()
 
     def close(self) -> None:
         self._closing.set()
-        faulthandler.cancel_dump_traceback_later()
 
     def _talk(self) -> None:
         mark = None
@@ -92,15 +94,22 @@ class Sentry:
         self._roll = {rank: store.get(f"{stall}/{rank}").decode() for rank in answered}
 
     def _watch(self) -> None:
-        signalled_at = None
+        signalled_at, ticked_at = None, time.monotonic()
         while not self._closing.wait(_TICK):
-            if self._timeout < threading.TIMEOUT_MAX / 2:  # C code that keeps the GIL would stop this thread too
-                faulthandler.dump_traceback_later(self._timeout + _TO_UNWIND, exit=True, file=2)
+            if time.monotonic() - ticked_at > _SUSPENDED_AFTER:
+                self._moved_at = self._heard_at = time.monotonic()
+            ticked_at = time.monotonic()
+            self._arm_backstop(self._timeout + _TO_UNWIND + self._world.cores)
             if self._stop.poll() or self._signalled_at:
-                signalled_at = signalled_at or time.monotonic()
-                self._hurry(min(self._quiet_seconds(), time.monotonic() - signalled_at))
+                signalled_at = signalled_at or ticked_at
+                self._hurry(min(self._quiet_seconds(), ticked_at - signalled_at))
             self._check_for_stall(self._quiet_seconds())
-        faulthandler.cancel_dump_traceback_later()
+        self._arm_backstop(0)
+
+    @staticmethod
+    def _arm_backstop(cpu_seconds: float) -> None:
+        """C code that keeps the GIL stops these threads too. This timer then prints every stack and kills us."""
+        signal.setitimer(signal.ITIMER_VIRTUAL, cpu_seconds if cpu_seconds < _LONGEST_TIMER else 0)
 
     def _hurry(self, quiet: float) -> None:
         """After a signal."""

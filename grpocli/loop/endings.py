@@ -16,7 +16,7 @@ _SECONDS_TO_AGREE = 10
 
 
 def end_early(error: Exception, world: World, store: RunStore | None, sleep: Callable[[], None]) -> NoReturn:
-    """Bring the other ranks to the same point, save together, and raise. A dry run has no `store`."""
+    """Bring the other ranks to the same point, save together, and raise. Without a `store` nothing is saved."""
     patience = _SECONDS_TO_AGREE if world.pulse.phase in _PHASES_WITH_COLLECTIVES else None
     causes = error.causes if isinstance(error, PeerFailed) else world.share_failure(error, patience)
     if causes is None:

@@ -1,6 +1,6 @@
 """`--eval_only`: one evaluation of a model that is not trained."""
 
-from grpocli.errors import Interrupted
+from grpocli.loop.endings import end_early
 from grpocli.loop.session import Session, counters
 from grpocli.startup import wiring
 
@@ -10,10 +10,10 @@ class Evaluation(Session):
         self.weights = wiring.untrained_weights(self.config, self.inputs, self.world)
 
     def execute(self) -> None:
-        with self.phase("wake"):
-            self.sampler.wake(self.weights)
         try:
+            with self.phase("wake"):
+                self.sampler.wake(self.weights)
             self._report(counters(), evaluating=True)
-        except Interrupted:
-            raise Interrupted("Stopped by a signal.") from None
-        self._announce_finish([])
+            self._announce_finish([])
+        except Exception as error:
+            end_early(error, self.world, None, self.sampler.sleep)

@@ -71,6 +71,7 @@ def load_inputs(config: Config, grader_workers: int) -> Inputs:
     if scorer.uses_built_in and examples:
         _check_perfect_responses(config.reward.answer_format, examples, scorer)
 
+    template_stops = STOP_STRINGS.get(data.prompt_template, ())
     return Inputs(
         vocabulary=metadata.Vocabulary.of(config.model.pretrain, model_config, tokenizer),
         vocabulary_size=vocabulary_size,
@@ -78,10 +79,10 @@ def load_inputs(config: Config, grader_workers: int) -> Inputs:
         benchmarks=benchmarks,
         scorer=scorer,
         step_source=step_source,
-        stop_strings=stop_strings(rollout.stop) + STOP_STRINGS.get(data.prompt_template, ()),
+        stop_strings=stop_strings(rollout.stop) + template_stops,
         context=longest,
         total_steps=total_steps,
-        template_text=encoder.template_text,
+        template_text=encoder.template_text + "".join(template_stops),
     )
 
 

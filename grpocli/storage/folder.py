@@ -78,8 +78,8 @@ class RunFolder:
             raise UserError(f"{checkpoint.path} is past this run's last step, {total_steps}. Raise --max_steps.")
 
         set_aside_after(path, checkpoint.step if checkpoint and is_own else -1)
-        # Going back to a tag branches off, as does starting again, and wandb cannot take the same steps twice.
-        same_history = checkpoint is not None and (stored or not output.resume_tag)
+        # Going back to a tag branches off, and wandb cannot take the same steps twice.
+        same_history = stored or not output.resume_tag
         record = _new_record(experiment, total_steps, origin["wandb_id"] if origin and same_history else None)
         write_record(path, record)
         return ClaimedFolder(path, record, checkpoint)
@@ -92,16 +92,21 @@ class RunFolder:
         config = experiment.config
         if config.output.run_dir:
             path = Path(config.output.run_dir).expanduser()
-            if not self._try(path):
-                raise UserError(f"Another run is using {path}. Wait for it, or choose another --run_dir.")
+            self._insist_on(path)
             return path
-        if candidates := naming.job_folders(config):
-            path = next(each for each in candidates if _is_for(experiment, total_steps, each) and self._try(each))
-        else:
-            self._try(path := naming.make_dated_folder(config))
-        if not (path / "config.json").exists():
-            _point_to_unfinished_twin(experiment)
+        for path in naming.job_folders(config) or [naming.make_dated_folder(config)]:
+            stored = _stored_record(path)
+            if stored is None and self._try(path):
+                _point_to_unfinished_twin(experiment)
+                break
+            if stored is not None and _is_for(experiment, total_steps, stored, path):
+                self._insist_on(path)
+                break
         return path
+
+    def _insist_on(self, path: Path) -> None:
+        if not self._try(path):
+            raise UserError(f"Another run is using {path}. Wait for it, or choose another --run_dir.")
 
     def _try(self, path: Path) -> bool:
         path.mkdir(parents=True, exist_ok=True)
@@ -144,11 +149,9 @@ def _stored_record(path: Path) -> Record | None:
     return record if set(present) & set(RESULTS) or (metrics.exists() and metrics.stat().st_size) else None
 
 
-def _is_for(experiment: Experiment, total_steps: int, path: Path) -> bool:
-    """Whether a job's folder is free or this very run's. One job may make many runs, in a loop or under salloc."""
-    stored, mode = _stored_record(path), experiment.config.mode
-    if stored is None:
-        return True
+def _is_for(experiment: Experiment, total_steps: int, stored: Record, path: Path) -> bool:
+    """Whether a job's folder is this very run's. One job may make many runs, in a loop or under salloc."""
+    mode = experiment.config.mode
     differences = compare(stored, experiment)
     if not stored["finished"]:
         return not differences.refused_flags  # an edited file is then refused, and no requeue silently starts again
