@@ -37,4 +37,4 @@ PY
   truncate --size 0 "$venv"/lib/*/site-packages/torchvision/_{meta,autograd}_registrations.py
   cp setup.cfg "$venv/.installed-$sha256"
 fi
-"$venv/bin/python" -m pytest --quiet -m "vllm and not gpu and not sweep" "$@"
+"$venv/bin/python" -m pytest --quiet --numprocesses 2 --dist worksteal -m "vllm and not gpu and not sweep" "$@"

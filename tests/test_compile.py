@@ -10,6 +10,7 @@ from tiny import make_groups
 
 from grpocli.model import compiler, fusion, head
 
+SWEPT = [pytest.param(family, marks=pytest.mark.sweep) for family in ("gemma3_text", "phi3")]
 EVERY_KERNEL = {"norm", "rotary_embedding", "gated_activation", "head_sums", "head_gradient"}
 
 
@@ -40,7 +41,7 @@ def test_compiled_kernels_on_two_sharded_ranks(models):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "gemma3_text", "phi3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", *SWEPT])
 def test_nothing_compiles_again_as_pack_sizes_change(world, tmp_path, family):
     flags = {"pretrain": write_family(tmp_path, family), "compile": True, "gradient_checkpointing": True}
     _, learner = make_learner(world, **flags, **OFF_POLICY, max_tokens_per_device=64)

@@ -94,7 +94,11 @@ def inject(kind, phase):
 
 @pytest.mark.parametrize(
     ("ranks", "count"),
-    [(1, 5), *(pytest.param(ranks, len(ENDINGS), marks=pytest.mark.slow) for ranks in (1, 2))],
+    [
+        (1, 4),
+        pytest.param(2, 10, marks=pytest.mark.slow),
+        *(pytest.param(ranks, len(ENDINGS), marks=pytest.mark.sweep) for ranks in (1, 2)),
+    ],
 )
 def test_each_ending_at_each_phase(flags, tmp_path, ranks, count):
     """One run suffers them all in turn."""
