@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 F = TypeVar("F", bound=Callable[..., Any])
 
 STARTING = "start-up"
+REPORTING = "report"  # and all else between a step's phases
 DOWNLOADING = "download"  # takes as long as the network does, so it never counts as a stall
 
 _abandonable: set[CodeType] = set()
@@ -20,6 +21,10 @@ class Pulse:
     beats: int = 0
     is_waiting: bool = False  # for the other ranks
     has_shared_failure: bool = False  # every rank knows of it, so all are on their way out
+
+    def restart(self) -> None:
+        """One process may open several runs."""
+        self.phase, self.has_shared_failure = STARTING, False
 
     def beat(self) -> None:
         self.beats += 1
@@ -51,7 +56,10 @@ class Abandoned(BaseException):
 
 
 def abandonable(function: F) -> F:
-    """Marks a function that runs users' code and changes none of the run's state. Its caller catches `Abandoned`."""
+    """Marks a function that may wait on users' code, and changes none of the run's state.
+
+    Its caller catches `Abandoned`.
+    """
     _abandonable.add(function.__code__)
     return function
 

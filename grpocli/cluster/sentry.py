@@ -25,8 +25,10 @@ _ROLL_CALL = 2  # for every rank to say where it is
 _TO_UNWIND = 10  # for users' code to let go once it is abandoned
 _SUSPENDED_AFTER = 10  # a longer gap between ticks means that Ctrl-Z or Slurm held the job, which is no stall
 _LONGEST_TIMER = 1e8
-# After a signal, how long nothing may move. One pack or one shard can take minutes, and quitting there loses work.
-_GRACE_IN_USERS_CODE, _GRACE, _GRACE_WHILE_SAVING = 2, 20, 300
+# After a signal, how long nothing may move.
+_GRACE_WHILE_GRADING = 2  # then the rollout is abandoned
+_GRACE = 20  # where waiting cannot help
+_LONG_GRACE = 300  # one pack or one shard can take minutes, and quitting there loses work
 
 _NUDGE = signal.SIGURG  # harmless if it reaches anything else
 _STACK_DEPTH = 8
@@ -113,12 +115,13 @@ class Sentry:
 
     def _hurry(self, quiet: float) -> None:
         """After a signal."""
-        if quiet > _GRACE_IN_USERS_CODE:
+        if quiet > _GRACE_WHILE_GRADING:
             self._nudge(Interrupted())
-        is_worth_waiting = self._pulse.phase in ("train", "save") and not self._frozen_ranks()
-        if quiet <= (_GRACE_WHILE_SAVING if is_worth_waiting else _GRACE):
+        is_starting = self._pulse.phase in _BEFORE_STEPS
+        is_hopeless = is_starting or self._frozen_ranks() or can_abandon(_main_frame())
+        if quiet <= (_GRACE if is_hopeless else _LONG_GRACE):
             return
-        if self._pulse.phase in _BEFORE_STEPS:
+        if is_starting:
             self._quit("Stopped by a signal before the first step.", Interrupted.exit_status)
         self._quit(f"Error: a signal came, but the run cannot reach a point where it can save.\n{self._report()}", 1)
 
@@ -161,7 +164,7 @@ class Sentry:
         return "\n".join(lines)
 
     def _nudge(self, reason: Exception) -> None:
-        """If the main thread is in users' code, raise there. The run can then save its last whole step."""
+        """If the main thread is grading, raise there. The run can then save its last whole step."""
         if can_abandon(_main_frame()):
             self._reason = self._reason or reason
             signal.pthread_kill(threading.main_thread().ident or 0, _NUDGE)

@@ -10,14 +10,15 @@ from grpocli.storage.store import RunStore
 
 log = logging.getLogger(__name__)
 
-# Here a rank that fails alone leaves the others inside a collective on the devices, which they never return from.
-_PHASES_WITH_COLLECTIVES = ("wake", "train", "save")
+# Here the other ranks may be busy for long, but will come. Elsewhere, one that does not come at once is inside a
+# collective on the devices, which cannot end without the rank that failed.
+_INDEPENDENT_PHASES = ("generate", "evaluate")
 _SECONDS_TO_AGREE = 10
 
 
 def end_early(error: Exception, world: World, store: RunStore | None, sleep: Callable[[], None]) -> NoReturn:
     """Bring the other ranks to the same point, save together, and raise. Without a `store` nothing is saved."""
-    patience = _SECONDS_TO_AGREE if world.pulse.phase in _PHASES_WITH_COLLECTIVES else None
+    patience = None if world.pulse.phase in _INDEPENDENT_PHASES else _SECONDS_TO_AGREE
     causes = error.causes if isinstance(error, PeerFailed) else world.share_failure(error, patience)
     if causes is None:
         _append(error, "Nothing more was saved: the other ranks are inside a collective that cannot end.")

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
+from grpocli.cluster.pulse import REPORTING
 from grpocli.cluster.world import World
 from grpocli.config.views import ReporterConfig
 from grpocli.records import Metrics
@@ -29,6 +30,7 @@ class Session(ABC):
         with self.phase("load"):
             self._load_models()  # first, so that vLLM sizes its cache beside them
             self.generator = wiring.build_generator(self.config, self.inputs, world, stop)
+        world.pulse.phase = REPORTING
         self.sampler = self.generator.sampler
         self.reporter: Reporter | None = None
         if world.is_main:

@@ -14,7 +14,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, SupportsFloat
 
-from grpocli.cluster.pulse import Abandoned, abandonable
+from grpocli.cluster.pulse import Abandoned
 from grpocli.errors import RunError, UserError, first_line
 from grpocli.records import Prompt
 
@@ -37,11 +37,6 @@ def _module_name(path: Path) -> str:
     is_free = path.stem.isidentifier() and path.stem not in sys.modules
     found = importlib.util.find_spec(path.stem) if is_free else None
     return path.stem if found and found.origin == str(path) else f"grpocli_plugin_{abs(hash(path))}"
-
-
-@abandonable
-def _run(function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    return function(**arguments)
 
 
 @dataclass(frozen=True)
@@ -84,13 +79,11 @@ class Plugin:
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in parameters}
         try:
-            returned = _run(self.function, arguments)
-        except Abandoned as abandoned:
-            raise abandoned.reason from None
-        except KeyboardInterrupt:
+            returned = self.function(**arguments)
+        except (Abandoned, KeyboardInterrupt):
             raise
         except BaseException as error:  # sys.exit() too, which would pass for the end of the run
-            trace = "".join(traceback.format_tb(error.__traceback__)[2:])
+            trace = "".join(traceback.format_tb(error.__traceback__)[1:])
             raise RunError(f"{self.name} raised {first_line(error)}\n{trace}".rstrip()) from error
         values = returned.tolist() if hasattr(returned, "tolist") else returned
         if not isinstance(values, list | tuple) or len(values) != len(completions):

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from grpocli import old_names
+from grpocli.cluster.pulse import Abandoned, abandonable
 from grpocli.cluster.world import World
 from grpocli.errors import Interrupted
 from grpocli.model.metadata import Vocabulary
@@ -42,7 +43,10 @@ class ResponseGenerator:
         generate_seconds = time.perf_counter() - started
         self._stop_if_asked()
         started, order = time.perf_counter(), sorted(submissions)
-        graded = dict(zip(order, self._responses([submissions[key] for key in order], training), strict=True))
+        try:
+            graded = dict(zip(order, self._responses([submissions[key] for key in order], training), strict=True))
+        except Abandoned as abandoned:
+            raise abandoned.reason from None
         seconds = self.world.gather((generate_seconds, time.perf_counter() - started))
         responses = share_responses(graded, self.world)
         groups = [
@@ -86,6 +90,7 @@ class ResponseGenerator:
         if self.world.any(self.stop()):
             raise Interrupted
 
+    @abandonable
     def _responses(self, submissions: list[Submission], training: bool) -> list[Response]:
         scores = self.scorer.scores(submissions, training=training)
         steps: list[tuple[StepReward, ...]] = [()] * len(scores)

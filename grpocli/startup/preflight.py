@@ -36,6 +36,7 @@ class Setup:
 @contextmanager
 def preflight(config: Config, world: World) -> Iterator[Setup]:
     """A collective. The run folder stays locked, and the graders alive, until the block ends."""
+    world.pulse.restart()
     config = settle(config, world.device.type, world.size, native_bf16=has_native_bf16(world.device.type))
     for flag, name in (model_names(config) | {"tokenizer": config.model.tokenizer or config.model.pretrain}).items():
         locate(flag, name, world=world)
