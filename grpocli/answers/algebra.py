@@ -36,7 +36,8 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
 def symbolically_equal(answer: str, gold: str) -> bool:
-    ours, theirs = _parse(answer), _parse(gold)
+    ours = _parse(answer)
+    theirs = _parse(gold)
     if ours is None or theirs is None or _differ_numerically(ours, theirs):
         return False
     return verify(theirs, ours, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True)

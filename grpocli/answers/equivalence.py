@@ -31,7 +31,8 @@ _OPENERS, _CLOSERS = ("(", "[", "{", "\\{"), (")", "]", "}", "\\}")
 def matches_any(answer: str, golds: Sequence[str], algebra: Algebra) -> bool:
     if len(answer) > MAX_ANSWER_LENGTH:
         return False
-    answer, alternatives = normalise(answer), [normalise(gold) for gold in golds if len(gold) <= MAX_ANSWER_LENGTH]
+    answer = normalise(answer)
+    alternatives = [normalise(gold) for gold in golds if len(gold) <= MAX_ANSWER_LENGTH]
     return bool(answer) and (answer in alternatives or any(_equal(answer, gold, algebra) for gold in alternatives))
 
 
@@ -52,7 +53,8 @@ def _equal(answer: str, gold: str, algebra: Algebra) -> bool:
 def _same_quantity(answer: Quantity, gold: Quantity, algebra: Algebra) -> bool:
     if answer.conflicts_with(gold):
         return False
-    first, second = _value(answer), _value(gold)
+    first = _value(answer)
+    second = _value(gold)
     if first is None or second is None:
         if re.fullmatch(r"[\d ]+", answer.amount) and first is None:
             return False  # several numbers side by side
@@ -102,7 +104,8 @@ def _same_in_base(answer: str, gold: str) -> bool | None:
 
 def _same_choice(answer: str, gold: str) -> bool | None:
     """`(C) 12` picks C, provided that it names no other choice."""
-    letter, picked = re.fullmatch(r"\(?([A-E])\)?", unwrap_text(gold)), _LABELLED_CHOICE.fullmatch(unwrap_text(answer))
+    letter = re.fullmatch(r"\(?([A-E])\)?", unwrap_text(gold))
+    picked = _LABELLED_CHOICE.fullmatch(unwrap_text(answer))
     if not (letter and picked):
         return None
     return picked[1] == letter[1] and not re.search(r"\b(?:[A-E]|or)\b|\([a-e]\)", picked[2])
@@ -148,14 +151,17 @@ def _split(text: str) -> list[str] | None:
 def _collection(text: str) -> _Collection | None:
     if _value(split_unit(text, lenient=True)) is not None and ", " not in text:
         return None  # its commas separate thousands
-    brackets, items = "", _split(text)
+    brackets = ""
+    items = _split(text)
     if items and len(items) == 1 and (enclosed := re.fullmatch(r"(\\\{|[\[(])(.*?)(\\\}|[\])])", text)):
-        brackets, items = enclosed[1] + enclosed[3], _split(enclosed[2])
+        brackets = enclosed[1] + enclosed[3]
+        items = _split(enclosed[2])
     return _Collection(brackets, items) if items and len(items) > 1 else None
 
 
 def _same_collection(answer: str, gold: str, algebra: Algebra) -> bool | None:
-    ours, theirs = _collection(answer), _collection(gold)
+    ours = _collection(answer)
+    theirs = _collection(gold)
     if bool(ours) != bool(theirs):
         single = gold if ours else answer
         if _value(split_unit(single, lenient=False)) is not None:
@@ -179,7 +185,8 @@ def _same_collection(answer: str, gold: str, algebra: Algebra) -> bool | None:
 
 def _same_union(answer: str, gold: str, algebra: Algebra) -> bool | None:
     """`x < 1 or x > 3` answers a union of intervals."""
-    parts, intervals = _split(answer) or [], [each.strip() for each in gold.split("\\cup")]
+    parts = _split(answer) or []
+    intervals = [each.strip() for each in gold.split("\\cup")]
     if len(parts) < 2 or len(parts) != len(intervals) or "and" in answer or not all(map(_INEQUALITY.search, parts)):
         return None
     return _same_in_any_order(parts, intervals, algebra)
@@ -197,7 +204,8 @@ def _same_in_any_order(ours: list[str], theirs: list[str], algebra: Algebra) -> 
 
 def _same_assignment(answer: str, gold: str, algebra: Algebra) -> bool | None:
     """`n = 16` answers 16, and the reverse."""
-    ours, theirs = _ASSIGNMENT.fullmatch(answer), _ASSIGNMENT.fullmatch(gold)
+    ours = _ASSIGNMENT.fullmatch(answer)
+    theirs = _ASSIGNMENT.fullmatch(gold)
     if (ours and theirs and ours[1] == theirs[1]) or (ours and "=" not in gold) or (theirs and "=" not in answer):
         return _equal(ours[2].strip() if ours else answer, theirs[2].strip() if theirs else gold, algebra)
     return None

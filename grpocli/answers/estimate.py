@@ -23,7 +23,8 @@ class _Declined(Exception):
 
 
 def plainly_differ(first: str, second: str) -> bool:
-    ours, theirs = estimate(first), estimate(second)
+    ours = estimate(first)
+    theirs = estimate(second)
     if ours is not None and theirs is not None:
         return abs(ours - theirs) > _TOLERANCE * (abs(ours) + abs(theirs))
     if ours is None and theirs is None:

@@ -22,7 +22,8 @@ def gold_answers(cell: Any) -> tuple[str, ...]:
     if isinstance(cell, str) and _LIST_OF_TEXTS.fullmatch(cell.strip()):
         # A list as a CSV export spells it.
         cell = [re.sub(r"\\(\\|n(?![a-z]))", _unescape, item[1:-1]) for item in re.findall(_QUOTED, cell)]
-    golds, problem = [], UnusableGold("empty answer")
+    golds = []
+    problem = UnusableGold("empty answer")
     for alternative in cell if isinstance(cell, list | tuple) else [cell]:
         try:
             golds.append(_gold(alternative))

@@ -110,7 +110,9 @@ def _strip_outer_braces(text: str) -> str:
             opened.append(brace.start())
         elif brace[0] == "}" and opened:
             partner[opened.pop()] = brace.start()
-    first, last = 0, len(text) - 1
+    first = 0
+    last = len(text) - 1
     while partner.get(first) == last:
-        first, last = first + 1, last - 1
+        first = first + 1
+        last = last - 1
     return text[first : last + 1].strip()

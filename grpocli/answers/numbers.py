@@ -60,9 +60,11 @@ def _quotient(text: str) -> Fraction | None:
 
 def _product(text: str) -> Fraction | None:
     if match := _E_NOTATION.fullmatch(text):
-        mantissa, scale = _decimal(match[1]), _power(f"10^{match[2]}")
+        mantissa = _decimal(match[1])
+        scale = _power(f"10^{match[2]}")
     elif match := _TIMES_POWER.fullmatch(text):
-        mantissa, scale = _decimal(match[1]), _power(match[2])
+        mantissa = _decimal(match[1])
+        scale = _power(match[2])
     else:
         return _power(text) if "^" in text else _decimal(text)
     return None if mantissa is None or scale is None else mantissa * scale
@@ -81,7 +83,9 @@ def _decimal(text: str) -> Fraction | None:
     match = _DECIMAL.fullmatch(text)
     if not match or not any(match.groups()):
         return None
-    whole, places, repeating = re.sub("[, ]", "", match[1] or "0"), match[2] or "", match[3] or match[4]
+    whole = re.sub("[, ]", "", match[1] or "0")
+    places = match[2] or ""
+    repeating = match[3] or match[4]
     value = Fraction(int(whole + places), 10 ** len(places))
     if repeating:
         value += Fraction(int(repeating), (10 ** len(repeating) - 1) * 10 ** len(places))

@@ -61,7 +61,8 @@ def _may_follow(amount: str, tail: str, lenient: bool) -> bool:
         return "\\text" not in amount and re.search(r"[\w})\]!] ?$", amount) is not None
     if exact_value(compact(amount)) is None:
         return False
-    word, spaced = re.split("[^A-Za-z]", tail)[0], amount.endswith(" ")
+    word = re.split("[^A-Za-z]", tail)[0]
+    spaced = amount.endswith(" ")
     if len(word) == 1:
         return lenient and spaced and word in "mgshL"
     if word in ("st", "nd", "rd", "th") or _unit(word) or word in _POWERS:
@@ -85,7 +86,8 @@ def _read_tail(tail: str) -> tuple[frozenset[str], int] | None:
     units: list[str] = []
     scale, power, dividing = 1, "", False
     for word, exponent, slash in (piece.groups("") for piece in pieces):
-        singular, unit = word.lower().removesuffix("s"), _unit(word)
+        singular = word.lower().removesuffix("s")
+        unit = _unit(word)
         if word.lower() in _NOT_UNITS or singular in _NOT_UNITS or (len(word) == 1 and not unit and word != "a"):
             return None
         if slash or word == "per":

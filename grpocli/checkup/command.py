@@ -50,7 +50,9 @@ CHECKS = (
 def check_cluster(config: Config, world: World, stop: Callable[[], bool] = lambda: False) -> int:
     """A collective. Returns the exit status."""
     config = settle(config, world.device.type, world.size, native_bf16=has_native_bf16(world.device.type))
-    console, verdicts, started = Console(enabled=world.is_main), [], time.monotonic()
+    console = Console(enabled=world.is_main)
+    verdicts = []
+    started = time.monotonic()
     transformers.logging.disable_progress_bar()
     for note in notes(config, world.size):
         console.line(f"Note: {note}", "dim")
@@ -60,8 +62,9 @@ def check_cluster(config: Config, world: World, stop: Callable[[], bool] = lambd
             verdicts.append(finding.verdict)
             style = {Verdict.PASS: "green", Verdict.FAIL: "bold red", Verdict.SKIPPED: "dim"}[finding.verdict]
             console.line(f"{finding.verdict:<9}{title:<21}{finding.figure}", style)
-            for remark in remarks if finding.verdict is not Verdict.PASS else ():
-                console.line(f"{'':<30}{remark}", "dim")
+            if finding.verdict is not Verdict.PASS:
+                for remark in remarks:
+                    console.line(f"{'':<30}{remark}", "dim")
     passed, failed, skipped = map(verdicts.count, Verdict)
     console.line(f"Checks: {passed} passed, {failed} failed, {skipped} skipped, in {time.monotonic() - started:.0f} s.")
     return int(failed > 0)
@@ -122,7 +125,8 @@ def _attempt(check: Check, bench: Bench) -> list[Finding]:
 
 def _all_ranks_failed(check: Check, world: World) -> bool:
     """If not, the others are waiting in a collective, and only ending the job frees them."""
-    key, deadline = f"grpocli/failed/{check.titles[0]}", time.monotonic() + _SECONDS_TO_FAIL_TOGETHER
+    key = f"grpocli/failed/{check.titles[0]}"
+    deadline = time.monotonic() + _SECONDS_TO_FAIL_TOGETHER
     world.store.add(key, 1)
     while world.store.add(key, 0) < world.size and time.monotonic() < deadline:
         time.sleep(0.1)

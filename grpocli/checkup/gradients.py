@@ -59,10 +59,12 @@ def _load(bench: Bench, **kernels: Any) -> Models:
 
 def _compare(bench: Bench, models: Models) -> Finding:
     packs = _packs(bench.world.rank)
-    ours, naive = _engine_gradient(models, packs), _naive_gradient(bench, packs)
+    ours = _engine_gradient(models, packs)
+    naive = _naive_gradient(bench, packs)
     error = ((ours - naive).norm() / naive.norm()).item()
     limit = _LIMITS[bench.config.dtype_name]
-    return Finding.of(not bench.world.any(not error <= limit), f"relative error {error:.1e} (limit {limit:g})")
+    all_agree = all(bench.world.gather(error <= limit))
+    return Finding.of(all_agree, f"relative error {error:.1e} (limit {limit:g})")
 
 
 def _packs(rank: int) -> list[list[Sample]]:

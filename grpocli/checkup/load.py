@@ -63,7 +63,9 @@ def _flags(bench: Bench, capacity: int) -> Config:
     if capacity > 60 * GIB:
         shape, prompt, response = QWEN_1_5B, 128, 2032
     elif capacity:
-        shape, prompt, response = QWEN_1_5B | {"num_hidden_layers": 4, "vocab_size": 32_768}, 128, 496
+        shape = QWEN_1_5B | {"num_hidden_layers": 4, "vocab_size": 32_768}
+        prompt = 128
+        response = 496
     config = bench.flags(
         pretrain=bench.model("large", shape),
         rollout_batch_size=_GROUPS_PER_RANK * bench.world.size,

@@ -44,13 +44,15 @@ def place(config: ClusterConfig, visible_gpus: int, environ: Mapping[str, str]) 
     nodes, node = config.num_groups, config.group_rank
     address, port = config.master_addr, config.master_port
     if in_srun and int(environ["SLURM_STEP_NUM_TASKS"]) > 1:
-        nodes, node = int(environ["SLURM_STEP_NUM_NODES"]), int(environ["SLURM_NODEID"])
+        nodes = int(environ["SLURM_STEP_NUM_NODES"])
+        node = int(environ["SLURM_NODEID"])
         address = address or (LOOPBACK if nodes == 1 else first_host(environ["SLURM_STEP_NODELIST"]))
         # Below the range of ephemeral ports, and different for jobs that share a node.
         port = port or 15000 + (int(environ["SLURM_JOB_ID"]) * 7 + int(environ.get("SLURM_STEP_ID", 0))) % 15000
         tasks = int(environ["SLURM_STEP_NUM_TASKS"])
         if tasks > nodes:
-            rank, local_rank = int(environ["SLURM_PROCID"]), int(environ["SLURM_LOCALID"])
+            rank = int(environ["SLURM_PROCID"])
+            local_rank = int(environ["SLURM_LOCALID"])
             return _checked(config, Placement(rank, tasks, local_rank, -(-tasks // nodes), address, port))
     if nodes > 1 and not (address and port):
         raise UserError(f"--num_groups {nodes} needs --master_addr and --master_port, the same on every node.")
@@ -70,8 +72,10 @@ def first_host(node_list: str) -> str:
 
 def _under_torchrun(environ: Mapping[str, str]) -> Placement:
     size = int(environ["WORLD_SIZE"])
-    local_rank, local_size = int(environ.get("LOCAL_RANK", 0)), int(environ.get("LOCAL_WORLD_SIZE", 1))
-    address, port = environ["MASTER_ADDR"], int(environ.get("MASTER_PORT", 0))
+    local_rank = int(environ.get("LOCAL_RANK", 0))
+    local_size = int(environ.get("LOCAL_WORLD_SIZE", 1))
+    address = environ["MASTER_ADDR"]
+    port = int(environ.get("MASTER_PORT", 0))
     return Placement(int(environ["RANK"]), size, local_rank, local_size, address, port, "torchrun")
 
 

@@ -61,7 +61,8 @@ class Sentry:
         try:
             store = self._world.store.clone() if self._world.size > 1 else self._world.store
             while not self._closing.wait(_TICK):
-                previous, mark = mark, self._mark()
+                previous = mark
+                mark = self._mark()
                 has_moved = mark != previous or self._pulse.phase == DOWNLOADING
                 self._note_progress(store.add("grpocli/progress", int(has_moved)))
                 if store.add("grpocli/signalled", int(self._stop() and self._signalled_at is None)):
@@ -85,18 +86,22 @@ class Sentry:
             self._roll, self._reason, self._has_warned = None, None, False
 
     def _call_the_roll(self, store: dist.Store) -> None:
-        if self._roll is not None:
-            return
+        """Again at each tick, since a rank that was busy inside C code may answer late."""
         stall = f"grpocli/stall/{self._progress}"
-        store.set(f"{stall}/{self._world.rank}", self._whereabouts())
-        self._is_reporter = store.add(stall, 1) == 1
-        if self._world.size > 1:
-            self._closing.wait(_ROLL_CALL)
-        answered = [rank for rank in range(self._world.size) if store.check([f"{stall}/{rank}"])]
-        self._roll = {rank: store.get(f"{stall}/{rank}").decode() for rank in answered}
+        if self._roll is None:
+            store.set(f"{stall}/{self._world.rank}", self._whereabouts())
+            self._is_reporter = store.add(stall, 1) == 1
+            if self._world.size > 1:
+                self._closing.wait(_ROLL_CALL)
+        roll = dict(self._roll or {})
+        for rank in range(self._world.size):
+            if rank not in roll and store.check([f"{stall}/{rank}"]):
+                roll[rank] = store.get(f"{stall}/{rank}").decode()
+        self._roll = roll
 
     def _watch(self) -> None:
-        signalled_at, ticked_at = None, time.monotonic()
+        signalled_at = None
+        ticked_at = time.monotonic()
         while not self._closing.wait(_TICK):
             if time.monotonic() - ticked_at > _SUSPENDED_AFTER:
                 self._moved_at = self._heard_at = time.monotonic()
@@ -148,8 +153,9 @@ class Sentry:
         return f"is in the {self._pulse.phase} phase, at:\n{stack}"
 
     def _frozen_ranks(self) -> list[int]:
-        if self._roll is not None:
-            return [rank for rank in range(self._world.size) if rank not in self._roll]
+        roll = self._roll  # the other thread may clear it
+        if roll is not None:
+            return [rank for rank in range(self._world.size) if rank not in roll]
         is_store_silent = time.monotonic() - self._heard_at > 2 * _ROLL_CALL
         return [0] if is_store_silent and not self._world.is_main else []
 

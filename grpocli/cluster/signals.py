@@ -74,7 +74,8 @@ def die_with_parent() -> None:
 @cache
 def _release_forked_children() -> None:
     """A reward's workers would inherit our handlers, so that SIGTERM could not end them, and might outlive us."""
-    ours, forking = os.getpid(), threading.local()
+    ours = os.getpid()
+    forking = threading.local()
 
     def before() -> None:
         # The kernel's parent is the forking thread, so a child is tied only to the one that lives as long as we do.

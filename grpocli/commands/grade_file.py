@@ -27,7 +27,8 @@ def grade_file(config: Config) -> int:
     rows = [row for _, row in chain.from_iterable(open_source(source, _RESPONSE, _ANSWER).values())]
     if not rows:
         raise UserError(f"{source} holds no rows. {_ADVICE}")
-    response_path, answer_path = _RESPONSE.require(rows, source), _ANSWER.require(rows, source)
+    response_path = _RESPONSE.require(rows, source)
+    answer_path = _ANSWER.require(rows, source)
     reasons: Counter[str] = Counter()
     with Grader(config.reward.answer_format, available_cores(), config.reward.grader_timeout) as grader:
         pending = [_submit(grader, cell(row, response_path), cell(row, answer_path)) for row in rows]

@@ -32,7 +32,8 @@ def launch(config: Config) -> int:
     from grpocli.cluster.devices import check_driver
 
     visible_gpus = torch.cuda.device_count()
-    device, placement = resolve_device(config.cluster, visible_gpus), place(config.cluster, visible_gpus, os.environ)
+    device = resolve_device(config.cluster, visible_gpus)
+    placement = place(config.cluster, visible_gpus, os.environ)
     if device == "cuda":
         check_driver()
     try:
@@ -77,7 +78,9 @@ def run_rank(config: Config, device: str, placement: Placement, stop: StopReques
     except (Stop, OSError) as failure:
         print(_message(failure, placement.rank), file=sys.stderr)
         return _status(failure)
-    watch, sentry, status = PeerWatch(world), Sentry(world, stop, config.cluster.stall_timeout), 0
+    watch = PeerWatch(world)
+    sentry = Sentry(world, stop, config.cluster.stall_timeout)
+    status = 0
     try:
         status = _execute(config, world, stop)
     except (AlreadyFinished, Interrupted) as ending:

@@ -21,7 +21,8 @@ _ASSUMED_GPU_BYTES = 80 * GIB
 
 
 def print_plan(config: Config) -> int:
-    cluster, visible = config.cluster, torch.cuda.device_count() if torch.cuda.is_available() else 0
+    cluster = config.cluster
+    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
     on_gpu = cluster.device == "cuda" or (cluster.device == "auto" and (visible > 0 or (cluster.gpus or 1) > 1))
     local_ranks = cluster.gpus or (visible if on_gpu else 0) or 1
     ranks = local_ranks * cluster.num_groups

@@ -8,7 +8,8 @@ from grpocli.errors import UserError
 
 def settle(config: Config, device: str, ranks: int, *, native_bf16: bool = True) -> Config:
     """`config` with a definite device, precision, sampler and choice of kernels."""
-    model, on_gpu = config.model, device == "cuda"
+    model = config.model
+    on_gpu = device == "cuda"
     sampler = config.sampler.sampler
     if sampler == "auto":
         sampler = "vllm" if on_gpu and find_spec("vllm") else "torch"

@@ -38,7 +38,8 @@ class ModelShape:
     @classmethod
     def of(cls, text_config: Any, parameters: int) -> "ModelShape":
         """From a transformers config."""
-        hidden, heads = text_config.hidden_size, getattr(text_config, "num_attention_heads", 0)
+        hidden = text_config.hidden_size
+        heads = getattr(text_config, "num_attention_heads", 0)
         intermediate = getattr(text_config, "intermediate_size", None) or 4 * hidden
         head_size = getattr(text_config, "head_dim", None) or hidden // max(1, heads)
         kv_width = (getattr(text_config, "num_key_value_heads", None) or heads) * head_size
@@ -49,7 +50,8 @@ class ModelShape:
         """A typical decoder of the size that a name such as Qwen-1.5B states."""
         if not (size := re.search(r"(?<![A-Za-z\d.])(\d+(?:\.\d+)?)([BM])(?![A-Za-z])", name, re.IGNORECASE)):
             return None
-        parameters, layers = float(size[1]) * (1e9 if size[2] in "Bb" else 1e6), 28
+        parameters = float(size[1]) * (1e9 if size[2] in "Bb" else 1e6)
+        layers = 28
         hidden = round((parameters / (20 * layers)) ** 0.5)
         return cls(parameters, layers, hidden, 5 * hidden, 152_000)
 
@@ -63,7 +65,9 @@ def cache_bytes(config: Config, capacity: float) -> float:
 
 def estimate(config: Config, shape: ModelShape, ranks: int, capacity: float) -> dict[str, dict[str, float]]:
     """Bytes by phase and by part, for a device with `capacity` bytes."""
-    engine, objective, on_gpu = config.engine, config.objective, config.cluster.device == "cuda"
+    engine = config.engine
+    objective = config.objective
+    on_gpu = config.cluster.device == "cuda"
     width = 4 if config.dtype_name == "float32" else 2
     whole = shape.parameters * width
     trained = _trained_parameters(config, shape)
@@ -119,7 +123,8 @@ def memory_lines(config: Config, shape: ModelShape, ranks: int, capacity: float)
 
 def _vllm_lines(config: Config, shape: ModelShape, ranks: int, capacity: float) -> Iterator[tuple[str, str]]:
     """What its share of a GPU leaves for the KV cache, against what a rollout can ask of it."""
-    sampler, width = config.sampler, 4 if config.dtype_name == "float32" else 2
+    sampler = config.sampler
+    width = 4 if config.dtype_name == "float32" else 2
     needed = width * shape.parameters / sampler.num_gpus_per_actor + _VLLM_WORKSPACE
     room = sampler.vllm_gpu_ratio * capacity - needed
     if room < 0:
@@ -137,8 +142,11 @@ def storage_lines(
     config: Config, shape: ModelShape, ranks: int, local_ranks: int, steps: int | None
 ) -> Iterator[tuple[str, str]]:
     """The host's memory and the disk, if every response is of full length."""
-    engine, output, width = config.engine, config.output, 4 if config.dtype_name == "float32" else 2
-    model, trained = width * shape.parameters, _trained_parameters(config, shape)
+    engine = config.engine
+    output = config.output
+    width = 4 if config.dtype_name == "float32" else 2
+    model = width * shape.parameters
+    trained = _trained_parameters(config, shape)
     tokens = config.responses_per_step * config.rollout.generate_max_length
     host = {
         "processes": local_ranks * _PROCESS_BYTES,

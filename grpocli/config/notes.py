@@ -16,7 +16,8 @@ USED_BY_CHECK_CLUSTER = {
 
 def notes(config: Config, ranks: int) -> list[str]:
     """Start-up notes for a settled config. Each idle flag is named once."""
-    lines, unnamed = [], set(config.given)
+    lines = []
+    unnamed = set(config.given)
     for idle, names, reason in _idle_flags(config):
         if idle and (named := sorted(unnamed.intersection(names.split()))):
             unnamed.difference_update(named)
@@ -33,7 +34,8 @@ def _in_sections(*sections: str) -> set[str]:
 def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
     """Rows of (whether they are idle, flag names, why)."""
     mode, model, objective, output = config.mode, config.model, config.objective, config.output
-    on_cpu, with_vllm = config.cluster.device == "cpu", config.sampler.sampler == "vllm"
+    on_cpu = config.cluster.device == "cpu"
+    with_vllm = config.sampler.sampler == "vllm"
     training = " ".join(_in_sections(*_TRAINING_SECTIONS) - _USED_BY_EVALUATION) + (
         " prompt_data train_split input_key output_key max_train dedup num_prompt_epoch prompt_max_length lora_rank"
         " ref_pretrain critic_pretrain gradient_checkpointing process_reward max_silent_steps overlong_buffer"

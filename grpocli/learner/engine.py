@@ -81,7 +81,8 @@ def _drop_float32_copies(zero: Any, rank: int) -> None:
 
 class Engine:
     def __init__(self, module: nn.Module, config: EngineConfig, optimiser: OptimiserConfig, world: World) -> None:
-        self._deepspeed, self._world = import_deepspeed(), world
+        self._deepspeed = import_deepspeed()
+        self._world = world
         self.parameters = {name: each for name, each in module.named_parameters() if each.requires_grad}
         dtype = next(module.parameters()).dtype
         self.stage = config.zero_stage or int(dtype != torch.float32)
@@ -98,7 +99,8 @@ class Engine:
             owner._buffers[name] = buffer
         if self.stage == 2 and dtype == torch.float32 and not (config.adam_offload or config.swap_optimizer):
             _drop_float32_copies(self._engine.optimizer, world.rank)
-        self._scales_loss, self._offloaded = dtype == torch.float16, False
+        self._scales_loss = dtype == torch.float16
+        self._offloaded = False
 
     def _gather_adapters_with_their_weights(self, module: nn.Module) -> None:
         """peft reads the factors of fused experts without calling their modules, so ZeRO-3's hooks would miss them."""

@@ -46,7 +46,9 @@ class TrainResult:
 
 class Learner:
     def __init__(self, config: LearnerConfig, models: Models, world: World, total_steps: int) -> None:
-        self.models, self.counts, self._world = models, UpdateCounts(), world
+        self.models = models
+        self.counts = UpdateCounts()
+        self._world = world
         self._optimiser, self._rollout = config.optimiser, config.rollout
         self._budget = config.engine.max_tokens_per_device
         self._updates_per_step, self._total_steps = config.updates_per_step, total_steps
@@ -145,8 +147,11 @@ class Learner:
         sampler_is_fresh: bool,
         progress: Progress,
     ) -> Metrics:
-        passes, tally, norms = self._optimiser.num_ppo_epochs, Tally(), []
-        total_packs, done = passes * sum(len(update.packs) for update in updates), 0
+        passes = self._optimiser.num_ppo_epochs
+        tally = Tally()
+        norms = []
+        total_packs = passes * sum(len(update.packs) for update in updates)
+        done = 0
         with self._training():
             for index, (pass_number, update) in enumerate(product(range(1, passes + 1), updates)):
                 for pack in update.packs:

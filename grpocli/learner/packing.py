@@ -56,7 +56,8 @@ def _bundles(samples: Mapping[int, Sample], budget: int) -> Iterator[_Bundle]:
     """Runs of responses to one prompt that should stay in one pack."""
     order = sorted(samples, key=lambda key: (samples[key].prompt.tobytes(), samples[key].inputs.tobytes()))
     for _, group in groupby(order, key=lambda key: samples[key].prompt.tobytes()):
-        cost, keys = 0, list[int]()
+        cost = 0
+        keys = list[int]()
         for key in group:
             sample = samples[key]
             shared = common_prefix(samples[keys[-1]].inputs, sample.inputs) if keys else 0
@@ -64,7 +65,9 @@ def _bundles(samples: Mapping[int, Sample], budget: int) -> Iterator[_Bundle]:
             is_cheap_to_split = cost > _RESPONSE_TOKENS_PER_PROMPT_TOKEN * len(sample.prompt)
             if keys and added and (cost + added > budget or is_cheap_to_split):
                 yield cost, keys
-                cost, keys, added = 0, [], _length(sample)
+                cost = 0
+                keys = []
+                added = _length(sample)
             cost += added
             keys.append(key)
         yield cost, keys

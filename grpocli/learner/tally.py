@@ -33,7 +33,8 @@ class Tally:
         sums: Counter[tuple[int, str]] = Counter()
         for part in world.gather({key: value.item() for key, value in self._sums.items()}):
             sums.update(part)
-        live_tokens, numbers = sum(update.live_tokens for update in updates), range(1, passes + 1)
+        live_tokens = sum(update.live_tokens for update in updates)
+        numbers = range(1, passes + 1)
         totals = {name: sum(sums[number, name] for number in numbers) for _, name in list(sums)}
         computed = max(1, totals["tokens"])
         metrics = {

@@ -23,7 +23,8 @@ class Session(ABC):
     def __init__(self, setup: Setup, world: World, console: Console, stop: Callable[[], bool]) -> None:
         self.config, self.inputs, self.claim = setup.config, setup.inputs, setup.claim
         self.world, self.console = world, console
-        self.phase, self.watchdog = Phases(console, world), Watchdog(self.config.reward)
+        self.phase = Phases(console, world)
+        self.watchdog = Watchdog(self.config.reward)
         prompts = len(self.inputs.problems) if self.inputs.problems else None
         plan = list(plan_lines(self.config, world.size, prompts))
         console.table([*plan, ("Run folder", str(self.claim.path))])

@@ -112,7 +112,8 @@ class Run(Session):
         return self.generator([self.stream.at(position) for position in positions], sampling, progress, training=True)
 
     def _train(self, rollout: Rollout) -> None:
-        step, objective = self.clock.step + 1, self.config.objective
+        step = self.clock.step + 1
+        objective = self.config.objective
         sampler_health = {} if self.config.mode.dry_run else check_for_nan(rollout.groups)
         with self.phase("train") as progress:
             if rollout.kept:
@@ -163,7 +164,8 @@ class Run(Session):
                 self.saver.save_as_asked(last=self._is_last_step)
 
     def _wake_and_report(self) -> None:
-        step, evaluating = self.clock.step, self._evaluation_is_due()
+        step = self.clock.step
+        evaluating = self._evaluation_is_due()
         if evaluating or not self._is_last_step:
             self._wake(evaluating=evaluating)
         is_reported = self.reporter is not None and self.reporter.has_reported(step, with_evaluation=evaluating)

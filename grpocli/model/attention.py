@@ -58,11 +58,13 @@ class SegmentAttention:
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
         # index_select, unlike indexing, sums its gradient in a fixed order on the CPU.
-        key, value = key.index_select(0, self._key_slots), value.index_select(0, self._key_slots)
+        key = key.index_select(0, self._key_slots)
+        value = value.index_select(0, self._key_slots)
         if self._flash:
             return self._varlen(query, key, value, scale, window)
         if not query.is_cpu:  # with a mask and grouped heads, CUDA has only the kernel that holds every score
-            key, value = _one_per_query_head(query, key), _one_per_query_head(query, value)
+            key = _one_per_query_head(query, key)
+            value = _one_per_query_head(query, value)
         is_grouped = query.shape[1] != key.shape[1]
         outputs = []
         parts = query.split(self._query_lengths), key.split(self._key_lengths), value.split(self._key_lengths)
@@ -80,7 +82,8 @@ class SegmentAttention:
         if _takes_grouped_heads(varlen_attn):
             options["enable_gqa"] = True
         else:
-            key, value = _one_per_query_head(query, key), _one_per_query_head(query, value)
+            key = _one_per_query_head(query, key)
+            value = _one_per_query_head(query, value)
         # Flash attention aligns the causal mask with the last key, which is where a segment's queries lie.
         output = varlen_attn(
             query.contiguous(),
@@ -110,7 +113,9 @@ def _takes_grouped_heads(varlen_attn: Callable[..., Any]) -> bool:
 
 
 def _one_per_query_head(query: Tensor, states: Tensor) -> Tensor:
-    return states[:, :, None].expand(-1, -1, query.shape[1] // states.shape[1], -1).flatten(1, 2).contiguous()
+    group_size = query.shape[1] // states.shape[1]
+    repeated = states.unsqueeze(2).expand(-1, -1, group_size, -1)
+    return repeated.flatten(1, 2).contiguous()
 
 
 def causal_mask(positions: Tensor, keys: int, window: int | None, dtype: torch.dtype) -> Tensor:

@@ -94,7 +94,8 @@ class Policy(Decoder):
         token_ids, slots = self._padded(samples)
         logits = self.model(input_ids=token_ids, use_cache=False).logits.flatten(0, 1)
         logprobs = (logits.index_select(0, self.tensor(slots)).float() / temperature).log_softmax(dim=-1)
-        return logprobs.gather(1, targets[:, None]).squeeze(1), torch.special.entr(logprobs.detach().exp()).sum(dim=-1)
+        entropy = torch.special.entr(logprobs.detach().exp()).sum(dim=-1)
+        return logprobs.gather(1, targets[:, None]).squeeze(1), entropy
 
 
 class ValueModel(Decoder):

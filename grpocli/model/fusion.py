@@ -130,7 +130,7 @@ def _rotate(compiler: Compiler, stock: Any, *args: Any, **kwargs: Any) -> Any:
 def _rotary_function(stock: Callable[..., Tensors]) -> TokenFunction:
     def rotary_embedding(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Tensors:
         # Each token poses as a sequence of length 1.
-        rotated = stock(query[:, :, None], key[:, :, None], cos[:, None], sin[:, None])
+        rotated = stock(query.unsqueeze(2), key.unsqueeze(2), cos.unsqueeze(1), sin.unsqueeze(1))
         return tuple(each.squeeze(2).contiguous() for each in rotated)
 
     return rotary_embedding

@@ -147,7 +147,8 @@ class _ChunkedHead(torch.autograd.Function):
                 exponentials, peak = ctx.kept.pop(chunk.start)
                 logits_grad = _plain_gradient(exponentials.mul_((peak - log_mass).exp()), columns, scale)
             elif options.compiler:
-                logits, like = options.logits(hidden, weight, bias, chunk), weight.new_empty(())
+                logits = options.logits(hidden, weight, bias, chunk)
+                like = weight.new_empty(())
                 (logits_grad,) = options.compiler(head_gradient, logits, columns, coldness, log_mass, scale, like)
             else:
                 probabilities = _shifted(options.logits(hidden, weight, bias, chunk), coldness, log_mass).exp_()

@@ -32,7 +32,8 @@ def _prepack(weight: Tensor) -> Tensor:
 def onednn_works() -> bool:
     if platform.machine() not in ("x86_64", "AMD64") or not torch.backends.mkldnn.is_available():
         return False
-    inputs, weight = torch.arange(12.0).view(3, 4), torch.arange(20.0).view(5, 4)
+    inputs = torch.arange(12.0).view(3, 4)
+    weight = torch.arange(20.0).view(5, 4)
     try:
         layouts = (weight, weight.T.contiguous().T, _prepack(weight))
         return all(torch.equal(_onednn_linear(inputs, layout), inputs @ weight.T) for layout in layouts)

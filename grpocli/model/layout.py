@@ -40,7 +40,9 @@ def lay_out(sequences: Sequence[TokenIds]) -> Layout:
     # In sorted order, the longest prefix that a sequence shares with any earlier one is with its predecessor.
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
     tokens, positions, segments, paths = [], [], [], {}
-    previous, path, size = sequences[0][:0], np.arange(0), 0
+    previous = sequences[0][:0]
+    path = np.arange(0)
+    size = 0
     for index in order:
         sequence = sequences[index]
         shared = common_prefix(previous, sequence)
@@ -50,5 +52,6 @@ def lay_out(sequences: Sequence[TokenIds]) -> Layout:
             tokens.append(sequence[shared:])
             positions.append(np.arange(shared, len(sequence)))
             segments.append(Segment(path, fresh))
-        previous, size = sequence, size + fresh
+        previous = sequence
+        size = size + fresh
     return Layout(np.concatenate(tokens), np.concatenate(positions), segments, [paths[i] for i in sorted(paths)])

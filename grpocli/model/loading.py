@@ -105,7 +105,8 @@ class ModelLoader:
         return critic
 
     def _load_policy(self, name: str, with_lora: bool) -> tuple[Policy, Any]:
-        source, trusted = locate("pretrain", name, weights=True), self.config.trust_remote_code
+        source = locate("pretrain", name, weights=True)
+        trusted = self.config.trust_remote_code
         loader = auto_class(load_config("pretrain", name, trusted))
         device = self.sharding.staging_device if self.sharding else self.device
         policy = Policy(load_weights(loader, name, self.dtype, device, trusted))

@@ -41,7 +41,8 @@ class RewardModel:
     @torch.no_grad()
     def _score(self, question: str, steps: list[str]) -> list[float]:
         bos = self._tokenizer.bos_token_id
-        ids, ends = ([] if bos is None else [bos]) + self._encode(question), []
+        ids = ([] if bos is None else [bos]) + self._encode(question)
+        ends = []
         for step in steps:
             ids += self._encode(step) + self._separator
             ends.append(len(ids) - 1)

@@ -64,7 +64,8 @@ def generalised_advantages(rewards: Tensor, values: Tensor, gamma: float, lam: f
     # A_t = error_t + (gamma lam) A_{t+1}, solved a block at a time instead of a token at a time.
     offsets = torch.arange(_GAE_BLOCK + 1, dtype=errors.dtype)
     discounts = ((gamma * lam) ** (offsets - offsets[:, None]).clamp(min=0)).triu()
-    blocks, following = [], errors.new_zeros(1)
+    blocks = []
+    following = errors.new_zeros(1)
     for block in reversed(errors.split(_GAE_BLOCK)):
         blocks.append(discounts[: len(block), : len(block) + 1] @ torch.cat([block, following]))
         following = blocks[-1][:1]

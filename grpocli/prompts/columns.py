@@ -83,7 +83,8 @@ def cell(row: Row, path: ColumnPath) -> Any:
     for key in path:
         if not isinstance(value, dict):
             return None
-        value = value[key] if key in value else next((v for k, v in value.items() if fold(k) == fold(key)), None)
+        spellings = (name for name in value if fold(name) == fold(key))
+        value = value.get(key if key in value else next(spellings, None))
     return value
 
 

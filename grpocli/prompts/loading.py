@@ -30,7 +30,8 @@ def load_training(
         exact_above=min(room, config.prompt_max_length),
         dedup=config.dedup,
     )
-    problems, sources = Problems(encoder, rules), source_list(config.prompt_data)
+    problems = Problems(encoder, rules)
+    sources = source_list(config.prompt_data)
     for source, limit in zip(sources, row_limits(config, len(sources)), strict=True):
         splits = open_source(source, rules.question, rules.answer)
         problems.add(source, _training_split(source, splits, config.train_split), limit)

@@ -113,7 +113,8 @@ class Problems:
 
     def columns_digest(self, is_read: Callable[[str], bool]) -> str:
         """Changes when a cell of a column that `is_read` does."""
-        digest, is_read = hashlib.blake2b(digest_size=8), cache(is_read)
+        digest = hashlib.blake2b(digest_size=8)
+        is_read = cache(is_read)
         for index in range(len(self)):
             cells = {name: value for name, value in self._row(index)[2].items() if is_read(name)}
             digest.update(ascii(sorted(cells.items())).encode())
@@ -128,7 +129,8 @@ class Problems:
         head = list(islice(rows, _ROWS_TO_DETECT_COLUMNS))
         if not head:
             raise UserError(f"{source} holds no rows. Check the file.")
-        examples, rules = [row for _, row in head], self._rules
+        examples = [row for _, row in head]
+        rules = self._rules
         question_path = rules.question.require(examples, source)
         answer_path = (rules.answer.require if rules.needs_answer else rules.answer.find)(examples, source)
         self._spool.seek(0, 2)

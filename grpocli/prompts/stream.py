@@ -14,7 +14,8 @@ class PromptStream:
 
     def __init__(self, problems: Problems, seed: int) -> None:
         self._problems, self._seed = problems, seed
-        self._epoch, self._order = -1, np.arange(0)
+        self._epoch = -1
+        self._order = np.arange(0)
         self.drawn = 0  # by the steps that are whole
 
     def state_dict(self) -> dict[str, Any]:

@@ -222,7 +222,8 @@ def table_rows(path: Path, question: ColumnSpec, answer: ColumnSpec) -> Numbered
                 raise UserError(f"{path} has two columns named {name!r}. Rename or remove one.")
         answer_column = answer.pick(header)
         for raw in reader:
-            number, cells = header_index + reader.line_num, [cell.strip() for cell in raw]
+            number = header_index + reader.line_num
+            cells = [cell.strip() for cell in raw]
             if not any(cells) or cells == header:
                 continue
             if any(cells[len(header) :]):

@@ -106,10 +106,12 @@ class Console(logging.Handler):
         evaluated = [metrics for metrics in history if accuracies(metrics)]
         if len(evaluated) < 2:
             return
-        before, after = accuracies(evaluated[0]), accuracies(evaluated[-1])
-        rows = [
-            (name, f"{before[name]:.1%}", f"{after[name]:.1%}", f"{100 * (after[name] - before[name]):+.1f} points")
-            for name in after
-            if name in before
-        ]
-        self.table(rows, ("Accuracy", f"step {evaluated[0]['step']}", f"step {evaluated[-1]['step']}", "change"))
+        before = accuracies(evaluated[0])
+        after = accuracies(evaluated[-1])
+        rows = []
+        for name, last in after.items():
+            if name in before:
+                points = 100 * (last - before[name])
+                rows.append((name, f"{before[name]:.1%}", f"{last:.1%}", f"{points:+.1f} points"))
+        steps = [f"step {metrics['step']}" for metrics in (evaluated[0], evaluated[-1])]
+        self.table(rows, ("Accuracy", *steps, "change"))

@@ -16,13 +16,15 @@ class MetricsLog:
     """metrics.jsonl, which holds each step once however often the run restarts."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._path = folder, folder / "metrics.jsonl"
+        self._folder = folder
+        self._path = folder / "metrics.jsonl"
         self.history, _ = read_metrics(folder)
         self._is_whole = False  # whether the file is just the history, so that a line can be added to it
 
     def log(self, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None:
         if self.history and self.history[-1]["step"] == metrics["step"]:  # it has gained an evaluation
-            metrics, self._is_whole = self.history.pop() | metrics, False
+            metrics = self.history.pop() | metrics
+            self._is_whole = False
         self.append(metrics)
 
     def append(self, metrics: Metrics) -> None:
@@ -80,7 +82,8 @@ def rollout_rows(rollout: Rollout, advantages: Sequence[float]) -> Iterator[dict
 
 
 def write_rollout(folder: Path, step: int, rows: Sequence[dict[str, Any]]) -> None:
-    write_text(folder / "rollouts" / f"{step_name(step)}.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
+    text = "".join(json.dumps(row) + "\n" for row in rows)
+    write_text(folder / "rollouts" / f"{step_name(step)}.jsonl", text)
 
 
 def prune_rollouts(folder: Path, first_kept: int) -> None:

@@ -56,7 +56,8 @@ def _chart(title: str, keys: Mapping[str, str], history: Sequence[Metrics]) -> C
     if not series:
         return None
     values = [value for points in series.values() for _, value in points]
-    xs, ys = _ticks(0, max(4, history[-1]["step"])), _ticks(min(0, *values), max(0, *values))
+    xs = _ticks(0, max(4, history[-1]["step"]))
+    ys = _ticks(min(0, *values), max(0, *values))
 
     def x(step: float) -> float:
         return round(_LEFT + (_RIGHT - _LEFT) * step / xs[-1], 1)

@@ -41,7 +41,8 @@ class Phases:
             torch.cuda.reset_peak_memory_stats()
         if name == "wake":
             self._unmapped = 0
-        unmapped, started = self._unmapped, time.perf_counter()
+        unmapped = self._unmapped
+        started = time.perf_counter()
         try:
             with self._world.pulse.during(name), self._console.progress(name) as show:
                 yield partial(self._advance, show)

@@ -45,7 +45,8 @@ def _counted(number: int, noun: str) -> str:
 
 
 def _steps(config: Config, prompts: int | None) -> str:
-    epochs, most = _counted(config.data.num_prompt_epoch, "epoch"), config.optimiser.max_steps
+    epochs = _counted(config.data.num_prompt_epoch, "epoch")
+    most = config.optimiser.max_steps
     if prompts is None:
         return f"prompts × {epochs} / {config.rollout.rollout_batch_size}" + (f", at most {most:,}" if most else "")
     total = config.total_steps(prompts)

@@ -57,7 +57,8 @@ class Reporter:
         return last.get("step") == step and (bool(accuracies(last)) or not with_evaluation)
 
     def trained(self, metrics: Metrics, rollout: Rollout, advantages: Sequence[float]) -> None:
-        step, rows = int(metrics["step"]), list(rollout_rows(rollout, advantages))
+        step = int(metrics["step"])
+        rows = list(rollout_rows(rollout, advantages))
         with self._only_warning("rollouts"):
             if self._output.keep_rollouts != 0:
                 write_rollout(self._folder, step, rows)

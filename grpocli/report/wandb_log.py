@@ -41,7 +41,8 @@ class WandbLog:
             "dir": str(folder),
             "config": flags,
         }
-        self._folder, self._marker = folder, folder / "wandb" / "last_step"
+        self._folder = folder
+        self._marker = folder / "wandb" / "last_step"
         self._queue: queue.SimpleQueue[tuple[Metrics, Sequence[dict[str, Any]]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, daemon=True, name="wandb")
         self._thread.start()

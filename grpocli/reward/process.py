@@ -78,7 +78,9 @@ def function_source(spec: str) -> StepSource:
 
 class ProcessScorer:
     def __init__(self, source: StepSource, separator: str, decode: Decode) -> None:
-        self._source, self._separator, self._decode = source, unescape(separator), decode
+        self._source = source
+        self._separator = unescape(separator)
+        self._decode = decode
 
     def step_rewards(self, submissions: Sequence[Submission]) -> list[tuple[StepReward, ...]]:
         if not submissions:

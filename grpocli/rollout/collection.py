@@ -33,7 +33,8 @@ class Rollout:
 
     def metrics(self) -> Metrics:
         responses = [response for group in self.groups for response in group.responses]
-        reasons, labels = Counter(each.score.reason for each in responses), Counter(self.labels)
+        reasons = Counter(each.score.reason for each in responses)
+        labels = Counter(self.labels)
         correct = [[each.score.reason is Reason.CORRECT for each in group.responses] for group in self.groups]
         return {
             "actor/rewards": fmean(each.score.reward for each in responses),
@@ -61,7 +62,8 @@ def collect(
     draw: Callable[[range], Generated], label: Callable[[Group], Label], config: RolloutConfig, start: int
 ) -> Rollout:
     """`draw` samples the prompts at those positions of the stream. All ranks see all groups, so they decide alike."""
-    rollout, size = Rollout(), config.rollout_batch_size
+    rollout = Rollout()
+    size = config.rollout_batch_size
     enough = size if config.dynamic_sampling == "refill" else 1
     while len(rollout.kept) < enough and rollout.rounds <= config.resample_cap:
         position = start + len(rollout.groups)

@@ -42,7 +42,8 @@ class ResponseGenerator:
         submissions = self._sample_and_submit(prompts, sampling, progress, training)
         generate_seconds = time.perf_counter() - started
         self._stop_if_asked()
-        started, order = time.perf_counter(), sorted(submissions)
+        started = time.perf_counter()
+        order = sorted(submissions)
         try:
             graded = dict(zip(order, self._responses([submissions[key] for key in order], training), strict=True))
         except Abandoned as abandoned:
@@ -73,7 +74,8 @@ class ResponseGenerator:
     def _sample_and_submit(
         self, prompts: Sequence[Prompt], sampling: Sampling, progress: Progress, training: bool
     ) -> dict[Key, Submission]:
-        replicas, submissions = self.world.size // self.ranks_per_replica, {}
+        replicas = self.world.size // self.ranks_per_replica
+        submissions = {}
         for index, sample, completion in self._sample(prompts, sampling, progress):
             # A replica's ranks all hold the same completions, and share out the grading.
             if (index // replicas) % self.ranks_per_replica == self.world.rank % self.ranks_per_replica:

@@ -59,7 +59,8 @@ class Draft:
         self.weight_steps.append(weights_step)
 
     def finished(self) -> "Finished":
-        token_ids, logprobs = np.array(self.tokens, np.int32), np.array(self.logprobs, np.float32)
+        token_ids = np.array(self.tokens, np.int32)
+        logprobs = np.array(self.logprobs, np.float32)
         completion = Completion(token_ids, logprobs, not self.stopped, np.array(self.weight_steps, np.int32))
         return Finished(self.prompt_index, self.sample, completion)
 

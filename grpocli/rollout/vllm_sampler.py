@@ -156,7 +156,8 @@ class VllmSampler:
         from vllm import LLM
 
         self._config, self._vocabulary, self._context = config.sampler, vocabulary, context
-        self._sleep_level, self._request_numbers = sleep_level(config), count()
+        self._sleep_level = sleep_level(config)
+        self._request_numbers = count()
         self._learner_threads = torch.get_num_threads()
         arguments = engine_arguments(config, context, cache_bytes, world.rank)
         arguments["model"] = str(locate("pretrain", arguments["model"], weights=True).folder)
@@ -241,7 +242,8 @@ class VllmSampler:
         for index, prompt in enumerate(prompts):
             token_ids = prompt.token_ids.tolist()
             for sample in range(sampling.n):
-                request, parameters = str(next(self._request_numbers)), self._parameters(prompt, sample, sampling)
+                request = str(next(self._request_numbers))
+                parameters = self._parameters(prompt, sample, sampling)
                 engine.add_request(request, tokens_input(token_ids), parameters, lora_request=self._adapter)
                 pending[request] = (index, sample)
         for step in count():
@@ -306,5 +308,6 @@ def shut_down_vllm() -> None:
 def _completion(output: Any, weights_step: int) -> Completion:
     if output.finish_reason not in ("stop", "length"):
         raise RunError(f"vLLM ended a response with {output.finish_reason!r}. Its log above says why.")
-    token_ids, logprobs = np.array(output.token_ids, np.int32), np.array(output.logprobs.logprobs, np.float32)
+    token_ids = np.array(output.token_ids, np.int32)
+    logprobs = np.array(output.logprobs.logprobs, np.float32)
     return Completion(token_ids, logprobs, output.finish_reason == "length", np.full_like(token_ids, weights_step))

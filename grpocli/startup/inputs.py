@@ -52,7 +52,8 @@ def load_inputs(config: Config, grader_workers: int) -> Inputs:
 
     problems, total_steps, longest = None, 0, 0
     if mode.dry_run:
-        total_steps, longest = DRY_RUN_STEPS, _dry_run_length(mode, context)
+        total_steps = DRY_RUN_STEPS
+        longest = _dry_run_length(mode, context)
     elif not mode.eval_only:
         room = _room_for_prompts(context, rollout.generate_max_length, "generate_max_length")
         problems = load_training(data, encoder, room=room, **needs)

@@ -34,7 +34,8 @@ def with_adapter_settings(config: Config) -> Config:
     folder = locate("pretrain", config.model.pretrain).adapter
     if folder is None:
         return config
-    adapter, values = read_adapter_config(folder), config.values()
+    adapter = read_adapter_config(folder)
+    values = config.values()
     settings = {"lora_rank": adapter.r, "lora_alpha": adapter.lora_alpha}
     for flag in sorted(config.given & settings.keys()):
         if values[flag] != settings[flag]:
@@ -60,7 +61,8 @@ def check_models(config: Config) -> tuple[Any, int]:
     """The policy's config, and the context that every model in the run allows."""
     model, trusted = config.model, config.model.trust_remote_code
     skeleton = _skeleton("pretrain", model.pretrain, trusted)
-    policy, shapes = skeleton.config, [each.shape for each in skeleton.parameters()]
+    policy = skeleton.config
+    shapes = [each.shape for each in skeleton.parameters()]
     if model.gradient_checkpointing and not skeleton.supports_gradient_checkpointing:
         raise UserError(f"A {policy.model_type} model has no gradient checkpointing. Remove --gradient_checkpointing.")
     if model.lora_rank and locate("pretrain", model.pretrain).adapter is None:

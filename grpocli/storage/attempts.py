@@ -45,7 +45,8 @@ def set_aside_after(folder: Path, step: int) -> None:
         later += (folder / "eval_results").glob(f"{step}_*")
     if not later and not torn and kept == history:
         return
-    attempt = next(path for path in (folder / "attempts" / f"{n:03d}" for n in count(1)) if not path.exists())
+    candidates = (folder / "attempts" / f"{number:03d}" for number in count(1))
+    attempt = next(path for path in candidates if not path.exists())
     with reporting_failure(attempt):
         attempt.mkdir(parents=True)
         for name in SUMMARIES:

@@ -90,7 +90,8 @@ class _Written(NamedTuple):
 
 def _shards(tensors: NamedTensors, writers: list[int], rank: int) -> Iterator[dict[str, Tensor]]:
     """This rank's share of each round. The shares fill evenly, so that all are written at the same time."""
-    shard, loads = {}, dict.fromkeys(writers, 0)
+    shard = {}
+    loads = dict.fromkeys(writers, 0)
     for name, tensor in tensors:
         writer = min(loads, key=loads.__getitem__)
         loads[writer] += tensor.nbytes
@@ -98,7 +99,8 @@ def _shards(tensors: NamedTensors, writers: list[int], rank: int) -> Iterator[di
             shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
         if min(loads.values()) >= _SHARD_BYTES:
             yield shard
-            shard, loads = {}, dict.fromkeys(writers, 0)
+            shard = {}
+            loads = dict.fromkeys(writers, 0)
     yield shard
 
 
@@ -120,7 +122,8 @@ def open_checkpoint(path: Path, mapper: Mapper = map_here) -> Checkpoint:
     """`mapper` may spread the checksums over the ranks."""
     try:
         manifest = json.loads((path / _MANIFEST).read_text())
-        if (version := manifest["format_version"]) > FORMAT_VERSION:
+        version = manifest["format_version"]
+        if version > FORMAT_VERSION:
             raise UserError(f"{path} has format version {version}, from a newer grpo-train. Upgrade to resume it.")
         files = [path / name for name in manifest["crc32"]]
         for file, checksum in zip(files, checksums(files, mapper), strict=True):

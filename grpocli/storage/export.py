@@ -56,8 +56,10 @@ def export_model(path: Path, weights: Weights, adapters: Any, tokenizer: Any, wo
 
 
 def _adapter_state(weights: Weights, adapters: Any) -> dict[str, Tensor]:
-    named = adapters.named_parameters() if adapters is not None else ()
-    return {name: weights.whole(each).to("cpu", copy=True) for name, each in named if ".lora_" in name}
+    if adapters is None:
+        return {}
+    factors = {name: each for name, each in adapters.named_parameters() if ".lora_" in name}
+    return {name: weights.whole(each).to("cpu", copy=True) for name, each in factors.items()}
 
 
 def _shards(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
@@ -85,8 +87,9 @@ def _write_weights(folder: Path, tensors: NamedTensors) -> None:
         return
     files: dict[str, str] = {}
     for index, names in enumerate(contents):
-        file = (folder / str(index)).rename(folder / f"model-{index + 1:05d}-of-{len(contents):05d}.safetensors")
-        files |= dict.fromkeys(names, file.name)
+        file = f"model-{index + 1:05d}-of-{len(contents):05d}.safetensors"
+        (folder / str(index)).rename(folder / file)
+        files |= dict.fromkeys(names, file)
     index_text = json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=1)
     (folder / "model.safetensors.index.json").write_text(index_text)
 

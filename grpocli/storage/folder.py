@@ -55,7 +55,8 @@ class RunFolder:
         contents: Mapping[str, str] | None = None,
     ) -> ClaimedFolder:
         """Every refusal comes before any change to the folder. `contents` are digests of the files that flags name."""
-        output, experiment = config.output, Experiment(config, fingerprint, contents or {})
+        output = config.output
+        experiment = Experiment(config, fingerprint, contents or {})
         elsewhere = named_checkpoint(output, mapper) if output.resume_dir and not output.run_dir else None
         try:
             path = self._lock_a_folder(experiment, total_steps)

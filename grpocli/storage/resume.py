@@ -66,7 +66,8 @@ def same_path(first: str | Path, second: str | Path) -> bool:
 
 def compare(stored: Mapping[str, Any], experiment: Experiment, *, fork: bool = False) -> Differences:
     """A `fork` continues in a new folder, so it may change whatever leaves the checkpoint meaningful."""
-    config, differences = experiment.config, Differences()
+    config = experiment.config
+    differences = Differences()
     allowed = {OnResume.FREE, OnResume.FORK} if fork else {OnResume.FREE}
     # A run from before contents were recorded has only its data's fingerprint.
     old = stored.get("contents", {}) | {"prompt_data": stored["data_fingerprint"]}

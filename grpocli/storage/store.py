@@ -73,7 +73,8 @@ class RunStore:
     def _note_whole_step(self, state: dict[str, Any]) -> None:
         self._whole_step = copy.deepcopy({"state": state, **self._learner.state_dict()})
         self._updates_begun = self._learner.updates_begun
-        self._step_seconds, self._stepped_at = time.monotonic() - self._stepped_at, time.monotonic()
+        self._step_seconds = time.monotonic() - self._stepped_at
+        self._stepped_at = time.monotonic()
 
     def is_due(self, step: int) -> bool:
         every = self._config.save_steps
@@ -92,7 +93,8 @@ class RunStore:
             self.save_checkpoint()
 
     def save_model(self) -> None:
-        path, models = self.model_path(self.step), self._learner.models
+        path = self.model_path(self.step)
+        models = self._learner.models
         if not self._world.on_main(path.exists):
             export_model(path, models.weights, models.adapters, self._tokenizer, self._world)
         self._prune(path.parent)

@@ -52,12 +52,14 @@ class BagAttention:
     def _weighted_rows(self, store: Tensor, weights: Tensor) -> Tensor:
         """Each head's first rows, times its queries' `weights`, summed along the last axis of those."""
         rows, heads, queries = weights.shape[:3]
-        per_head, used = store[0, 0].shape[:-1].numel(), weights.shape[3:].numel()
+        per_head = store[0, 0].shape[:-1].numel()
+        used = weights.shape[3:].numel()
         if (key := (heads, queries, per_head, used)) not in self._indices:
             starts = torch.arange(rows * heads, dtype=torch.int32).repeat_interleave(queries) * per_head
             self._indices[key] = starts[:, None] + torch.arange(used, dtype=torch.int32)
         bag = weights.shape[-1]
-        table, indices = store.view(-1, store.shape[-1]), self._indices[key].view(-1, bag)
+        table = store.view(-1, store.shape[-1])
+        indices = self._indices[key].view(-1, bag)
         return F.embedding_bag(indices, table, per_sample_weights=weights.reshape(-1, bag), mode="sum")
 
     @staticmethod

@@ -46,7 +46,8 @@ class KVCache:
     """The rows in use are always the first ones, so a decoding step reads a slice and copies nothing."""
 
     def __init__(self, policy: Policy, like: Prefill, rows: int, width: int) -> None:
-        self._policy, self._kernel = policy, kernel_for(like.states[0])
+        self._policy = policy
+        self._kernel = kernel_for(like.states[0])
         shapes = [torch.Size((rows, each.shape[1], _blocks(width), BLOCK, each.shape[2])) for each in like.states]
         sizes = [shape.numel() for shape in shapes]
         # One allocation, which leaves no holes when freed. Zeros, since a masked NaN would still spread.
@@ -71,9 +72,12 @@ class KVCache:
 
     def decode(self, tokens: list[int], positions: list[int]) -> Tensor:
         """Feed one token to each of the first rows, and return their hidden states: [rows, dim]."""
-        count, length = len(tokens), _blocks(max(positions) + 1) * BLOCK
+        count = len(tokens)
+        length = _blocks(max(positions) + 1) * BLOCK
         token_ids, at, rows = torch.tensor([tokens, positions, range(count)], device=self._stores[0].device)
-        block, offset, attention = at // BLOCK, at % BLOCK, self._kernel()
+        block = at // BLOCK
+        offset = at % BLOCK
+        attention = self._kernel()
         masks: dict[int | None, Tensor] = {}
 
         def attend(

@@ -52,5 +52,6 @@ def _draw(weights: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
     times = np.stack([stream.standard_exponential(blocks.shape[1] + width) for stream in streams])
     noise = torch.from_numpy(times).to(weights.device, torch.float32).clamp_(min=1e-30)
     block = (blocks.sum(dim=-1) / noise[:, width:]).argmax(dim=-1)
-    within = (blocks[torch.arange(rows, device=weights.device), block] / noise[:, :width]).argmax(dim=-1)
+    winners = blocks[torch.arange(rows, device=weights.device), block]
+    within = (winners / noise[:, :width]).argmax(dim=-1)
     return block * width + within

@@ -95,7 +95,8 @@ class TorchSampler:
         capacity: int,
     ) -> Tensor:
         """Move the next prompt's rows into the batch, as many as fit, and return their hidden states."""
-        index, free = waiting[0].prompt_index, capacity - len(active)
+        index = waiting[0].prompt_index
+        free = capacity - len(active)
         if index not in ready:
             batch: dict[int, TokenIds] = {}
             tokens = 0
@@ -118,7 +119,8 @@ class TorchSampler:
         """For models off the fast path: one prompt at a time, through the model's own cache."""
         for _, group in groupby(waiting, key=lambda row: row.prompt_index):
             rows = list(group)
-            inputs, cache = policy.tensor(rows[0].prompt.token_ids).expand(len(rows), -1), None
+            inputs = policy.tensor(rows[0].prompt.token_ids).expand(len(rows), -1)
+            cache = None
             while live := [index for index, row in enumerate(rows) if not row.done]:
                 if stop():
                     return
