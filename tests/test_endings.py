@@ -24,7 +24,7 @@ from tiny import REWARDS, write_problems
 from grpocli import cli
 from grpocli.cluster.signals import STOP_SIGNALS
 from grpocli.config.resolve import resolve
-from grpocli.errors import AlreadyFinished, Interrupted, RunError, UserError
+from grpocli.errors import AlreadyFinished, Interrupted, RunError, Stop, UserError
 from grpocli.learner.learner import Learner
 from grpocli.loop import endings
 from grpocli.report.phases import Phases
@@ -200,6 +200,33 @@ def fail_alone_in_backward(world, flags):
 
 def test_a_rank_that_fails_inside_a_collective_does_not_wait_for_ever(flags):
     assert on_two_ranks(fail_alone_in_backward, flags, expected_status=7) is None
+
+
+def fail_alone_with_other_weights_gathered(world, flags):
+    with open_run(resolve(flags), world) as run:
+        wake = run.sampler.wake
+
+        def waking(weights):
+            seconds = wake(weights)
+            if run.state.step == 1:
+                small = weights.policy.model.model.norm.weight
+                small.all_gather()
+                if world.rank == 1:
+                    raise RunError("Only here.")
+                small.partition()
+            return seconds
+
+        run.sampler.wake = waking
+        with pytest.raises(Stop, match=r"Only here[\s\S]*model is saved"):
+            run.execute()
+
+
+@pytest.mark.slow
+def test_zero_3_saves_after_its_ranks_stopped_at_different_points(world, flags, tmp_path):
+    flags |= {"save_steps": -1, "zero_stage": 3}
+    on_two_ranks(fail_alone_with_other_weights_gathered, flags)
+    train(world, flags, max_steps=1, run_dir=tmp_path / "unbroken")
+    assert largest_difference(final_weights(flags["run_dir"]), final_weights(tmp_path / "unbroken")) < 2e-5
 
 
 def test_weights_that_are_not_finite_are_never_saved(world, flags):

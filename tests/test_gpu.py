@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 import torch
-from harness import Command, arguments
+from harness import Command, Job, arguments
 
 from grpocli.checkup import command, machine
 from grpocli.model import attention
@@ -56,6 +56,13 @@ def test_every_gpu_passes(tmp_path, flags):
 @pytest.mark.slow
 def test_two_cpu_ranks_pass(tmp_path):
     assert check(tmp_path, device="cpu", gpus=2) == (0, set(), NEEDS_A_GPU)
+
+
+@pytest.mark.slow
+def test_ranks_that_srun_placed_pass(tmp_path):
+    job = Job({"check_cluster": True, "device": "cpu", "compile": False, "save_path": tmp_path / "runs"}, tmp_path, 2)
+    assert job.wait() == [0, 0], job.output
+    assert "Checks: 7 passed, 0 failed, 5 skipped" in job.output
 
 
 @pytest.mark.vllm

@@ -1,5 +1,6 @@
 """A real vLLM engine beside real ZeRO. Each run has its own process, since vLLM keeps global state."""
 
+import json
 import os
 import re
 import subprocess
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from families import FAMILIES, write_family
-from harness import Command, arguments, metrics_of, read_jsonl
+from harness import Command, arguments, metrics_of, read_jsonl, train
 from tiny import ROOT, write_problems
 
 from grpocli.model.weights import Weights
@@ -103,6 +104,18 @@ def test_half_precision_with_an_adapter_a_float32_head_and_further_arguments(fla
     flags |= {"bf16": True, "lora_rank": 2, "fp32_head": True, "vllm_args": '{"max-num-seqs": 5}'}
     Command(flags, tmp_path / "log", prepare=never_merge).succeed()
     assert max(each["train/sampler_learner_logprob_gap"] for each in metrics_of(flags["run_dir"])) < 0.02
+
+
+def test_evaluating_an_adapter_or_with_idle_lora_flags(world, flags, tmp_path):
+    train(world, flags, sampler="torch", lora_rank=2, max_steps=1)
+    saved = Path(flags["run_dir"]) / "saved_models" / "step_00001"
+    flags |= {"eval_only": True, "eval_data": write_problems(tmp_path / "held.jsonl", 6), "lora_rank": 2}
+    results = []
+    for name, model in {"adapter": saved / "adapter", "merged": saved}.items():
+        Command(flags | {"pretrain": model, "run_dir": tmp_path / name}, tmp_path / "log").succeed()
+        rows = json.loads((tmp_path / name / "eval_results" / "0_held.json").read_text())
+        results.append([row["output"] for row in rows])
+    assert results[0] == results[1]
 
 
 def withhold_a_weight():

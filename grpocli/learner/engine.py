@@ -149,6 +149,11 @@ class Engine:
     def gathered(self, tensors: list[Tensor]) -> AbstractContextManager[Any]:
         return self._deepspeed.zero.GatheredParameters(tensors) if self.stage == 3 else nullcontext()
 
+    def release_gathered(self) -> None:
+        """ZeRO-3 gathers only what a rank lacks, so ranks that stopped at different points must start level."""
+        if self.stage == 3:
+            self._engine.empty_partition_cache()
+
     def offload(self) -> None:
         if not self._offloaded:
             kinds = self._deepspeed.runtime.zero.offload_config.OffloadStateTypeEnum

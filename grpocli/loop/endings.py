@@ -16,7 +16,7 @@ _INDEPENDENT_PHASES = ("generate", "evaluate")
 _SECONDS_TO_AGREE = 10
 
 
-def end_early(error: Exception, world: World, store: RunStore | None, sleep: Callable[[], None]) -> NoReturn:
+def end_early(error: Exception, world: World, store: RunStore | None, prepare: Callable[[], None]) -> NoReturn:
     """Bring the other ranks to the same point, save together, and raise. Without a `store` nothing is saved."""
     patience = None if world.pulse.phase in _INDEPENDENT_PHASES else _SECONDS_TO_AGREE
     causes = error.causes if isinstance(error, PeerFailed) else world.share_failure(error, patience)
@@ -25,28 +25,31 @@ def end_early(error: Exception, world: World, store: RunStore | None, sleep: Cal
         raise error
     failures = {rank: cause for rank, cause in causes.items() if not isinstance(cause, Interrupted)}
     if not failures:
-        raise Interrupted(_save_after_signal(world, store, sleep) if store else "Stopped by a signal.") from None
+        raise Interrupted(_save_after_signal(world, store, prepare) if store else "Stopped by a signal.") from None
     if isinstance(error, Interrupted):
         error = PeerFailed(failures)
     if store:
-        _append(error, *_save_after_failure(world, store, sleep))
+        rank, cause = min(failures.items())
+        summary = str(cause).partition("\n")[0]
+        log.warning(f"Rank {rank} is ending the run: {summary}")  # said now, in case saving crashes
+        _append(error, *_save_after_failure(world, store, prepare))
     raise error
 
 
-def _save_after_signal(world: World, store: RunStore, sleep: Callable[[], None]) -> str:
+def _save_after_signal(world: World, store: RunStore, prepare: Callable[[], None]) -> str:
     """Only a checkpoint, since the job may have seconds left. Signals are heeded only between steps' updates."""
-    _make_room(sleep)
+    _try(prepare)
     with world.pulse.during("save"):
         store.save_checkpoint()
     return f"Stopped by a signal, and saved {_how_to_continue(store)}"
 
 
-def _save_after_failure(world: World, store: RunStore, sleep: Callable[[], None]) -> list[str]:
+def _save_after_failure(world: World, store: RunStore, prepare: Callable[[], None]) -> list[str]:
     if world.any(not store.holds_whole_step):
         return [f"Nothing more was saved: the weights had already moved on from step {store.step}."]
     if store.step == 0:
         return []  # there is nothing to lose, and corrected flags may take the folder
-    _make_room(sleep)
+    _try(prepare)
     saves = {
         store.save_checkpoint: f"Saved {_how_to_continue(store)}",
         store.save_model: f"The model is saved in {store.model_path(store.step)}.",
@@ -62,9 +65,9 @@ def _save_after_failure(world: World, store: RunStore, sleep: Callable[[], None]
     return lines
 
 
-def _make_room(sleep: Callable[[], None]) -> None:
+def _try(prepare: Callable[[], None]) -> None:
     try:
-        sleep()
+        prepare()
     except Exception as error:  # a broken sampler must not cost the checkpoint, which may well fit beside it
         log.warning(f"Saving with the sampler awake, since it could not sleep ({first_line(error)}).")
 

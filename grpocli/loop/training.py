@@ -59,7 +59,7 @@ class Run(Session):
                 self._take_step()
             self._finish()
         except Exception as error:
-            end_early(error, self.world, None if self.config.mode.dry_run else self.saver, self._sleep)
+            end_early(error, self.world, None if self.config.mode.dry_run else self.saver, self._prepare_to_save)
 
     def _take_step(self) -> None:
         """Its rollout is freed when it returns, before the next is sampled."""
@@ -94,6 +94,12 @@ class Run(Session):
                 self.sampler.sleep()
             return_free_memory()
             self.learner.models.reload_optimisers()
+
+    def _prepare_to_save(self) -> None:
+        """From wherever an ending found this rank."""
+        for engine in self.learner.models.engines.values():
+            engine.release_gathered()
+        self._sleep()
 
     def _collect(self) -> Rollout:
         start = self.stream.drawn if self.stream else 0

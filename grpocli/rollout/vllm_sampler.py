@@ -122,11 +122,13 @@ def _raising_on_unloaded_weights(weighted_classes: set[str]) -> Iterator[None]:
         for logger in loggers:
             logger.removeFilter(is_shown)
     if complaints:
-        raise RunError(f"vLLM missed some weights ({complaints[0][:300]}). Use --sampler torch for this model.")
+        raise RunError(f"vLLM missed some weights ({complaints[-1][:300]}). Use --sampler torch for this model.")
 
 
 def _weighted_classes(model: Any) -> set[str]:
-    return {type(layer).__name__ for layer in model.modules() if list(layer.parameters(recurse=False))}
+    """A tensor-parallel rank's part of a small vocabulary may be all padding, with nothing to load."""
+    layers = (layer for layer in model.modules() if getattr(layer, "num_org_embeddings_per_partition", 1))
+    return {type(layer).__name__ for layer in layers if list(layer.parameters(recurse=False))}
 
 
 def _unused_adapter_layers(model: Any) -> set[str]:
@@ -194,7 +196,7 @@ class VllmSampler:
         return seconds
 
     def _load(self, weights: Weights) -> None:
-        if self._serves_adapter:
+        if self._serves_adapter and weights.adapted:  # --eval_only adds none
             if not self._holds_base:
                 self._reload(weights, merged=False)
                 self._holds_base = True

@@ -45,6 +45,8 @@ def with_adapter_settings(config: Config) -> Config:
             )
     if "target_modules" in config.given:
         log.info("No effect: --target_modules (the adapter in --pretrain has its own).")
+    if config.objective.has_reference and not config.model.ref_pretrain:
+        settings["ref_pretrain"] = config.model.pretrain  # the starting policy is not the base
     config = config.with_values(**settings)
     check(config)
     return config
