@@ -1,4 +1,4 @@
-"""ClaimedFolder this rank's device, and explain a GPU that torch cannot use."""
+"""Claim this rank's device, and explain a GPU that torch cannot use."""
 
 import re
 from pathlib import Path

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from grpocli.cluster.world import World
 from grpocli.config.memory import REDUCTION_BUCKET
 from grpocli.config.sections import EngineConfig, OptimiserConfig
+from grpocli.model.shapes import whole_shape
 
 MASTER, MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
 
@@ -111,7 +112,7 @@ class Engine:
     def _build_adam(self, config: OptimiserConfig) -> torch.optim.AdamW:
         by_decay: dict[float, list[Tensor]] = {}
         for parameter in self.parameters.values():
-            is_matrix = len(getattr(parameter, "ds_shape", parameter.shape)) > 1  # ZeRO-3 empties the tensor itself
+            is_matrix = len(whole_shape(parameter)) > 1
             by_decay.setdefault(config.l2 if is_matrix else 0.0, []).append(parameter)
         groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in by_decay.items()]
         kind = torch.optim.AdamW if self.stage else _GuardedAdamW

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from grpocli.model.compiler import Compiler, Tensors, TokenFunction
+from grpocli.model.shapes import whole_shape
 
 _ROTARY = "apply_rotary_pos_emb"
 
@@ -53,14 +54,10 @@ def _rows(states: Tensor) -> Tensor:
     return states.reshape(-1, states.shape[-1])
 
 
-def _is_rms_norm(module: nn.Module) -> bool:
+def _is_rms_norm(module: Any) -> bool:
     if not type(module).__name__.endswith("RMSNorm") or len(inspect.signature(module.forward).parameters) != 1:
         return False
-    return list(module.state_dict()) == ["weight"] and len(_shape(module.weight)) == 1
-
-
-def _shape(weight: Any) -> tuple[int, ...]:
-    return getattr(weight, "ds_shape", weight.shape)  # ZeRO-3 empties the tensor itself
+    return list(module.state_dict()) == ["weight"] and len(whole_shape(module.weight)) == 1
 
 
 def _norm_function(bare: nn.Module) -> TokenFunction:

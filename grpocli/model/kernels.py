@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from grpocli.errors import first_line
+from grpocli.model.shapes import whole_shape
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def onednn_works() -> bool:
 
 
 def _is_tuned(weight: Tensor) -> bool:
-    size = getattr(weight, "ds_numel", weight.numel())  # ZeRO-3 empties the tensor itself
+    size = whole_shape(weight).numel()
     return weight.is_cpu and weight.dtype == torch.float32 and size >= _MIN_WEIGHTS and onednn_works()
 
 
