@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 TokenIds = NDArray[np.int32]
+Arrays = dict[str, NDArray[Any]]
 Metrics = dict[str, float]
 Progress = Callable[[int, int], None]  # called with (done, total)
 
@@ -25,6 +26,16 @@ class Stateful(Protocol):
     def state_dict(self) -> dict[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
+
+class HoldsArrays(Protocol):
+    """A part whose state is too large for JSON. It changes that state only as a step becomes whole."""
+
+    def state_arrays(self) -> Arrays:
+        """A collective; only rank 0's result is stored."""
+
+    def load_state_arrays(self, arrays: Arrays) -> None:
+        """`arrays` is empty for a checkpoint of format 1."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +66,15 @@ class Completion:
         live_tokens = self.length if self.loss_mask is None else int(self.loss_mask.sum())
         nan_count = int(np.isnan(self.logprobs).sum())
         opening = self.token_ids[:_OPENING_TOKENS].copy()
-        return Outline(self.length, self.truncated, live_tokens, nan_count, opening)
+        return Outline(self.length, self.truncated, live_tokens, nan_count, opening, tokens_by_step=self.tokens_by_step)
+
+    @property
+    def tokens_by_step(self) -> dict[int, int]:
+        """How many tokens each step's weights drew; empty where that is not recorded."""
+        if self.weight_steps is None:
+            return {}
+        steps, counts = np.unique(self.weight_steps, return_counts=True)
+        return dict(zip(steps.tolist(), counts.tolist(), strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +87,7 @@ class Outline:
     nan_count: int
     opening: TokenIds  # from which packing sees what responses share
     whole: Completion | None = None  # on the rank that sampled it
+    tokens_by_step: dict[int, int] = field(default_factory=dict)
 
     def outline(self) -> "Outline":
         return self
@@ -109,6 +129,10 @@ class Response:
 class Group:
     prompt: Prompt
     responses: tuple[Response, ...]
+
+    @property
+    def correct_count(self) -> int:
+        return sum(each.score.reason is Reason.CORRECT for each in self.responses)
 
 
 @dataclass(frozen=True, eq=False)

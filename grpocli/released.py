@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from functools import cache
 from importlib import import_module
 from importlib.abc import Loader
@@ -50,6 +50,8 @@ def renamed(module: str, name: str) -> Any:
         return getattr(sys.modules[module], _RENAMED[path])
     if path == "storage.store.RunState":
         return RunState
+    if path == "rollout.collection.collect":
+        return _collect
     if path == "storage.store.Saver":
         return _saver()
     if path == "objective.losses.SURROGATES":
@@ -57,6 +59,21 @@ def renamed(module: str, name: str) -> Any:
     if module == "grpocli.objective.losses" and name in _SURROGATES:
         return _positional_surrogate(name)
     raise AttributeError(f"module {module!r} has no attribute {name!r}")
+
+
+def _collect(draw: Callable[[range], Any], label: Any, config: Any, start: int) -> Any:
+    from grpocli.rollout.collection import Intake
+
+    intake = Intake(config, label)
+    batches = []
+    while wanted := intake.wanted:
+        batches.append(draw(range(start, start + wanted)))
+        intake.add(batches[-1].groups)
+        start += wanted
+    rollout = intake.finish()
+    rollout.generate_seconds = sum(each.generate_seconds for each in batches)
+    rollout.verify_seconds = sum(each.verify_seconds for each in batches)
+    return rollout
 
 
 def _positional_surrogate(name: str) -> Callable[..., Any]:
@@ -88,7 +105,8 @@ def _saver() -> type:
 
         def restore(self) -> Any:
             super().restore()
-            return RunState(**self._claim.checkpoint.manifest["state"]) if self._claim.checkpoint else RunState()
+            state = self._claim.checkpoint.manifest["state"] if self._claim.checkpoint else {}
+            return RunState(**{each.name: state[each.name] for each in fields(RunState) if each.name in state})
 
         def save(self, state: RunState, *, last: bool) -> None:
             self._note_whole_step(asdict(state))

@@ -100,7 +100,7 @@ def test_dumps_name_each_problem_alike_in_every_epoch_and_run(world, flags, tmp_
 def holdings(world, flags):
     with open_run(resolve(flags), world) as run:
         run._wake_and_report()
-        responses = [each for group in run._collect().groups for each in group.responses]
+        responses = [each for group in run._collect().rollout.groups for each in group.responses]
     return world.gather(
         (sum(each.completion.whole is not None for each in responses), any(each.text for each in responses))
     )

@@ -1,5 +1,6 @@
 """Whole runs in this process."""
 
+import itertools
 import json
 import os
 import shutil
@@ -23,6 +24,7 @@ from grpocli.model.weights import Weights
 from grpocli.report.console import printable
 from grpocli.report.page import render_page
 from grpocli.rollout.decoding.sampler import TorchSampler
+from grpocli.rollout.sampler import Draft
 
 PROMISED_METRICS = {
     "actor": "rewards formatted response_tok_len no_eos_count num_data generate_time verify_time",
@@ -143,14 +145,14 @@ def test_the_guard_stops_a_stale_sampler_but_not_bf16_noise(world, flags, tmp_pa
 
 @pytest.mark.parametrize("spoiled", [1, 5])
 def test_a_rare_nan_from_the_sampler_is_counted_and_many_stop_the_run(world, flags, monkeypatch, spoiled):
-    generate = TorchSampler.generate
+    completion, calls = Draft.completion, itertools.count()
 
-    def with_nan(*args):
-        for index, finished in enumerate(generate(*args)):
-            finished.completion.logprobs[: index < spoiled] = float("nan")
-            yield finished
+    def with_nan(draft):
+        found = completion(draft)
+        found.logprobs[: next(calls) < spoiled] = float("nan")
+        return found
 
-    monkeypatch.setattr(TorchSampler, "generate", with_nan)
+    monkeypatch.setattr(Draft, "completion", with_nan)
     flags |= {"num_samples": 8, "max_steps": 1}
     if spoiled == 1:
         train(world, flags)

@@ -14,7 +14,7 @@ from grpocli.model.loading import ModelLoader
 from grpocli.model.metadata import Vocabulary, load_config
 from grpocli.model.weights import Weights
 from grpocli.records import Sample
-from grpocli.rollout.decoding import kv_cache
+from grpocli.rollout.decoding import batches, kv_cache
 from grpocli.rollout.decoding import sampler as torch_sampler
 from grpocli.rollout.decoding.decode_attention import BagAttention, FusedAttention
 from grpocli.rollout.decoding.picking import pick
@@ -79,15 +79,15 @@ def test_a_sample_does_not_depend_on_the_batch(models):
 
 
 def test_each_prompt_is_prefilled_once_and_the_cache_is_bounded(models, monkeypatch):
-    prefilled, sizes, prefill, cache = [], [], torch_sampler.prefill, torch_sampler.KVCache
+    prefilled, sizes, prefill, cache = [], [], batches.prefill, batches.KVCache
 
     class Recorded(cache):
         def __init__(self, *args):
             super().__init__(*args)
             sizes.append(self)
 
-    monkeypatch.setattr(torch_sampler, "prefill", lambda policy, ids: prefilled.extend(ids) or prefill(policy, ids))
-    monkeypatch.setattr(torch_sampler, "KVCache", Recorded)
+    monkeypatch.setattr(batches, "prefill", lambda policy, ids: prefilled.extend(ids) or prefill(policy, ids))
+    monkeypatch.setattr(batches, "KVCache", Recorded)
     sample(models(), Sampling(4, 20), cache_bytes=6e4)
     assert [len(ids) for ids in prefilled if len(ids) > 1] == [len(prompt.token_ids) for prompt in PROMPTS]
     assert 3e4 < sum(store.nbytes for store in sizes[0]._stores) <= 6e4

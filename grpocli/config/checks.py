@@ -9,7 +9,7 @@ from grpocli.errors import UserError
 
 def check(config: Config) -> None:
     if config.mode.grade_file is None:
-        for conflicts in (_missing, _objective_conflicts, _reward_conflicts, _system_conflicts):
+        for conflicts in (_missing, _objective_conflicts, _schedule_conflicts, _reward_conflicts, _system_conflicts):
             for message in conflicts(config):
                 raise UserError(message)
     values.row_limits(config.data, max(1, len(values.source_list(config.data.prompt_data))))
@@ -61,6 +61,18 @@ def _objective_conflicts(config: Config) -> Iterator[str]:
         yield "Sequence-level clipping would take --lora_dropout's noise for a policy change. Set --lora_dropout 0."
     if objective.outcome_weight == 0 and not (config.reward.process_reward and objective.process_reward_weight):
         yield "--outcome_weight 0 leaves nothing to learn from. Add --process_reward with a weight above 0."
+
+
+def _schedule_conflicts(config: Config) -> Iterator[str]:
+    rollout = config.rollout
+    if config.mode.eval_only:
+        return
+    if rollout.staleness_limit and config.objective.tis_c is None:
+        yield "--partial_rollouts trains on older weights' tokens, which --tis_c None leaves uncorrected. Set --tis_c."
+    if rollout.staleness_limit and config.sampler.sync_params_every > 1:
+        yield "--sync_params_every would take --partial_rollouts past --max_staleness. Remove one of the two."
+    if rollout.num_samples == 1 and rollout.prompt_selection == "history":
+        yield "A group of 1 never varies, so --prompt_selection history would skip every prompt. Raise --num_samples."
 
 
 def _reward_conflicts(config: Config) -> Iterator[str]:

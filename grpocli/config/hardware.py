@@ -35,6 +35,13 @@ def _check(config: Config, ranks: int) -> None:
         raise UserError("--sync_params_every needs --sampler vllm: the torch sampler shares the learner's weights.")
     if sampler.sampler == "torch" and replica > 1:
         raise UserError("--num_gpus_per_actor needs --sampler vllm: the torch sampler is not tensor-parallel.")
+    rollout = config.rollout
+    renormalises = sampler.sampler == "vllm" and (rollout.top_p < 1 or rollout.top_k > 0)
+    if renormalises and rollout.staleness_limit and not config.mode.eval_only:
+        raise UserError(
+            "--partial_rollouts corrects each token by the sampler's log-prob, which vLLM renormalises under --top_p"
+            " and --top_k. Remove those, or use --sampler torch."
+        )
     if ranks % replica:
         raise UserError(f"--num_gpus_per_actor {replica} does not divide the {ranks} ranks. Change it or --gpus.")
     own_precision = {"bfloat16": "bf16", "float16": "fp16"}.get(config.dtype_name, "fp32")

@@ -44,6 +44,7 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
     )
     made_up = " ".join(_in_sections("data", "evaluation", "reward") - {"prompt_max_length"})
     made_up += " max_steps save_steps save_ckpt dynamic_sampling checkpoint_minutes"
+    made_up += " partial_rollouts max_staleness prompt_selection retire_above"
     return [
         (mode.grade_file is not None, " ".join(config.given - _USED_BY_GRADE_FILE), "--grade_file only grades"),
         (mode.check_cluster, " ".join(config.given - USED_BY_CHECK_CLUSTER), "--check_cluster makes its own runs"),
@@ -75,6 +76,7 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
         (objective.surrogate == "cispo" and objective.epsilon_high is not None, "epsilon", "CISPO has no lower clip"),
         (config.reward.process_reward is None, "process_reward_weight process_separator", "no --process_reward"),
         (config.rollout.dynamic_sampling == "off", "resample_cap", "--dynamic_sampling is off"),
+        (not config.rollout.partial_rollouts, "max_staleness", "no --partial_rollouts"),
         (config.optimiser.lr_scheduler == "constant", "lr_warmup_ratio", "the constant schedule has no warm-up"),
         (config.optimiser.rnd_seed, "seed", "--rnd_seed draws the seed"),
         (output.save_steps < 0, "save_from", "--save_steps is -1"),
@@ -96,6 +98,9 @@ def _surprises(config: Config, ranks: int) -> Iterator[str]:
             yield f"--{name} {getattr(rollout, name)} has no effect: with {ranks} rank(s) it is {value:g}."
     if config.updates_per_step == 1 and objective.surrogate != "reinforce":
         yield "With one update per rollout the ratio is 1: clipping never acts, and GSPO equals GRPO."
+    chooses_prompts = rollout.prompt_selection == "history" or rollout.retire_above is not None
+    if chooses_prompts and config.data.num_prompt_epoch == 1 and not config.mode.dry_run:
+        yield "A prompt's history matters from its second visit, and --num_prompt_epoch is 1."
     if config.engine.zero_stage == 0 and config.dtype_name != "float32":
         yield "--zero_stage 0 runs as stage 1: in half precision DeepSpeed's stage 0 cannot sum gradients in float32."
     if config.evaluation.eval_n > 1 and config.evaluation.eval_temperature == 0:

@@ -131,6 +131,18 @@ class RolloutConfig:
     resample_cap: int = flag(3, "Most extra sampling rounds in a step.", at_least=0)
     rollout_batch_size_per_device: int | None = flag(None, "Derived; only compared.", on_resume=FREE)
     pi_buffer_maxlen_per_device: int | None = flag(None, "Derived; only compared.", on_resume=FREE)
+    partial_rollouts: bool = flag(False, "Keep the sampler full, and carry unfinished responses to the next step.")
+    max_staleness: int = flag(8, "Most steps that a group may be carried for; then it is waited for.", at_least=0)
+    prompt_selection: Literal["uniform", "history"] = flag(
+        "uniform", "history mostly skips the prompts that keep giving no signal."
+    )
+    retire_above: float | None = flag(
+        None, "Stop sampling a problem once a visit reaches this pass rate.", above=0, at_most=1
+    )
+
+    @property
+    def staleness_limit(self) -> int:
+        return self.max_staleness if self.partial_rollouts else 0
 
 
 @dataclass(frozen=True)

@@ -93,9 +93,9 @@ class Learner:
         means, figures = advantage_figures(credit, outcomes, self._world)
         return TrainResult(metrics | figures, means)
 
-    def audit(self, group: Group, *, sampler_is_fresh: bool) -> Metrics:
+    def audit(self, group: Group, *, sampler_is_fresh: bool, weights_step: int | None = None) -> Metrics:
         """Only guard the sampler: spoiled weights are one reason why a step has nothing to train on."""
-        packs = self._packer([group]).packs(dict.fromkeys(range(len(group.responses)), 0.0))
+        packs = self._packer([group], weights_step).packs(dict.fromkeys(range(len(group.responses)), 0.0))
         self._score_frozen(packs, without_old=[])
         return self._guard.check(packs, self._world, enforce=sampler_is_fresh)
 

@@ -1,7 +1,6 @@
 """The training loop, and the swap of memory between sampling and training."""
 
 from collections.abc import Callable
-from functools import partial
 from types import SimpleNamespace
 
 import torch
@@ -13,12 +12,14 @@ from grpocli.learner.learner import TrainResult
 from grpocli.loop.clock import Clock
 from grpocli.loop.endings import end_early
 from grpocli.loop.session import Session, counters
-from grpocli.prompts.stream import PromptStream
-from grpocli.records import Metrics, Progress, Stateful
+from grpocli.records import HoldsArrays, Metrics, Progress, Stateful
+from grpocli.report.advice import Advisor
 from grpocli.report.console import Console
-from grpocli.rollout.collection import Rollout, collect
+from grpocli.report.problems_file import ProblemsFile
+from grpocli.rollout.collection import Rollout
 from grpocli.rollout.dry_run import made_up_groups
-from grpocli.rollout.generation import Generated
+from grpocli.rollout.in_flight import InFlight
+from grpocli.rollout.scheduler import Collected
 from grpocli.startup import wiring
 from grpocli.startup.preflight import Setup
 from grpocli.storage.store import RunStore
@@ -26,11 +27,15 @@ from grpocli.storage.store import RunStore
 
 class Run(Session):
     def __init__(self, checked: Setup, world: World, console: Console, stop: Callable[[], bool]) -> None:
-        problems = checked.inputs.problems
-        self.stream = PromptStream(problems, checked.config.optimiser.seed) if problems else None
+        config, problems = checked.config, checked.inputs.problems
         self.clock = Clock()
+        self._labeller = wiring.group_labeller(config, checked.inputs)
+        self.scheduler = wiring.build_scheduler(config, problems, self._labeller, world) if problems else None
+        self.stream = self.scheduler.stream if self.scheduler else None
         super().__init__(checked, world, console, stop)
-        self._labeller = wiring.group_labeller(self.config, self.inputs)
+        self._advisor = Advisor(config.rollout)
+        if self.reporter and self.scheduler and problems:
+            self.reporter.add_sink("problems.jsonl", ProblemsFile(self.claim.path, problems, self.scheduler.history))
         self._weights_step: int | None = None  # where the sampler's weights come from
         self._sync_seconds = 0.0
         self.clock.start()
@@ -40,10 +45,13 @@ class Run(Session):
     def _load_models(self) -> None:
         self.learner = wiring.build_learner(self.config, self.inputs, self.world)
         self.weights = self.learner.models.weights
-        parts: list[Stateful] = [self.clock, self.watchdog, *([self.stream] if self.stream else [])]
-        self.saver = RunStore(
-            self.config.output, self.claim, self.learner, parts, self.inputs.vocabulary.tokenizer, self.world
-        )
+        parts: list[Stateful] = [self.clock, self.watchdog]
+        large_parts: list[HoldsArrays] = []
+        if scheduler := self.scheduler:
+            parts += [scheduler.stream, scheduler]
+            large_parts += [scheduler.history, scheduler]
+        tokenizer = self.inputs.vocabulary.tokenizer
+        self.saver = RunStore(self.config.output, self.claim, self.learner, parts, tokenizer, self.world, large_parts)
         self.saver.restore()
 
     @property
@@ -63,9 +71,10 @@ class Run(Session):
 
     def _take_step(self) -> None:
         """Its rollout is freed when it returns, before the next is sampled."""
-        rollout = self._collect()
+        collected = self._collect()
+        rollout = collected.rollout
         self._sleep()
-        self._train(rollout)
+        self._train(collected)
         self._save_if_due()
         self._wake_and_report()  # one wake serves both the evaluation and the next rollout
         if self.watchdog.silent_steps:
@@ -101,46 +110,50 @@ class Run(Session):
             engine.release_gathered()
         self._sleep()
 
-    def _collect(self) -> Rollout:
-        start = self.stream.drawn if self.stream else 0
-        with self.phase("generate") as progress:
-            rollout = collect(partial(self._draw, progress), self._labeller, self.config.rollout, start)
-        self.watchdog.check_grading(rollout.groups)
-        return rollout
-
-    def _draw(self, progress: Progress, positions: range) -> Generated:
-        config = self.config
-        if self.stream is None:
-            made_up = made_up_groups(positions, config.rollout.num_samples, self.inputs.vocabulary_size, config.mode)
-            self.generator.rehearse([group.prompt for group in made_up.groups], wiring.dry_sampling(config), progress)
-            return made_up
-        sampling = wiring.training_sampling(config, self.inputs, self.clock.step + 1, self._weights_step)
-        return self.generator([self.stream.at(position) for position in positions], sampling, progress, training=True)
-
-    def _train(self, rollout: Rollout) -> None:
+    def _collect(self) -> Collected:
         step = self.clock.step + 1
+        with self.phase("generate") as progress:
+            if self.scheduler is None:
+                return Collected(self._made_up_rollout(progress), InFlight(), prompts_drawn=0)
+            sampling = wiring.training_sampling(self.config, self.inputs, step, self._weights_step)
+            collected = self.scheduler.collect(self.generator, sampling, step, progress)
+        self.watchdog.check_grading(collected.rollout.groups)
+        return collected
+
+    def _made_up_rollout(self, progress: Progress) -> Rollout:
+        config = self.config
+        positions = range(config.rollout.rollout_batch_size)
+        groups = made_up_groups(positions, config.rollout.num_samples, self.inputs.vocabulary_size, config.mode).groups
+        self.generator.rehearse([group.prompt for group in groups], wiring.dry_sampling(config), progress)
+        return Rollout(groups, [self._labeller(group) for group in groups], groups, rounds=1)
+
+    def _train(self, collected: Collected) -> None:
+        rollout, step = collected.rollout, self.clock.step + 1
         objective = self.config.objective
         sampler_health = {} if self.config.mode.dry_run else check_for_nan(rollout.groups)
         with self.phase("train") as progress:
-            if rollout.kept:
-                result = self.learner.train(rollout.kept, step, progress=progress)
-            else:
-                is_fresh = self._weights_step == self.clock.step
-                result = TrainResult(self.learner.audit(rollout.groups[0], sampler_is_fresh=is_fresh), advantages=[])
+            result = self.learner.train(rollout.kept, step, progress=progress) if rollout.kept else self._audit(rollout)
             if objective.ref_update_steps and step % objective.ref_update_steps == 0:
                 self.learner.models.update_reference()
         timings = self.phase.take_step(rollout.sampled_tokens, self._sync_seconds)
-        self._advance(rollout, rollout.metrics() | sampler_health | result.metrics | timings)
+        schedule = rollout.schedule_metrics(self.clock.step, timings["perf/step_time"])
+        self._advance(collected, rollout.metrics() | sampler_health | result.metrics | timings | schedule)
         if self.reporter:
             self.reporter.trained(self.clock.metrics, rollout, result.advantages)
+            self._advisor.observe(rollout)
 
-    def _advance(self, rollout: Rollout, metrics: Metrics) -> None:
+    def _audit(self, rollout: Rollout) -> TrainResult:
+        """The last group is the likeliest to hold fresh tokens, which alone can fail the guard."""
+        metrics = self.learner.audit(rollout.groups[-1], sampler_is_fresh=True, weights_step=self.clock.step)
+        return TrainResult(metrics, advantages=[])
+
+    def _advance(self, collected: Collected, metrics: Metrics) -> None:
         """Move every part to the step just trained."""
         self.clock.tick()
-        if self.stream:
-            self.stream.drawn += len(rollout.groups)
+        if self.scheduler:
+            self.scheduler.commit(collected)
         has_critic = self.config.objective.has_critic
-        self.watchdog.count(has_signal=self._labeller.finds_signal(rollout.kept, with_critic=has_critic))
+        self.watchdog.count(has_signal=self._labeller.finds_signal(collected.rollout.kept, with_critic=has_critic))
         self.clock.metrics = self._counters() | metrics
         self.saver.mark_whole_step()
 

@@ -87,6 +87,7 @@ class Problems:
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, _discard, self._spool)
         self._offsets = array("q")
+        self.ids = array("Q")  # each problem's id, as a number
         self._content_hash = hashlib.blake2b(digest_size=8)
         self._length_bound = lru_cache(2**16)(lambda text: encoder.length_bound(text, rules.exact_above))
         self.question_digests: set[bytes] = set()
@@ -104,12 +105,19 @@ class Problems:
         return self._content_hash.hexdigest()
 
     def prompt(self, index: int, key: int) -> Prompt:
-        question, answers, columns, problem_id, source = self._row(index)
+        question, answers, columns, source = self._row(index)
         text = self._encoder.render(question)
         token_ids = self._encoder.encode(text)
+        columns = columns if self._rules.keeps_columns else {}
+        problem_id = f"{self.ids[index]:016x}"
         return Prompt(
             key, question_text(question), text, token_ids, answers, columns, problem_id, self._sources[source]
         )
+
+    def stored_row(self, index: int) -> tuple[Row, str]:
+        """Its own columns, with `problem` and `answer` added where it has none so named, and its source."""
+        question, _, columns, source = self._row(index)
+        return {"problem": question} | columns, self._sources[source]
 
     def columns_digest(self, is_read: Callable[[str], bool]) -> str:
         """Changes when a cell of a column that `is_read` does."""
@@ -120,7 +128,7 @@ class Problems:
             digest.update(ascii(sorted(cells.items())).encode())
         return digest.hexdigest()
 
-    def _row(self, index: int) -> tuple[Question, tuple[str, ...], Row, str, int]:
+    def _row(self, index: int) -> tuple[Question, tuple[str, ...], Row, int]:
         self._spool.seek(self._offsets[index])
         # An unnamed file that only this object writes, so unpickling it is safe.
         return pickle.load(self._spool)
@@ -178,12 +186,11 @@ class Problems:
             self._overlong_digests.add(digest)
             return
         identity = digest + "\0".join(answers).encode()
-        problem_id = hashlib.blake2b(identity, digest_size=8).hexdigest()
-        columns = {"answer": answer} | row if rules.keeps_columns else {}
-        stored = pickle.dumps((question, answers, columns, problem_id, len(self._sources) - 1))
+        stored = pickle.dumps((question, answers, {"answer": answer} | row, len(self._sources) - 1))
         # Nothing below can refuse the row.
         self.question_digests.add(digest)
         self._content_hash.update(identity)
+        self.ids.append(int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest()))
         self.longest = max(self.longest, length)
         self._offsets.append(self._spool.tell())
         self._spool.write(stored)

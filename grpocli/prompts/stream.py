@@ -1,6 +1,7 @@
 """The order in which training meets the problems."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,9 @@ class PromptStream:
     """An endless stream, reshuffled each epoch. A position alone identifies a prompt, so it resumes exactly."""
 
     def __init__(self, problems: Problems, seed: int) -> None:
-        self._problems, self._seed = problems, seed
-        self._epoch = -1
-        self._order = np.arange(0)
+        self._problems, self.seed = problems, seed
+        # Groups in flight may come from earlier epochs.
+        self._order = lru_cache(4)(lambda epoch: np.random.default_rng([seed, epoch]).permutation(len(problems)))
         self.drawn = 0  # by the steps that are whole
 
     def state_dict(self) -> dict[str, Any]:
@@ -34,7 +35,11 @@ class PromptStream:
         return len(self._problems)
 
     def at(self, position: int) -> Prompt:
+        return self._problems.prompt(self._index(position), key=position)
+
+    def id_at(self, position: int) -> int:
+        return self._problems.ids[self._index(position)]
+
+    def _index(self, position: int) -> int:
         epoch, index = divmod(position, len(self))
-        if epoch != self._epoch:
-            self._epoch, self._order = epoch, np.random.default_rng([self._seed, epoch]).permutation(len(self))
-        return self._problems.prompt(int(self._order[index]), key=position)
+        return int(self._order(epoch)[index])

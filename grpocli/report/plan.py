@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from grpocli.config.config import Config
+from grpocli.config.sections import RolloutConfig
 from grpocli.objective import advantages
 from grpocli.objective.surrogates import SURROGATES
 
@@ -27,6 +28,8 @@ def plan_lines(config: Config, ranks: int, prompts: int | None) -> Iterator[tupl
         f"{rollout.rollout_batch_size:,} prompts × {rollout.num_samples} samples = {config.responses_per_step:,}"
         f" responses per step, up to {rollout.generate_max_length:,} tokens each",
     )
+    if schedule := _schedule(rollout):
+        yield "Schedule", schedule
     passes = f" ({optimiser.num_ppo_epochs} passes)" if optimiser.num_ppo_epochs > 1 else ""
     yield (
         "Updates",
@@ -42,6 +45,17 @@ def plan_lines(config: Config, ranks: int, prompts: int | None) -> Iterator[tupl
 
 def _counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _schedule(rollout: RolloutConfig) -> str:
+    parts = []
+    if rollout.partial_rollouts:
+        parts.append(f"unfinished groups are carried for up to {_counted(rollout.max_staleness, 'step')}")
+    if rollout.prompt_selection == "history":
+        parts.append("prompts that keep giving no signal are mostly skipped")
+    if rollout.retire_above is not None:
+        parts.append(f"problems retire at a pass rate of {rollout.retire_above:g}")
+    return "; ".join(parts)
 
 
 def _steps(config: Config, prompts: int | None) -> str:

@@ -52,6 +52,9 @@ class Reporter:
                 config.output, claim.path, record["wandb_id"], record["flags"], self._total_steps
             )
 
+    def add_sink(self, name: str, sink: Sink) -> None:
+        self._sinks[name] = sink
+
     def has_reported(self, step: int, *, with_evaluation: bool) -> bool:
         last = self.metrics.history[-1] if self.metrics.history else {}
         return last.get("step") == step and (bool(accuracies(last)) or not with_evaluation)

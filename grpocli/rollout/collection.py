@@ -1,14 +1,15 @@
-"""Collect one step's rollout, sampling again when dynamic sampling asks for it."""
+"""A step's rollout, and which groups dynamic sampling takes into it."""
 
 import logging
+import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from grpocli import old_names
 from grpocli.config.sections import RolloutConfig
 from grpocli.records import Group, Metrics, Reason
-from grpocli.rollout.generation import Generated
 from grpocli.rollout.labels import Label, has_signal
 
 log = logging.getLogger(__name__)
@@ -16,17 +17,26 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Rollout:
-    groups: list[Group] = field(default_factory=list)  # everything sampled
+    groups: list[Group] = field(default_factory=list)  # everything graded
     labels: list[Label] = field(default_factory=list)
     kept: list[Group] = field(default_factory=list)  # what is trained on
     rounds: int = 0
     cap_exhausted: bool = False
     generate_seconds: float = 0.0
     verify_seconds: float = 0.0
+    occupancy: float | None = None  # None if spare groups made sampling needless
+    sampler_is_too_small: bool = False  # to hold every response in flight
+    prompts_skipped: int = 0
+    groups_in_flight: int = 0  # left for later steps
 
     @property
     def sampled_tokens(self) -> int:
         return sum(each.completion.length for group in self.groups for each in group.responses)
+
+    @property
+    def useful_groups(self) -> int:
+        """Among those trained on."""
+        return min(len(self.kept), sum(label.informative for label in self.labels))
 
     def has_signal(self, *, with_critic: bool) -> bool:
         return has_signal(self.kept, with_critic=with_critic)
@@ -35,7 +45,6 @@ class Rollout:
         responses = [response for group in self.groups for response in group.responses]
         reasons = Counter(each.score.reason for each in responses)
         labels = Counter(self.labels)
-        correct = [[each.score.reason is Reason.CORRECT for each in group.responses] for group in self.groups]
         return {
             "actor/rewards": fmean(each.score.reward for each in responses),
             "actor/formatted": fmean(each.score.extracted is not None for each in responses),
@@ -44,8 +53,8 @@ class Rollout:
             "actor/num_data": len(responses),
             "actor/generate_time": self.generate_seconds,
             "actor/verify_time": self.verify_seconds,
-            "train/all_zero_rewards_count": sum(not any(group) for group in correct),
-            "train/all_one_rewards_count": sum(all(group) for group in correct),
+            "train/all_zero_rewards_count": sum(group.correct_count == 0 for group in self.groups),
+            "train/all_one_rewards_count": sum(group.correct_count == len(group.responses) for group in self.groups),
             **{f"reward/frac_{reason}": reasons[reason] / len(responses) for reason in Reason},
             "dyn/n_groups": len(self.groups),
             "dyn/n_kept": len(self.kept),
@@ -57,28 +66,61 @@ class Rollout:
             "dyn/cap_exhausted": int(self.cap_exhausted),
         }
 
+    def schedule_metrics(self, weights_step: int, step_seconds: float) -> Metrics:
+        """`weights_step` is the learner's, as it begins to train on this rollout."""
+        tokens: Counter[int] = Counter()
+        for group in self.kept:
+            for response in group.responses:
+                tokens.update(response.completion.tokens_by_step)
+        return {
+            "rollout/frac_stale_tokens": (tokens.total() - tokens[weights_step]) / max(1, tokens.total()),
+            "rollout/max_staleness": weights_step - min(tokens, default=weights_step),
+            "rollout/groups_in_flight": self.groups_in_flight,
+            "dyn/prompts_skipped": self.prompts_skipped,
+            "perf/useful_groups_per_hour": 3600 * self.useful_groups / step_seconds,
+            **({} if self.occupancy is None else {"perf/sampler_occupancy": self.occupancy}),
+        }
 
-def collect(
-    draw: Callable[[range], Generated], label: Callable[[Group], Label], config: RolloutConfig, start: int
-) -> Rollout:
-    """`draw` samples the prompts at those positions of the stream. All ranks see all groups, so they decide alike."""
-    rollout = Rollout()
-    size = config.rollout_batch_size
-    enough = size if config.dynamic_sampling == "refill" else 1
-    while len(rollout.kept) < enough and rollout.rounds <= config.resample_cap:
-        position = start + len(rollout.groups)
-        drawn = draw(range(position, position + size))
-        for group in drawn.groups:
+
+class Intake:
+    """All ranks see all groups, so they decide alike."""
+
+    def __init__(self, config: RolloutConfig, label: Callable[[Group], Label]) -> None:
+        self._config, self._label = config, label
+        self._rollout = Rollout()
+        refills = config.dynamic_sampling == "refill"
+        self._enough = config.rollout_batch_size if refills else 1
+        self.replaces_each = refills and config.partial_rollouts  # otherwise groups come in whole batches
+
+    @property
+    def wanted(self) -> int:
+        """The groups to grade before deciding again; 0 once the rollout is complete."""
+        size = self._config.rollout_batch_size
+        graded, kept = len(self._rollout.groups), len(self._rollout.kept)
+        allowed = size * (1 + self._config.resample_cap) - graded
+        if self.replaces_each:
+            return min(allowed, size - kept)
+        return min(allowed, size) if kept < self._enough else 0
+
+    def add(self, groups: Iterable[Group]) -> None:
+        rollout, config = self._rollout, self._config
+        for group in groups:
+            label = self._label(group)
             rollout.groups.append(group)
-            rollout.labels.append(label(group))
-            if len(rollout.kept) < size and (config.dynamic_sampling == "off" or rollout.labels[-1].informative):
+            rollout.labels.append(label)
+            has_room = len(rollout.kept) < config.rollout_batch_size
+            if has_room and (config.dynamic_sampling == "off" or label.informative):
                 rollout.kept.append(group)
-        rollout.rounds += 1
-        rollout.generate_seconds += drawn.generate_seconds
-        rollout.verify_seconds += drawn.verify_seconds
-    rollout.cap_exhausted = len(rollout.kept) < enough
-    if not rollout.kept:
-        log.warning(
-            f"No group varied in {rollout.rounds} sampling round(s) (--resample_cap), so the update is skipped."
-        )
-    return rollout
+
+    def finish(self) -> Rollout:
+        rollout = self._rollout
+        rollout.rounds = math.ceil(len(rollout.groups) / self._config.rollout_batch_size)
+        rollout.cap_exhausted = len(rollout.kept) < self._enough
+        if not rollout.kept:
+            log.warning(
+                f"No group varied in {rollout.rounds} sampling round(s) (--resample_cap), so the update is skipped."
+            )
+        return rollout
+
+
+__getattr__ = old_names(__name__)

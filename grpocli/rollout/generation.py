@@ -1,7 +1,7 @@
 """Spread prompts over the ranks, grade while generating, and tell every rank of all the groups."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from grpocli import old_names
@@ -15,6 +15,22 @@ from grpocli.reward.scorer import Scorer, Submission
 from grpocli.rollout.sampler import Finished, Sampler, Sampling
 
 Key = tuple[int, int]  # a prompt's place, and the sample's number
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The copies of the sampler, each on consecutive ranks."""
+
+    world: World
+    ranks_each: int
+
+    @property
+    def count(self) -> int:
+        return self.world.size // self.ranks_each
+
+    @property
+    def ours(self) -> int:
+        return self.world.rank // self.ranks_each
 
 
 @dataclass(frozen=True)
@@ -43,18 +59,33 @@ class ResponseGenerator:
         generate_seconds = time.perf_counter() - started
         self._stop_if_asked()
         started = time.perf_counter()
-        order = sorted(submissions)
-        try:
-            graded = dict(zip(order, self._responses([submissions[key] for key in order], training), strict=True))
-        except Abandoned as abandoned:
-            raise abandoned.reason from None
+        responses = self.grade(submissions, training=training)
         seconds = self.world.gather((generate_seconds, time.perf_counter() - started))
-        responses = share_responses(graded, self.world)
         groups = [
             Group(prompt, tuple(responses[index, sample] for sample in range(sampling.n)))
             for index, prompt in enumerate(prompts)
         ]
         return Generated(groups, max(each[0] for each in seconds), max(each[1] for each in seconds))
+
+    @property
+    def replicas(self) -> Replicas:
+        return Replicas(self.world, self.ranks_per_replica)
+
+    def grades(self, place: int) -> bool:
+        """A replica's ranks all hold the same completions, and share out the grading by group."""
+        return (place // self.replicas.count) % self.ranks_per_replica == self.world.rank % self.ranks_per_replica
+
+    def submit(self, prompt: Prompt, completion: Completion, *, training: bool) -> Submission:
+        return self.scorer.submit(prompt, completion, self.vocabulary.decode(completion.token_ids), training=training)
+
+    def grade(self, submissions: Mapping[Key, Submission], *, training: bool) -> dict[Key, Response]:
+        """A collective. Wait for this rank's grades, and return every rank's responses."""
+        order = sorted(submissions)
+        try:
+            graded = dict(zip(order, self._responses([submissions[key] for key in order], training), strict=True))
+        except Abandoned as abandoned:
+            raise abandoned.reason from None
+        return share_responses(graded, self.world)
 
     def rehearse(self, prompts: Sequence[Prompt], sampling: Sampling, progress: Progress) -> None:
         """Sample this rank's share only for the memory that it takes. A collective."""
@@ -64,26 +95,22 @@ class ResponseGenerator:
 
     def _sample(self, prompts: Sequence[Prompt], sampling: Sampling, progress: Progress) -> Iterator[Finished]:
         """This replica's share, each with its prompt's place among all the prompts."""
-        replica = self.world.rank // self.ranks_per_replica
-        places = range(replica, len(prompts), self.world.size // self.ranks_per_replica)
+        places = range(self.replicas.ours, len(prompts), self.replicas.count)
         ours = [prompts[place] for place in places]
-        for done, finished in enumerate(self.sampler.generate(ours, sampling, self._beat_and_ask), start=1):
+        for done, finished in enumerate(self.sampler.generate(ours, sampling, self.beat_and_ask), start=1):
             yield finished._replace(prompt=places[finished.prompt])
             progress(done, len(ours) * sampling.n)
 
     def _sample_and_submit(
         self, prompts: Sequence[Prompt], sampling: Sampling, progress: Progress, training: bool
     ) -> dict[Key, Submission]:
-        replicas = self.world.size // self.ranks_per_replica
-        submissions = {}
-        for index, sample, completion in self._sample(prompts, sampling, progress):
-            # A replica's ranks all hold the same completions, and share out the grading.
-            if (index // replicas) % self.ranks_per_replica == self.world.rank % self.ranks_per_replica:
-                text = self.vocabulary.decode(completion.token_ids)
-                submissions[index, sample] = self.scorer.submit(prompts[index], completion, text, training=training)
-        return submissions
+        return {
+            (place, sample): self.submit(prompts[place], completion, training=training)
+            for place, sample, completion in self._sample(prompts, sampling, progress)
+            if self.grades(place)
+        }
 
-    def _beat_and_ask(self) -> bool:
+    def beat_and_ask(self) -> bool:
         """Samplers ask this as they decode, which shows progress long before a response ends."""
         self.world.pulse.beat()
         return self.stop()

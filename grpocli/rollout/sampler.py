@@ -1,13 +1,15 @@
 """What the rest of the program knows of a sampler."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from grpocli.model.metadata import Vocabulary
 from grpocli.model.weights import Weights
-from grpocli.records import Completion, Prompt
+from grpocli.records import Completion, Prompt, TokenIds
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,17 @@ class Sampling:
     def limit_for(self, prompt: Prompt, context: int) -> int:
         return min(self.max_tokens, context - len(prompt.token_ids))
 
+    @property
+    def stop_reach(self) -> int:
+        """A token holds at least one byte, so a stop string lies within this many."""
+        return max((len(string.encode()) + 1 for string in self.stop_strings), default=0)
+
+    def ends_in_stop_string(self, tokens: list[int], vocabulary: Vocabulary) -> bool:
+        if not self.stop_strings:
+            return False
+        tail = vocabulary.decode(tokens[-self.stop_reach :])
+        return any(string in tail for string in self.stop_strings)
+
 
 @dataclass(eq=False)
 class Draft:
@@ -38,37 +51,81 @@ class Draft:
     sample: int
     prompt: Prompt
     limit: int
-    stream: np.random.Generator
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     weight_steps: list[int] = field(default_factory=list)
     stopped: bool = False
+    quota: int = 2**62  # the length that this round must bring it to
 
     @property
     def done(self) -> bool:
         return self.stopped or len(self.tokens) >= self.limit
 
     @property
+    def is_behind(self) -> bool:
+        return len(self.tokens) < self.quota and not self.done
+
+    @property
     def position(self) -> int:
         """That of the newest token."""
         return len(self.prompt.token_ids) + len(self.tokens) - 1
+
+    @property
+    def context(self) -> TokenIds:
+        return np.concatenate([self.prompt.token_ids, np.array(self.tokens, np.int32)])
 
     def append(self, token: int, logprob: float, weights_step: int) -> None:
         self.tokens.append(token)
         self.logprobs.append(logprob)
         self.weight_steps.append(weights_step)
 
-    def finished(self) -> "Finished":
+    def take_up(self, earlier: Completion) -> None:
+        assert earlier.weight_steps is not None
+        self.tokens = earlier.token_ids.tolist()
+        self.logprobs = earlier.logprobs.tolist()
+        self.weight_steps = earlier.weight_steps.tolist()
+
+    def cut(self, length: int) -> None:
+        if length < len(self.tokens):
+            del self.tokens[length:], self.logprobs[length:], self.weight_steps[length:]
+            self.stopped = False
+
+    def completion(self) -> Completion:
         token_ids = np.array(self.tokens, np.int32)
         logprobs = np.array(self.logprobs, np.float32)
-        completion = Completion(token_ids, logprobs, not self.stopped, np.array(self.weight_steps, np.int32))
-        return Finished(self.prompt_index, self.sample, completion)
+        return Completion(token_ids, logprobs, not self.stopped, np.array(self.weight_steps, np.int32))
 
 
 class Finished(NamedTuple):
     prompt: int  # its place among the prompts given
     sample: int
     completion: Completion
+
+
+@dataclass
+class Usage:
+    steps: int = 0  # of decoding
+    slots: int = 0  # the most responses in one of them
+
+    def count(self, responses: int) -> None:
+        self.steps += 1
+        self.slots = max(self.slots, responses)
+
+
+class Batch(Protocol):
+    """Responses being decoded under one set of weights. Their keys and values stay cached between calls."""
+
+    usage: Usage
+
+    def add(self, drafts: Sequence[Draft]) -> None: ...
+
+    def advance(self, stop: Callable[[], bool]) -> Iterator[Draft]:
+        """Decode until no draft is behind, or `stop()` is true, and yield those that end.
+
+        While some wait for room, the others run past their quotas: pausing them would cost their cache.
+        """
+
+    def close(self) -> None: ...
 
 
 class Sampler(Protocol):
@@ -78,8 +135,25 @@ class Sampler(Protocol):
         None keeps the last ones, which only --sync_params_every asks for.
         """
 
+    def open_batch(self, sampling: Sampling, slots: int | None = None) -> Batch:
+        """`slots` is the most drafts that it should hold at once, if more are to come after the first."""
+
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, stop: Callable[[], bool]) -> Iterator[Finished]:
         """Completions as they finish. Ends early once `stop()` is true."""
 
     def sleep(self) -> None:
         """Give memory back to the learner."""
+
+
+def generate_whole(
+    batch: Batch, prompts: Sequence[Prompt], sampling: Sampling, context: int, stop: Callable[[], bool]
+) -> Iterator[Finished]:
+    drafts = [
+        Draft(index, sample, prompt, sampling.limit_for(prompt, context))
+        for index, prompt in enumerate(prompts)
+        for sample in range(sampling.n)
+    ]
+    with closing(batch):
+        batch.add(drafts)
+        for draft in batch.advance(stop):
+            yield Finished(draft.prompt_index, draft.sample, draft.completion())

@@ -10,11 +10,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -25,13 +25,13 @@ from grpocli.errors import RunError, UserError, first_line
 from grpocli.model.metadata import Vocabulary
 from grpocli.model.source import locate
 from grpocli.model.weights import Weights
-from grpocli.records import Completion, Prompt
-from grpocli.rollout.sampler import Finished, Sampling
+from grpocli.records import Prompt
+from grpocli.rollout.sampler import Batch, Draft, Finished, Sampling, generate_whole
+from grpocli.rollout.vllm_batch import VllmBatch
 from grpocli.rollout.vllm_inputs import LORA_RANKS, engine_arguments, sleep_level, write_adapter
 
 log = logging.getLogger(__name__)
 
-_STEPS_BETWEEN_STOP_CHECKS = 16
 _ADAPTER_ID = 1
 
 # Collecting a sleeping engine frees its memory pools twice (vllm 36651), so each stays referenced until it wakes.
@@ -235,39 +235,32 @@ class VllmSampler:
             _sleeping.add(self)
         _use_threads(self._learner_threads)
 
+    def open_batch(self, sampling: Sampling, slots: int | None = None) -> Batch:
+        assert self not in _sleeping, "wake the sampler first"
+        request = partial(self._request, sampling)
+        return VllmBatch(self.llm.llm_engine, request, self._replica_agrees, sampling, self._vocabulary)
+
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, stop: Callable[[], bool]) -> Iterator[Finished]:
+        return generate_whole(self.open_batch(sampling), prompts, sampling, self._context, stop)
+
+    def _request(self, sampling: Sampling, draft: Draft) -> str:
+        """One request per sample: each has its own seed, and is graded as soon as it ends."""
         from vllm.inputs import tokens_input
 
-        assert self not in _sleeping, "wake the sampler first"
-        engine, pending = self.llm.llm_engine, {}
-        # One request per sample: each has its own seed, and is graded as soon as it ends.
-        for index, prompt in enumerate(prompts):
-            token_ids = prompt.token_ids.tolist()
-            for sample in range(sampling.n):
-                request = str(next(self._request_numbers))
-                parameters = self._parameters(prompt, sample, sampling)
-                engine.add_request(request, tokens_input(token_ids), parameters, lora_request=self._adapter)
-                pending[request] = (index, sample)
-        for step in count():
-            if not engine.has_unfinished_requests():
-                return
-            if step % _STEPS_BETWEEN_STOP_CHECKS == 0 and self._replica_agrees(stop()):
-                engine.abort_request(list(pending))
-                return
-            for request_output in engine.step():
-                if request_output.finished:
-                    completion = _completion(request_output.outputs[0], sampling.weights_step)
-                    yield Finished(*pending.pop(request_output.request_id), completion)
+        name = str(next(self._request_numbers))
+        context = tokens_input(draft.context.tolist())
+        self.llm.llm_engine.add_request(name, context, self._parameters(draft, sampling), lora_request=self._adapter)
+        return name
 
-    def _parameters(self, prompt: Prompt, sample: int, sampling: Sampling) -> Any:
+    def _parameters(self, draft: Draft, sampling: Sampling) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         return SamplingParams(
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=max(0, sampling.top_k),
-            max_tokens=sampling.limit_for(prompt, self._context),
-            seed=sampling.seed_for(prompt, sample),
+            max_tokens=draft.limit - len(draft.tokens),
+            seed=sampling.seed_for(draft.prompt, draft.sample),
             stop=list(sampling.stop_strings),
             stop_token_ids=[] if sampling.to_the_limit else sorted(self._vocabulary.stop_ids),
             ignore_eos=sampling.to_the_limit,
@@ -305,11 +298,3 @@ def shut_down_vllm() -> None:
 
         destroy_model_parallel()
         destroy_distributed_environment()
-
-
-def _completion(output: Any, weights_step: int) -> Completion:
-    if output.finish_reason not in ("stop", "length"):
-        raise RunError(f"vLLM ended a response with {output.finish_reason!r}. Its log above says why.")
-    token_ids = np.array(output.token_ids, np.int32)
-    logprobs = np.array(output.logprobs.logprobs, np.float32)
-    return Completion(token_ids, logprobs, output.finish_reason == "length", np.full_like(token_ids, weights_step))

@@ -15,11 +15,15 @@ from grpocli.learner.models import Models
 from grpocli.model.loading import ModelLoader
 from grpocli.model.reward_model import RewardModel
 from grpocli.model.weights import Weights
+from grpocli.prompts.history import History
+from grpocli.prompts.problems import Problems
+from grpocli.prompts.stream import PromptStream
 from grpocli.reward.process import ProcessScorer, names_a_model
 from grpocli.rollout.decoding.sampler import TorchSampler
-from grpocli.rollout.generation import ResponseGenerator
+from grpocli.rollout.generation import Replicas, ResponseGenerator
 from grpocli.rollout.labels import Labeller
 from grpocli.rollout.sampler import Sampler, Sampling
+from grpocli.rollout.scheduler import Scheduler
 from grpocli.rollout.vllm_sampler import VllmSampler
 from grpocli.startup.inputs import Inputs
 
@@ -64,6 +68,12 @@ def _build_sampler(config: Config, inputs: Inputs, world: World) -> Sampler:
     loader = model_loader(config, inputs, world)
     replica = loader.frozen(config.model.pretrain, "sampler's model", with_lora=True) if sharded else None
     return TorchSampler(inputs.vocabulary, inputs.context, cache, replica)
+
+
+def build_scheduler(config: Config, problems: Problems, labeller: Labeller, world: World) -> Scheduler:
+    stream = PromptStream(problems, config.optimiser.seed)
+    history = History(config.rollout, distinct_problems=len(set(problems.ids)))
+    return Scheduler(config.rollout, stream, history, labeller, Replicas(world, config.sampler.num_gpus_per_actor))
 
 
 def training_sampling(config: Config, inputs: Inputs, step: int, weights_step: int | None = None) -> Sampling:

@@ -13,7 +13,7 @@ from grpocli.storage.files import reporting_failure, write_text
 log = logging.getLogger(__name__)
 
 RESULTS = ("rollouts", "eval_results", "saved_models", "checkpoints")
-SUMMARIES = ("config.json", "metrics.jsonl", "report.html")
+SUMMARIES = ("config.json", "metrics.jsonl", "report.html", "problems.jsonl")
 
 
 def read_metrics(folder: Path) -> tuple[list[Metrics], int]:

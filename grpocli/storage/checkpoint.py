@@ -11,18 +11,21 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import safetensors.numpy
 import safetensors.torch
 from torch import Tensor
 
 from grpocli.cluster.world import Mapper, World
 from grpocli.errors import UserError, first_line
 from grpocli.model.origin import NamedTensors
+from grpocli.records import Arrays
 from grpocli.storage.files import atomically, reporting_failure, step_folders, sync
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MANIFEST = "checkpoint.json"
+_ARRAYS = "progress.safetensors"
 _SHARD_BYTES = 2**29
 
 
@@ -43,6 +46,10 @@ class Checkpoint:
         with safetensors.safe_open(self.path / self.manifest["tensors"][stored], "pt") as shard:
             return shard.get_tensor(stored)
 
+    def arrays(self) -> Arrays:
+        """The responses in flight and the prompts' history. Format 1 has neither, and so resumes with none."""
+        return safetensors.numpy.load_file(self.path / _ARRAYS) if _ARRAYS in self.manifest["crc32"] else {}
+
     @cached_property
     def _by_text_name(self) -> dict[str, str]:
         return {_text_name(name): name for name in self.manifest["tensors"]}
@@ -57,7 +64,9 @@ class TornCheckpoint(Exception):
     pass
 
 
-def write_checkpoint(path: Path, tensors: NamedTensors, contents: dict[str, Any], world: World) -> None:
+def write_checkpoint(
+    path: Path, tensors: NamedTensors, contents: dict[str, Any], world: World, arrays: Arrays | None = None
+) -> None:
     """A collective, since drawing each tensor is one. Every rank that sees the folder writes a share."""
     with ExitStack() as pending:  # rank 0's draft, which a failure on any rank removes
 
@@ -68,7 +77,10 @@ def write_checkpoint(path: Path, tensors: NamedTensors, contents: dict[str, Any]
             return draft
 
         def finish() -> None:
+            data = safetensors.numpy.save(arrays or {})
+            manifest["crc32"][_ARRAYS] = zlib.crc32(data)
             with reporting_failure(path):
+                (draft / _ARRAYS).write_bytes(data)
                 (draft / _MANIFEST).write_text(json.dumps(manifest, indent=1))
             pending.close()
 

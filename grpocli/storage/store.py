@@ -14,7 +14,7 @@ from grpocli.config.sections import OutputConfig
 from grpocli.errors import RunError
 from grpocli.learner.learner import Learner
 from grpocli.model.origin import NamedTensors
-from grpocli.records import Stateful
+from grpocli.records import HoldsArrays, Stateful
 from grpocli.storage.checkpoint import is_rolling, write_checkpoint
 from grpocli.storage.export import export_model
 from grpocli.storage.files import prune, remove, step_folders, step_name
@@ -37,9 +37,10 @@ class RunStore:
         parts: Sequence[Stateful],
         tokenizer: Any,
         world: World,
+        large_parts: Sequence[HoldsArrays] = (),
     ) -> None:
         self._config, self._claim, self._learner, self._parts = config, claim, learner, parts
-        self._tokenizer, self._world = tokenizer, world
+        self._tokenizer, self._world, self._large_parts = tokenizer, world, large_parts
         self._whole_step: dict[str, Any] = {}
         self._updates_begun = 0
         self._checkpointed_at = self._stepped_at = time.monotonic()
@@ -64,6 +65,9 @@ class RunStore:
             self._learner.load_state_dict(checkpoint.manifest, checkpoint.tensor)
             for part in self._parts:
                 part.load_state_dict(checkpoint.manifest["state"])
+            arrays = checkpoint.arrays()
+            for large_part in self._large_parts:
+                large_part.load_state_arrays(arrays)
         self.mark_whole_step()
 
     def mark_whole_step(self) -> None:
@@ -139,7 +143,8 @@ class RunStore:
         path = self.checkpoint_path(self.step)
         if not self._world.on_main(path.exists):
             contents = {**self._whole_step, "run": self._claim.record, "rolling": rolling}
-            write_checkpoint(path, self._beating(self._learner.models.state_tensors()), contents, self._world)
+            arrays = {name: each for part in self._large_parts for name, each in part.state_arrays().items()}
+            write_checkpoint(path, self._beating(self._learner.models.state_tensors()), contents, self._world, arrays)
         self._checkpointed_at = time.monotonic()
         self.drop_rolling_checkpoints()
 

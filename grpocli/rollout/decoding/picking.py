@@ -9,7 +9,32 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grpocli.errors import RunError
-from grpocli.rollout.sampler import Sampling
+from grpocli.model.metadata import Vocabulary
+from grpocli.rollout.sampler import Draft, Sampling
+
+
+class Picker:
+    """A draft's stream follows from the sampling's seed, so one that a later step takes up gets a new stream."""
+
+    def __init__(self, sampling: Sampling, vocabulary: Vocabulary) -> None:
+        self._sampling, self._vocabulary = sampling, vocabulary
+        self._stop_ids = frozenset() if sampling.to_the_limit else vocabulary.stop_ids
+        self._streams: dict[Draft, np.random.Generator] = {}
+
+    def extend(self, rows: Sequence[Draft], logits: Tensor) -> None:
+        """Give each row its next token, and see whether that ends it."""
+        sampling = self._sampling
+        tokens, logprobs = pick(logits, sampling, [self._stream(row) for row in rows])
+        for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
+            row.append(token, logprob, sampling.weights_step)
+            row.stopped = token in self._stop_ids or sampling.ends_in_stop_string(row.tokens, self._vocabulary)
+            if row.done:
+                del self._streams[row]
+
+    def _stream(self, row: Draft) -> np.random.Generator:
+        if row not in self._streams:
+            self._streams[row] = np.random.default_rng(self._sampling.seed_for(row.prompt, row.sample))
+        return self._streams[row]
 
 
 def pick(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.Generator]) -> tuple[list[int], list[float]]:

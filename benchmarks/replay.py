@@ -1,0 +1,202 @@
+"""The real scheduler on simulated ranks, with a sampler that replays given lengths and charges a roofline's costs."""
+
+import pickle
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from grpocli.config.sections import RolloutConfig
+from grpocli.prompts.history import History
+from grpocli.prompts.stream import PromptStream
+from grpocli.records import Completion, Prompt, Reason, Response, Score, no_progress
+from grpocli.reward.scorer import Submission
+from grpocli.rollout.generation import Key, Replicas
+from grpocli.rollout.labels import Labeller
+from grpocli.rollout.sampler import Draft, Sampling, Usage
+from grpocli.rollout.scheduler import Collected, Scheduler
+
+BYTES_PER_SECOND = 2.6e12
+FLOPS = 400e12
+SECONDS_PER_DECODING_STEP = 1e-3
+SECONDS_PER_EXCHANGE = 1e-3
+SHARE_TRAINED = 0.5  # the other tokens have no advantage
+PROMPT = np.zeros(150, np.int32)
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: float
+    cache_bytes_per_token: int
+
+
+SHAPES = {"1.5B": Shape(1.54e9, 28_672), "7B": Shape(7.6e9, 57_344)}
+
+
+@dataclass(frozen=True)
+class Work:
+    length: Callable[[Prompt, int], int]  # of that sample
+    is_right: Callable[[Prompt, int, int], bool]  # given the sample and the problem's earlier visits
+    problems: int = 50_000
+    shape: Shape = SHAPES["1.5B"]
+
+
+class Problems:
+    def __init__(self, count: int) -> None:
+        self.ids = range(count)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def prompt(self, index: int, key: int) -> Prompt:
+        return Prompt(key, "", "", PROMPT, (), problem_id=f"{index:x}")
+
+
+class Rank:
+    """Stands for the world, the generator, the sampler and its batch. Each is a thread with a clock of its own."""
+
+    def __init__(self, rank: int, barrier: threading.Barrier, board: list[Any], work: Work) -> None:
+        self.rank, self.size = rank, barrier.parties
+        self._barrier, self._board, self._work = barrier, board, work
+        self.sampler = self
+        self.history: Any = None
+        self.clock = 0.0
+        self.simulating_seconds = 0.0  # of this thread's CPU time
+
+    @contextmanager
+    def _simulating(self) -> Iterator[None]:
+        started = time.thread_time()
+        yield
+        self.simulating_seconds += time.thread_time() - started
+
+    def _meet(self, value: Any) -> list[Any]:
+        with self._simulating():
+            self._board[self.rank] = self.clock, value
+            self._barrier.wait()
+            clocks, values = zip(*self._board, strict=True)
+            self._barrier.wait()
+            self.clock = max(clocks) + SECONDS_PER_EXCHANGE
+        return list(values)
+
+    def gather(self, value: Any) -> list[Any]:
+        return [pickle.loads(each) for each in self._meet(pickle.dumps(value))]
+
+    def stop(self) -> bool:
+        return False
+
+    beat_and_ask = stop
+
+    def grades(self, key: int) -> bool:
+        return True
+
+    def submit(self, prompt: Prompt, completion: Completion, *, training: bool) -> Submission:
+        return Submission(prompt, completion, "", None)
+
+    def grade(self, submissions: dict[Key, Submission], *, training: bool) -> dict[Key, Response]:
+        ours = {}
+        with self._simulating():
+            for key, each in submissions.items():
+                visits = self.history[int(each.prompt.problem_id, 16)].visits
+                is_right = self._work.is_right(each.prompt, key[1], visits)
+                score = Score(Reason.CORRECT if is_right else Reason.WRONG, None, is_right, is_right)
+                ours[key] = Response(each.completion, "", score)
+        shares = self._meet(ours)
+        with self._simulating():
+            return {key: response for share in shares for key, response in share.items()}
+
+    def open_batch(self, sampling: Sampling, slots: int | None) -> "Rank":
+        self.usage = Usage()
+        self._weights_step = sampling.weights_step
+        self._lengths: dict[Draft, int] = {}
+        return self
+
+    def add(self, drafts: Sequence[Draft]) -> None:
+        with self._simulating():
+            self._lengths |= {draft: self._work.length(draft.prompt, draft.sample) for draft in drafts}
+            prefilled = len(PROMPT) * len({draft.prompt for draft in drafts}) + sum(len(each.tokens) for each in drafts)
+            self.clock += 2 * self._work.shape.parameters * prefilled / FLOPS
+
+    def advance(self, stop: Callable[[], bool]) -> list[Draft]:
+        with self._simulating():
+            contexts, gains = [], []
+            for draft, length in self._lengths.items():
+                gain = min(length, draft.limit, draft.quota) - len(draft.tokens)
+                contexts.append(draft.position + 1)
+                gains.append(gain)
+                draft.tokens += [0] * gain
+                draft.logprobs += [0.0] * gain
+                draft.weight_steps += [self._weights_step] * gain
+                draft.stopped = len(draft.tokens) == length
+            self._charge_decoding(np.array(contexts, int), np.array(gains, int))
+            done = [draft for draft in self._lengths if draft.done]
+            for draft in done:
+                del self._lengths[draft]
+        return done
+
+    def _charge_decoding(self, contexts: np.ndarray, gains: np.ndarray) -> None:
+        shape, steps = self._work.shape, np.arange(gains.max(initial=0))
+        is_live = steps < gains[:, None]
+        cached = (is_live * (contexts[:, None] + steps)).sum(axis=0)
+        reading = (2 * shape.parameters + cached * shape.cache_bytes_per_token) / BYTES_PER_SECOND
+        computing = 2 * shape.parameters * is_live.sum(axis=0) / FLOPS
+        self.clock += (SECONDS_PER_DECODING_STEP + np.maximum(reading, computing)).sum()
+        self.usage.steps += len(steps)
+        self.usage.slots = max(self.usage.slots, len(gains))
+
+    def close(self) -> None:
+        self._lengths = {}
+
+    def train(self, collected: Collected) -> None:
+        tokens = sum(each.completion.length for group in collected.rollout.kept for each in group.responses)
+        self.clock += 6 * self._work.shape.parameters * SHARE_TRAINED * tokens / (self.size * FLOPS)
+
+
+@dataclass
+class Replayed:
+    """By step, as rank 0 saw it."""
+
+    steps: list[Any] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)  # by the model of cost
+    planning_seconds: list[float] = field(default_factory=list)  # measured
+
+
+def replay(
+    config: RolloutConfig, work: Work, ranks: int, steps: int, keep: Callable[[int, Collected], Any]
+) -> Replayed:
+    """`keep` takes from each step what the caller needs."""
+    barrier, board = threading.Barrier(ranks), [None] * ranks
+
+    def run(number: int) -> Replayed:
+        rank: Any = Rank(number, barrier, board, work)
+        rank.history = History(config, work.problems)
+        stream = PromptStream(Problems(work.problems), seed=0)
+        scheduler = Scheduler(config, stream, rank.history, Labeller(1.0, None), Replicas(rank, 1))
+        replayed = Replayed()
+        for step in range(1, steps + 1):
+            rank.clock = rank.simulating_seconds = 0.0
+            sampling = Sampling(config.num_samples, config.generate_max_length, weights_step=step - 1)
+            started = time.thread_time()
+            collected = scheduler.collect(rank, sampling, step, no_progress)
+            scheduler.commit(collected)
+            replayed.planning_seconds.append(time.thread_time() - started - rank.simulating_seconds)
+            rank.train(collected)
+            replayed.seconds.append(rank.clock)
+            replayed.steps.append(keep(step, collected) if number == 0 else None)
+        return replayed
+
+    def guarded(number: int) -> Replayed | None:
+        try:
+            return run(number)
+        except threading.BrokenBarrierError:  # another rank has the cause
+            return None
+        except BaseException:
+            barrier.abort()
+            raise
+
+    with ThreadPoolExecutor(ranks) as pool:
+        return list(pool.map(guarded, range(ranks)))[0]

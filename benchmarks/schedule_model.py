@@ -1,0 +1,121 @@
+"""A model of cost, not a measurement: what --partial_rollouts and --prompt_selection would give on 8 H100s.
+
+python benchmarks/schedule_model.py [--thinking LENGTHS.jsonl] [--passes HISTORY.jsonl]
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from statistics import NormalDist, fmean
+
+import numpy as np
+from replay import SHAPES, Work, replay
+
+from grpocli.config.sections import RolloutConfig
+from grpocli.records import Metrics, Prompt
+from grpocli.rollout.scheduler import Collected
+
+PLAIN = RolloutConfig(rollout_batch_size=128, num_samples=8)
+# The first 4,608 responses of a DAPO run: the median, 90%, 99% and the longest. The lowest point gives their mean, 581.
+_QUANTILES = {1e-6: 12, 0.5: 466, 0.9: 1039, 0.99: 2705, 1 - 1 / 4608: 10_112, 1 - 1e-6: 36_000}
+_SCORES = [NormalDist().inv_cdf(share) for share in _QUANTILES]
+_VARIANCE_FROM_PROMPT = 0.17
+
+Length = Callable[[Prompt, int], int]
+
+
+@lru_cache(2**14)
+def _base_lengths(key: int) -> list[int]:
+    prompt, *samples = np.random.default_rng(key).standard_normal(17)
+    scores = _VARIANCE_FROM_PROMPT**0.5 * prompt + (1 - _VARIANCE_FROM_PROMPT) ** 0.5 * np.array(samples)
+    return np.exp(np.interp(scores, _SCORES, np.log(list(_QUANTILES.values())))).astype(int).tolist()
+
+
+def base_length(prompt: Prompt, sample: int) -> int:
+    return _base_lengths(prompt.key)[sample]
+
+
+def thinking_length(path: Path, model: str) -> Length:
+    rows = [row["lengths"] for row in map(json.loads, path.read_text().splitlines()) if row["model"] == model]
+
+    def length(prompt: Prompt, sample: int) -> int:
+        return int(np.random.default_rng(prompt.key).permutation(rows[int(prompt.problem_id, 16) % len(rows)])[sample])
+
+    return length
+
+
+def alternating(prompt: Prompt, sample: int, visits: int) -> bool:
+    return sample % 2 == 0
+
+
+def figures(step: int, collected: Collected) -> Metrics:
+    rollout = collected.rollout
+    return rollout.schedule_metrics(step - 1, 1.0) | {"useful": rollout.useful_groups / len(rollout.groups)}
+
+
+def compare(name: str, length: Length, limit: int, steps: int) -> None:
+    """Every step counts, the first too, which fills the sampler from nothing."""
+    plain = replace(PLAIN, generate_max_length=limit)
+    cells = []
+    for shape in SHAPES.values():
+        work = Work(length, alternating, shape=shape)
+        runs = [replay(each, work, 8, steps, figures) for each in (plain, replace(plain, partial_rollouts=True))]
+        cells.append(f"{sum(runs[0].seconds) / sum(runs[1].seconds):.2f}×")
+    before, after = (fmean(each.get("perf/sampler_occupancy", 0) for each in run.steps) for run in runs)
+    oldest = max(each["rollout/max_staleness"] for each in runs[1].steps)
+    print(f"| {name} | {before:.2f} | {after:.2f} | {' | '.join(cells)} | {oldest} |", flush=True)
+
+
+def selection(path: Path) -> None:
+    counts = [json.loads(line)["correct_of_8"] for line in path.read_text().splitlines()]
+
+    def is_right(prompt: Prompt, sample: int, visits: int) -> bool:
+        """The run's own result in that epoch, whether or not the earlier ones were skipped."""
+        history = counts[int(prompt.problem_id, 16)]
+        return sample < history[min(prompt.key // len(counts), len(history) - 1)]
+
+    work = Work(lambda *_: 1, is_right, problems=len(counts))
+    epochs = round(fmean(map(len, counts)))
+    for flags in ({}, {"prompt_selection": "history"}, {"retire_above": 0.9}):
+        steps = replay(replace(PLAIN, **flags), work, 1, epochs * len(counts) // 128, _usefulness).steps
+        useful = fmean(share for drawn, share in steps if drawn <= epochs * len(counts))
+        print(f"Useful groups with {flags or 'no option'}: {useful:.0%}")
+
+
+def _usefulness(step: int, collected: Collected) -> tuple[int, float]:
+    return collected.prompts_drawn, figures(step, collected)["useful"]
+
+
+def planning(ranks: int) -> None:
+    """DAPO's batch. This is the scheduler's own CPU time on one rank, against the modelled step."""
+    config = RolloutConfig(rollout_batch_size=512, num_samples=16, generate_max_length=20_000, partial_rollouts=True)
+    run = replay(config, Work(base_length, alternating, shape=SHAPES["7B"]), ranks, 4, lambda *_: None)
+    planned, modelled = fmean(run.planning_seconds[1:]), fmean(run.seconds[1:])
+    print(f"Planning on {ranks} ranks: {1000 * planned:.0f} ms of a {modelled:.1f} s step, {planned / modelled:.2%}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--thinking", type=Path, help="rows of {model, lengths}, one per model and problem")
+    parser.add_argument("--thinking-model", default="qwen3-1-7b")
+    parser.add_argument("--passes", type=Path, help="rows of {correct_of_8}: one count per visit")
+    parser.add_argument("--steps", type=int, default=24)
+    options = parser.parse_args()
+    print("| Lengths | Occupancy, plain | Occupancy, carried | Step, 1.5B | Step, 7B | Most stale |")
+    compare("Base model, limit 3k", base_length, 3000, options.steps)
+    compare("Base model, limit 20k", base_length, 20_000, options.steps)
+    if options.thinking:
+        length = thinking_length(options.thinking, options.thinking_model)
+        compare("Thinking model, limit 32k", length, 32_000, options.steps)
+        compare("Thinking model, limit 4k", length, 4000, options.steps)
+    compare("Every response 1k", lambda *_: 1000, 1000, options.steps)
+    if options.passes:
+        selection(options.passes)
+    planning(256)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,52 @@
+"""problems.jsonl: each training problem with its record, in a form that can be trained on."""
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from grpocli.prompts.history import History
+from grpocli.prompts.problems import Problems
+from grpocli.records import Metrics
+from grpocli.storage.files import atomically
+
+_SECONDS_PER_SECOND_WRITING = 100  # a large data set is rewritten less often than every step
+
+
+class ProblemsFile:
+    def __init__(self, folder: Path, problems: Problems, history: History) -> None:
+        self._path, self._problems, self._history = folder / "problems.jsonl", problems, history
+        self._due = 0.0
+
+    def log(self, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None:
+        if metrics["step"] and time.monotonic() >= self._due:
+            self._write()
+
+    def close(self) -> None:
+        if any(self._history[problem].visits for problem in self._problems.ids):
+            self._write()
+
+    def _write(self) -> None:
+        started = time.monotonic()
+        with atomically(self._path) as draft, draft.open("w") as file:
+            file.writelines(json.dumps(row, default=str, skipkeys=True) + "\n" for row in self._rows())
+        self._due = started + _SECONDS_PER_SECOND_WRITING * (time.monotonic() - started)
+
+    def _rows(self) -> Iterator[dict[str, Any]]:
+        seen = set()
+        for index, problem in enumerate(self._problems.ids):
+            if problem in seen:
+                continue
+            seen.add(problem)
+            row, source = self._problems.stored_row(index)
+            visits = self._history[problem]
+            record = {
+                "problem_id": f"{problem:016x}",
+                "source": source,
+                "visits": visits.visits,
+                "pass_rate": visits.pass_rate,
+                "last_pass_rate": visits.last_pass_rate,
+            }
+            displaced = {f"original_{name}": row[name] for name in record if name in row}
+            yield displaced | row | record

@@ -1,0 +1,64 @@
+"""The groups that are started and not yet trained on, and the rules for starting and taking them.
+
+Every rank holds the same backlog and changes it alike, from token counts alone.
+"""
+
+import heapq
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+
+class Ticket(NamedTuple):
+    key: int  # the prompt's position in the stream
+    first_step: int
+    replica: int
+
+
+class Backlog:
+    """A step takes `batch` groups, and each group is due `max_staleness` steps after its first."""
+
+    def __init__(self, tickets: Iterable[Ticket], step: int, batch: int, max_staleness: int) -> None:
+        self.tickets = {ticket.key: ticket for ticket in tickets}  # oldest first
+        self.whole: set[int] = set()
+        self._step, self._batch, self._max_staleness = step, batch, max_staleness
+
+    def headroom(self, wanted: int) -> int:
+        """How many more groups can be trained on in time, while this step still takes `wanted`."""
+        return wanted + self._batch * self._max_staleness - len(self.tickets)
+
+    def start(self, keys: Sequence[int], loads: Sequence[int], size: int) -> list[Ticket]:
+        replicas = deal([size] * len(keys), loads)
+        tickets = [Ticket(key, self._step, replica) for key, replica in zip(keys, replicas, strict=True)]
+        self.tickets.update(zip(keys, tickets, strict=True))
+        return tickets
+
+    def takeable(self, wanted: int) -> list[Ticket]:
+        """The oldest whole groups, up to `wanted`, less the places that unfinished older ones need to be in time."""
+        chosen: list[Ticket] = []
+        unfinished = reserved = 0
+        for key, ticket in self.tickets.items():
+            if len(chosen) + reserved >= wanted:
+                break
+            if key in self.whole:
+                chosen.append(ticket)
+                continue
+            unfinished += 1
+            later_steps = ticket.first_step + self._max_staleness - self._step
+            reserved = max(reserved, unfinished - later_steps * self._batch)
+        return chosen
+
+    def remove(self, tickets: Iterable[Ticket]) -> None:
+        for ticket in tickets:
+            del self.tickets[ticket.key]
+            self.whole.remove(ticket.key)
+
+
+def deal(sizes: Iterable[int], loads: Sequence[int]) -> list[int]:
+    """For each size in turn, the replica with the least load so far."""
+    heap = sorted((load, replica) for replica, load in enumerate(loads))
+    chosen = []
+    for size in sizes:
+        load, replica = heap[0]
+        heapq.heapreplace(heap, (load + size, replica))
+        chosen.append(replica)
+    return chosen

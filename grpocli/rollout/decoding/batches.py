@@ -1,0 +1,145 @@
+"""The torch sampler's two ways to decode: continuous batching, and a model's own cache."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, islice
+
+import torch
+from torch import Tensor
+
+from grpocli.model.decoder import Policy
+from grpocli.records import TokenIds
+from grpocli.rollout.decoding.kv_cache import KVCache, Prefill, prefill
+from grpocli.rollout.decoding.picking import Picker
+from grpocli.rollout.sampler import Draft, Usage
+
+_MAX_ROWS = {"cpu": 128, "cuda": 512}
+_PREFILL_TOKENS = 4096
+
+_Context = tuple[int, int]
+
+
+def _context(row: Draft) -> _Context:
+    """The same for the rows of a prompt that have no tokens yet, which share one prefill."""
+    return row.prompt_index, row.sample if row.tokens else -1
+
+
+class PackedBatch:
+    def __init__(self, policy: Policy, picker: Picker, cache_bytes: float, slots: int | None) -> None:
+        self.usage = Usage()
+        self._policy, self._picker = policy, picker
+        self._cache_bytes, self._slots = cache_bytes, slots
+        self._waiting: deque[Draft] = deque()
+        self._active: list[Draft] = []  # in the order of the cache's rows
+        self._ready: dict[_Context, Prefill] = {}  # contexts that are prefilled and may still have waiting rows
+        self._cache: KVCache | None = None
+        self._capacity = self._width = 0
+
+    @torch.no_grad()
+    def add(self, drafts: Sequence[Draft]) -> None:
+        self._waiting.extend(drafts)
+        if any(len(row.prompt.token_ids) + row.limit > self._width for row in drafts):
+            self._allocate()
+
+    @torch.no_grad()
+    def advance(self, stop: Callable[[], bool]) -> Iterator[Draft]:
+        active, cache = self._active, self._cache
+        head = self._policy.model.get_output_embeddings()
+        while cache and (self._waiting or any(row.is_behind for row in active)) and not stop():
+            hidden = []
+            if active:
+                hidden.append(cache.decode([row.tokens[-1] for row in active], [row.position for row in active]))
+            while self._waiting and len(active) < self._capacity:
+                hidden.append(self._admit(cache))
+            self._picker.extend(active, head(torch.cat(hidden)))
+            self.usage.count(len(active))
+            yield from (row for row in active if row.done)
+            _close_gaps(active, cache)
+
+    def close(self) -> None:
+        self._cache = None
+        self._ready.clear()
+
+    def _allocate(self) -> None:
+        """Rows in a cache that has proved too narrow are prefilled again."""
+        self._waiting.extendleft(reversed(self._active))
+        self._active.clear()
+        self.close()
+        rows = self._waiting
+        (shapes,) = prefill(self._policy, [rows[0].prompt.token_ids[:1]])
+        self._width = max(len(row.prompt.token_ids) + row.limit for row in rows)
+        if self._slots:  # longer prompts are likely to come
+            self._width += max(len(row.prompt.token_ids) for row in rows) // 2
+        wanted = self._slots or min(len(rows), _MAX_ROWS["cpu" if shapes.hidden.is_cpu else "cuda"])
+        fitting = int(self._cache_bytes // KVCache.row_bytes(shapes, self._width))
+        self._capacity = max(1, min(wanted, fitting))
+        self._cache = KVCache(self._policy, shapes, self._capacity, self._width)
+
+    def _admit(self, cache: KVCache) -> Tensor:
+        """Move the next context's rows into the batch, as many as fit, and return their hidden states."""
+        active, waiting = self._active, self._waiting
+        context = _context(waiting[0])
+        if context not in self._ready:
+            self._prefill_upcoming()
+        first = len(active)
+        while waiting and _context(waiting[0]) == context and len(active) < self._capacity:
+            active.append(waiting.popleft())
+        cache.load(slice(first, len(active)), self._ready[context])
+        return self._ready[context].hidden.expand(len(active) - first, -1)
+
+    def _prefill_upcoming(self) -> None:
+        batch: dict[_Context, TokenIds] = {}
+        tokens = 0
+        upcoming = islice(self._waiting, self._capacity - len(self._active))
+        for context, (row, *_) in groupby(upcoming, key=_context):
+            tokens += row.position + 1
+            if batch and tokens > _PREFILL_TOKENS:
+                break
+            batch[context] = row.context
+        self._ready.clear()
+        self._ready.update(zip(batch, prefill(self._policy, list(batch.values())), strict=True))
+
+
+def _close_gaps(active: list[Draft], cache: KVCache) -> None:
+    """Drop the finished rows, filling their places from the end of the batch."""
+    remaining = sum(not row.done for row in active)
+    gaps = [index for index in range(remaining) if active[index].done]
+    movers = [index for index in range(remaining, len(active)) if not active[index].done]
+    if gaps:
+        cache.move(movers, gaps, max(active[index].position for index in movers))
+    for gap, mover in zip(gaps, movers, strict=True):
+        active[gap] = active[mover]
+    del active[remaining:]
+
+
+class StockBatch:
+    """For models off the fast path: one prompt at a time, to its end, through the model's own cache."""
+
+    def __init__(self, policy: Policy, picker: Picker) -> None:
+        self.usage = Usage()
+        self._policy, self._picker = policy, picker
+        self._waiting: deque[list[Draft]] = deque()
+
+    def add(self, drafts: Sequence[Draft]) -> None:
+        for _, rows in groupby(drafts, key=lambda row: (row.prompt_index, len(row.tokens))):
+            self._waiting.append(list(rows))
+
+    @torch.no_grad()
+    def advance(self, stop: Callable[[], bool]) -> Iterator[Draft]:
+        while self._waiting:
+            rows = self._waiting.popleft()
+            inputs = torch.stack([self._policy.tensor(row.context) for row in rows])
+            cache = None
+            while live := [index for index, row in enumerate(rows) if not row.done]:
+                if stop():
+                    return
+                output = self._policy.model(input_ids=inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+                self._picker.extend([rows[index] for index in live], output.logits[live, -1])
+                self.usage.count(len(live))
+                newest = torch.tensor([row.tokens[-1:] for row in rows], device=inputs.device)
+                cache = getattr(output, "past_key_values", None)
+                inputs = newest if cache is not None else torch.cat([inputs, newest], dim=1)
+            yield from rows
+
+    def close(self) -> None:
+        self._waiting.clear()

@@ -1,0 +1,130 @@
+"""One replica's share of the backlog during a step: its drafts, its finished responses and their grading."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from grpocli.records import Completion, Group, Prompt
+from grpocli.reward.scorer import Submission
+from grpocli.rollout.generation import Key, ResponseGenerator
+from grpocli.rollout.sampler import Draft, Sampling
+
+# Tokens drawn past the quotas depend on the hardware, so they are dropped unless that costs more than this share.
+_MOST_DROPPED = 0.2
+
+
+@dataclass(frozen=True)
+class Carried:
+    """The responses that a replica keeps from one step to the next."""
+
+    finished: dict[Key, Completion] = field(default_factory=dict)
+    unfinished: dict[Key, Completion] = field(default_factory=dict)
+
+
+class Report(NamedTuple):
+    """What a replica tells the others after a round."""
+
+    open_responses: int
+    open_tokens: int  # that those have so far
+    whole_groups: list[int]  # since its last report
+    is_asked_to_stop: bool
+
+
+class Share:
+    def __init__(self, generator: ResponseGenerator, sampling: Sampling, slots: int | None) -> None:
+        self._generator, self._sampling = generator, sampling
+        self.batch = generator.sampler.open_batch(sampling, slots)
+        self._open: list[Draft] = []  # as the schedule sees them: one that ended past its quota is still open
+        self._open_in_group: Counter[int] = Counter()
+        self._newly_whole: list[int] = []
+        self._finished: dict[Key, Completion] = {}
+        self._submissions: dict[Key, Submission] = {}
+        self._sampled = 0  # tokens, less those of the open drafts
+        self.ran_ahead = False
+
+    def take_up(self, carried: Carried, prompt_at: Callable[[int], Prompt]) -> None:
+        self._finished = dict(carried.finished)
+        prompts = {key: prompt_at(key) for key in {key for key, _ in carried.unfinished}}
+        drafts = []
+        for (key, sample), completion in sorted(carried.unfinished.items()):
+            drafts.append(draft := self._draft(prompts[key], sample))
+            draft.take_up(completion)
+            draft.quota = completion.length
+            self._sampled -= completion.length
+        self._add(drafts)
+        self._newly_whole = list({key for key, _ in carried.finished} - prompts.keys())
+
+    def start(self, prompts: Sequence[Prompt]) -> None:
+        self._add([self._draft(prompt, sample) for prompt in prompts for sample in range(self._sampling.n)])
+
+    def advance(self, tokens: int, on_finish: Callable[[], None]) -> None:
+        """Give every open response that many more tokens, or its end."""
+        for draft in self._open:
+            draft.quota += tokens
+        for draft in self.batch.advance(self._generator.beat_and_ask):
+            if self._generator.grades(draft.prompt_index):
+                self._submissions[_key(draft)] = self._generator.submit(draft.prompt, draft.completion(), training=True)
+            on_finish()
+        still_open = []
+        for draft in self._open:
+            if draft.done and len(draft.tokens) <= draft.quota:
+                self._close(draft)
+            else:
+                still_open.append(draft)
+        self._open = still_open
+
+    def report(self) -> Report:
+        whole, self._newly_whole = self._newly_whole, []
+        return Report(len(self._open), sum(draft.quota for draft in self._open), whole, self._generator.stop())
+
+    def grade(self, prompts: Mapping[int, Prompt]) -> list[Group]:
+        """A collective, over whole groups of any replica. They leave the share."""
+        samples = range(self._sampling.n)
+        ours = {}
+        for key in ((key, sample) for key in prompts if (key, 0) in self._finished for sample in samples):
+            completion = self._finished.pop(key)
+            if key in self._submissions:
+                ours[key] = self._submissions.pop(key)
+            elif self._generator.grades(key[0]):  # it ended in an earlier step
+                ours[key] = self._generator.submit(prompts[key[0]], completion, training=True)
+        responses = self._generator.grade(ours, training=True)
+        return [Group(prompt, tuple(responses[key, sample] for sample in samples)) for key, prompt in prompts.items()]
+
+    @property
+    def sampled_tokens(self) -> int:
+        return self._sampled + sum(len(draft.tokens) for draft in self._open)
+
+    def pause(self) -> Carried:
+        ahead = sum(len(draft.tokens) - draft.quota for draft in self._open)
+        self.ran_ahead = ahead > _MOST_DROPPED * self.sampled_tokens
+        carried = Carried(dict(self._finished))
+        for draft in self._open:
+            if not self.ran_ahead:
+                draft.cut(draft.quota)
+            (carried.finished if draft.done else carried.unfinished)[_key(draft)] = draft.completion()
+        return carried
+
+    def close(self) -> None:
+        self.batch.close()
+
+    def _draft(self, prompt: Prompt, sample: int) -> Draft:
+        # Start-up has checked that every training prompt leaves room for the whole limit.
+        return Draft(prompt.key, sample, prompt, self._sampling.max_tokens, quota=0)
+
+    def _add(self, drafts: list[Draft]) -> None:
+        self._open += drafts
+        self._open_in_group.update(draft.prompt_index for draft in drafts)
+        self.batch.add(drafts)
+
+    def _close(self, draft: Draft) -> None:
+        submission = self._submissions.get(_key(draft))
+        self._finished[_key(draft)] = submission.completion if submission else draft.completion()
+        self._sampled += len(draft.tokens)
+        self._open_in_group[draft.prompt_index] -= 1
+        if not self._open_in_group[draft.prompt_index]:
+            self._newly_whole.append(draft.prompt_index)
+
+
+def _key(draft: Draft) -> Key:
+    return draft.prompt_index, draft.sample
