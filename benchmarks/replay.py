@@ -27,15 +27,9 @@ SECONDS_PER_DECODING_STEP = 1e-3
 SECONDS_PER_EXCHANGE = 1e-3
 SHARE_TRAINED = 0.5  # the other tokens have no advantage
 PROMPT = np.zeros(150, np.int32)
-
-
-@dataclass(frozen=True)
-class Shape:
-    parameters: float
-    cache_bytes_per_token: int
-
-
-SHAPES = {"1.5B": Shape(1.54e9, 28_672), "7B": Shape(7.6e9, 57_344)}
+# Every cost is a pair: for Qwen2.5's 1.5B and its 7B.
+PARAMETERS = np.array([1.54e9, 7.6e9])
+CACHE_BYTES_PER_TOKEN = np.array([28_672, 57_344])
 
 
 @dataclass(frozen=True)
@@ -43,7 +37,6 @@ class Work:
     length: Callable[[Prompt, int], int]  # of that sample
     is_right: Callable[[Prompt, int, int], bool]  # given the sample and the problem's earlier visits
     problems: int = 50_000
-    shape: Shape = SHAPES["1.5B"]
 
 
 class Problems:
@@ -65,7 +58,7 @@ class Rank:
         self._barrier, self._board, self._work = barrier, board, work
         self.sampler = self
         self.history: Any = None
-        self.clock = 0.0
+        self.clock = np.zeros(2)
         self.simulating_seconds = 0.0  # of this thread's CPU time
 
     @contextmanager
@@ -80,7 +73,7 @@ class Rank:
             self._barrier.wait()
             clocks, values = zip(*self._board, strict=True)
             self._barrier.wait()
-            self.clock = max(clocks) + SECONDS_PER_EXCHANGE
+            self.clock = np.max(clocks, axis=0) + SECONDS_PER_EXCHANGE
         return list(values)
 
     def gather(self, value: Any) -> list[Any]:
@@ -119,7 +112,7 @@ class Rank:
         with self._simulating():
             self._lengths |= {draft: self._work.length(draft.prompt, draft.sample) for draft in drafts}
             prefilled = len(PROMPT) * len({draft.prompt for draft in drafts}) + sum(len(each.tokens) for each in drafts)
-            self.clock += 2 * self._work.shape.parameters * prefilled / FLOPS
+            self.clock += 2 * PARAMETERS * prefilled / FLOPS
 
     def advance(self, stop: Callable[[], bool]) -> list[Draft]:
         with self._simulating():
@@ -139,12 +132,13 @@ class Rank:
         return done
 
     def _charge_decoding(self, contexts: np.ndarray, gains: np.ndarray) -> None:
-        shape, steps = self._work.shape, np.arange(gains.max(initial=0))
+        steps = np.arange(gains.max(initial=0))
         is_live = steps < gains[:, None]
-        cached = (is_live * (contexts[:, None] + steps)).sum(axis=0)
-        reading = (2 * shape.parameters + cached * shape.cache_bytes_per_token) / BYTES_PER_SECOND
-        computing = 2 * shape.parameters * is_live.sum(axis=0) / FLOPS
-        self.clock += (SECONDS_PER_DECODING_STEP + np.maximum(reading, computing)).sum()
+        rows = is_live.sum(axis=0)[:, None]
+        cached = (contexts @ is_live)[:, None] + rows * steps[:, None]
+        reading = (2 * PARAMETERS + cached * CACHE_BYTES_PER_TOKEN) / BYTES_PER_SECOND
+        computing = 2 * PARAMETERS * rows / FLOPS
+        self.clock += (SECONDS_PER_DECODING_STEP + np.maximum(reading, computing)).sum(axis=0)
         self.usage.steps += len(steps)
         self.usage.slots = max(self.usage.slots, len(gains))
 
@@ -153,7 +147,7 @@ class Rank:
 
     def train(self, collected: Collected) -> None:
         tokens = sum(each.completion.length for group in collected.rollout.kept for each in group.responses)
-        self.clock += 6 * self._work.shape.parameters * SHARE_TRAINED * tokens / (self.size * FLOPS)
+        self.clock += 6 * PARAMETERS * SHARE_TRAINED * tokens / (self.size * FLOPS)
 
 
 @dataclass
@@ -161,7 +155,7 @@ class Replayed:
     """By step, as rank 0 saw it."""
 
     steps: list[Any] = field(default_factory=list)
-    seconds: list[float] = field(default_factory=list)  # by the model of cost
+    seconds: list[np.ndarray] = field(default_factory=list)  # by the model of cost
     planning_seconds: list[float] = field(default_factory=list)  # measured
 
 
@@ -178,7 +172,8 @@ def replay(
         scheduler = Scheduler(config, stream, rank.history, Labeller(1.0, None), Replicas(rank, 1))
         replayed = Replayed()
         for step in range(1, steps + 1):
-            rank.clock = rank.simulating_seconds = 0.0
+            rank.clock = np.zeros(2)
+            rank.simulating_seconds = 0.0
             sampling = Sampling(config.num_samples, config.generate_max_length, weights_step=step - 1)
             started = time.thread_time()
             collected = scheduler.collect(rank, sampling, step, no_progress)

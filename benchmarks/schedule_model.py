@@ -10,9 +10,10 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from statistics import NormalDist, fmean
+from typing import Any
 
 import numpy as np
-from replay import SHAPES, Work, replay
+from replay import Work, replay
 
 from grpocli.config.sections import RolloutConfig
 from grpocli.records import Metrics, Prompt
@@ -23,6 +24,7 @@ PLAIN = RolloutConfig(rollout_batch_size=128, num_samples=8)
 _QUANTILES = {1e-6: 12, 0.5: 466, 0.9: 1039, 0.99: 2705, 1 - 1 / 4608: 10_112, 1 - 1e-6: 36_000}
 _SCORES = [NormalDist().inv_cdf(share) for share in _QUANTILES]
 _VARIANCE_FROM_PROMPT = 0.17
+_WARM_UP = 4  # steps, in which the sampler fills from nothing
 
 Length = Callable[[Prompt, int], int]
 
@@ -38,8 +40,8 @@ def base_length(prompt: Prompt, sample: int) -> int:
     return _base_lengths(prompt.key)[sample]
 
 
-def thinking_length(path: Path, model: str) -> Length:
-    rows = [row["lengths"] for row in map(json.loads, path.read_text().splitlines()) if row["model"] == model]
+def thinking_length(path: Path) -> Length:
+    rows = [row["lengths"] for row in map(json.loads, path.read_text().splitlines())]
 
     def length(prompt: Prompt, sample: int) -> int:
         return int(np.random.default_rng(prompt.key).permutation(rows[int(prompt.problem_id, 16) % len(rows)])[sample])
@@ -56,20 +58,17 @@ def figures(step: int, collected: Collected) -> Metrics:
     return rollout.schedule_metrics(step - 1, 1.0) | {"useful": rollout.useful_groups / len(rollout.groups)}
 
 
-def compare(name: str, length: Length, limit: int, steps: int) -> None:
-    """Every step counts, the first too, which fills the sampler from nothing."""
-    plain = replace(PLAIN, generate_max_length=limit)
-    cells = []
-    for shape in SHAPES.values():
-        work = Work(length, alternating, shape=shape)
-        runs = [replay(each, work, 8, steps, figures) for each in (plain, replace(plain, partial_rollouts=True))]
-        cells.append(f"{sum(runs[0].seconds) / sum(runs[1].seconds):.2f}×")
-    before, after = (fmean(each.get("perf/sampler_occupancy", 0) for each in run.steps) for run in runs)
+def compare(name: str, length: Length, limit: int, steps: int, max_staleness: int = 8) -> None:
+    plain = replace(PLAIN, generate_max_length=limit, max_staleness=max_staleness)
+    configs = (plain, replace(plain, partial_rollouts=True))
+    runs = [replay(each, Work(length, alternating), 8, _WARM_UP + steps, figures) for each in configs]
+    small, large = sum(runs[0].seconds[_WARM_UP:]) / sum(runs[1].seconds[_WARM_UP:])
+    before, after = (fmean(each["perf/sampler_occupancy"] for each in run.steps[_WARM_UP:]) for run in runs)
     oldest = max(each["rollout/max_staleness"] for each in runs[1].steps)
-    print(f"| {name} | {before:.2f} | {after:.2f} | {' | '.join(cells)} | {oldest} |", flush=True)
+    print(f"| {name} | {before:.2f} | {after:.2f} | {small:.2f}× | {large:.2f}× | {oldest} |", flush=True)
 
 
-def selection(path: Path) -> None:
+def useful_share(path: Path, **flags: Any) -> float:
     counts = [json.loads(line)["correct_of_8"] for line in path.read_text().splitlines()]
 
     def is_right(prompt: Prompt, sample: int, visits: int) -> bool:
@@ -79,10 +78,8 @@ def selection(path: Path) -> None:
 
     work = Work(lambda *_: 1, is_right, problems=len(counts))
     epochs = round(fmean(map(len, counts)))
-    for flags in ({}, {"prompt_selection": "history"}, {"retire_above": 0.9}):
-        steps = replay(replace(PLAIN, **flags), work, 1, epochs * len(counts) // 128, _usefulness).steps
-        useful = fmean(share for drawn, share in steps if drawn <= epochs * len(counts))
-        print(f"Useful groups with {flags or 'no option'}: {useful:.0%}")
+    steps = replay(replace(PLAIN, **flags), work, 1, epochs * len(counts) // 128, _usefulness).steps
+    return fmean(share for drawn, share in steps if drawn <= epochs * len(counts))
 
 
 def _usefulness(step: int, collected: Collected) -> tuple[int, float]:
@@ -90,30 +87,31 @@ def _usefulness(step: int, collected: Collected) -> tuple[int, float]:
 
 
 def planning(ranks: int) -> None:
-    """DAPO's batch. This is the scheduler's own CPU time on one rank, against the modelled step."""
+    """DAPO's batch. This is the scheduler's own CPU time on one rank, against the 1.5B's modelled step."""
     config = RolloutConfig(rollout_batch_size=512, num_samples=16, generate_max_length=20_000, partial_rollouts=True)
-    run = replay(config, Work(base_length, alternating, shape=SHAPES["7B"]), ranks, 4, lambda *_: None)
-    planned, modelled = fmean(run.planning_seconds[1:]), fmean(run.seconds[1:])
+    run = replay(config, Work(base_length, alternating), ranks, 4, lambda *_: None)
+    planned, modelled = fmean(run.planning_seconds[1:]), np.mean(run.seconds[1:], axis=0)[0]
     print(f"Planning on {ranks} ranks: {1000 * planned:.0f} ms of a {modelled:.1f} s step, {planned / modelled:.2%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--thinking", type=Path, help="rows of {model, lengths}, one per model and problem")
-    parser.add_argument("--thinking-model", default="qwen3-1-7b")
+    parser.add_argument("--thinking", type=Path, help="rows of {lengths}, one per model and problem")
     parser.add_argument("--passes", type=Path, help="rows of {correct_of_8}: one count per visit")
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--steps", type=int, default=16)
     options = parser.parse_args()
     print("| Lengths | Occupancy, plain | Occupancy, carried | Step, 1.5B | Step, 7B | Most stale |")
     compare("Base model, limit 3k", base_length, 3000, options.steps)
     compare("Base model, limit 20k", base_length, 20_000, options.steps)
+    compare("The same, --max_staleness 32", base_length, 20_000, options.steps, max_staleness=32)
     if options.thinking:
-        length = thinking_length(options.thinking, options.thinking_model)
+        length = thinking_length(options.thinking)
         compare("Thinking model, limit 32k", length, 32_000, options.steps)
         compare("Thinking model, limit 4k", length, 4000, options.steps)
     compare("Every response 1k", lambda *_: 1000, 1000, options.steps)
     if options.passes:
-        selection(options.passes)
+        for flags in ({}, {"prompt_selection": "history"}, {"retire_above": 0.9}):
+            print(f"Useful groups with {flags or 'no option'}: {useful_share(options.passes, **flags):.0%}")
     planning(256)
 
 

@@ -134,6 +134,17 @@ def largest_difference(first, second):
     return max((first[name] - second[name]).abs().max().item() for name in first)
 
 
+def assert_same_run(first, second):
+    def results(folder):
+        return [
+            {k: v for k, v in each.items() if not any(w in k for w in ("perf/", "time", "elapse"))}
+            for each in metrics_of(folder)
+        ]
+
+    assert largest_difference(final_weights(first), final_weights(second)) == 0
+    assert results(first) == results(second)
+
+
 def arguments(flags):
     def word(name, value):
         return f"--{name}" if value is True else f"--no_{name}" if value is False else f"--{name}={value}"

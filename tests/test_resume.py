@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from harness import Command, final_weights, largest_difference, metrics_of, train
+from harness import Command, assert_same_run, final_weights, largest_difference, metrics_of, train
 from safetensors.torch import load_file
 from tiny import REWARDS, ROOT, write_problems
 
@@ -23,6 +23,13 @@ from grpocli.run import open_run
 VARIANTS = {
     "plain": {},
     "dynamic": {"dynamic_sampling": "refill", "reward_fn": f"{REWARDS}:has_seven"},
+    "in_flight": {
+        "partial_rollouts": True,
+        "prompt_selection": "history",
+        "dynamic_sampling": "refill",
+        "generate_max_length": 40,
+        "reward_fn": f"{REWARDS}:has_seven",
+    },
     "reference": {"beta": 0.1, "ref_update_steps": 3},
     "ppo": {"preset": "ppo", "critic_learning_rate": 1e-3},
 }
@@ -44,17 +51,6 @@ def flags(flags, tmp_path):
     held = write_problems(tmp_path / "held.jsonl", 2, start=50)
     steps = {"max_steps": 5, "save_steps": 1, "save_ckpt": True, "eval_steps": 2, "steps_per_generation": 2}
     return flags | steps | {"eval_data": held, "lr_scheduler": "cosine_with_min_lr", "learning_rate": 1e-3}
-
-
-def assert_same_run(first, second):
-    def results(folder):
-        return [
-            {k: v for k, v in each.items() if not any(w in k for w in ("perf/", "time", "elapse"))}
-            for each in metrics_of(folder)
-        ]
-
-    assert largest_difference(final_weights(first), final_weights(second)) == 0
-    assert results(first) == results(second)
 
 
 def interrupt(world, flags, step):

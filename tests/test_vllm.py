@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 from families import FAMILIES, write_family
-from harness import Command, arguments, metrics_of, read_jsonl, train
+from harness import Command, arguments, assert_same_run, metrics_of, read_jsonl, train
 from tiny import ROOT, write_problems
 
 from grpocli.model.weights import Weights
@@ -221,3 +221,28 @@ def test_oats_reference_flags_on_two_ranks(flags, tmp_path):
 def test_prompts_that_exceed_one_batch_of_prefill(flags, tmp_path):
     Command(flags | {"max_steps": 1, "enable_prefix_caching": False}, tmp_path / "log").succeed()
     assert metrics_of(flags["run_dir"])[-1]["train/sampler_learner_logprob_gap"] < 1e-4
+
+
+@pytest.mark.parametrize("changes", [{}, {"gpus": 2, "num_gpus_per_actor": 2}], ids=["one", "tensor_parallel"])
+def test_carried_responses_agree_with_the_learner_and_stop_across_a_pause(flags, tmp_path, changes):
+    stops = [f"{first}{second}" for first in "0123456789" for second in "abc"]
+    flags |= {"partial_rollouts": True, "generate_max_length": 64, "stop": json.dumps(stops), "learning_rate": 0}
+    flags |= {"eval_data": write_problems(tmp_path / "held.jsonl", 2), "eval_steps": 4, "max_steps": 10}
+    Command(flags | changes, tmp_path / "log", prepare=spoil_during_sleep).succeed()
+    assert_agreement(flags["run_dir"])
+    assert metrics_of(flags["run_dir"])[-1]["rollout/frac_stale_tokens"] > 0.2
+    texts = [row["response"] for path in Path(flags["run_dir"]).glob("rollouts/*") for row in read_jsonl(path)]
+    assert not any(stop in text[:-1] for text in texts for stop in stops)
+
+
+def test_carried_responses_resume_exactly_and_a_missing_sync_trips_the_guard(flags, tmp_path):
+    flags |= {"partial_rollouts": True, "generate_max_length": 64, "save_ckpt": True, "max_steps": 4}
+    Command(flags | {"run_dir": tmp_path / "unbroken"}, tmp_path / "log").succeed()
+    for steps in (2, 4):
+        Command(flags | {"max_steps": steps}, tmp_path / "log").succeed()
+    assert_same_run(tmp_path / "unbroken", flags["run_dir"])
+    command = Command(
+        flags | {"run_dir": tmp_path / "stale", "vllm_sleep": False}, tmp_path / "log", prepare=skip_the_sync
+    )
+    assert command.wait() == 1
+    assert "stale or spoiled" in command.output

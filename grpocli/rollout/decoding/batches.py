@@ -84,7 +84,7 @@ class PackedBatch:
         first = len(active)
         while waiting and _context(waiting[0]) == context and len(active) < self._capacity:
             active.append(waiting.popleft())
-        cache.load(slice(first, len(active)), self._ready[context])
+        cache.load(slice(first, len(active)), self._ready[context], active[first].prompt)
         return self._ready[context].hidden.expand(len(active) - first, -1)
 
     def _prefill_upcoming(self) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from grpocli.model.attention import SegmentAttention, causal_mask
 from grpocli.model.decoder import Policy
 from grpocli.model.layout import lay_out
-from grpocli.records import TokenIds
+from grpocli.records import Prompt, TokenIds
 from grpocli.rollout.decoding.decode_attention import BLOCK, kernel_for
 
 
@@ -54,18 +54,23 @@ class KVCache:
         parts = like.states[0].new_zeros(sum(sizes)).split(sizes)
         self._stores = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
         self._stores[::2] = map(self._kernel.key_store, self._stores[::2])
+        self._prompts: list[Prompt | None] = [None] * rows
 
     @staticmethod
     def row_bytes(like: Prefill, width: int) -> int:
         return _blocks(width) * BLOCK * sum(states[0].nbytes for states in like.states)
 
-    def load(self, rows: slice, prompt: Prefill) -> None:
+    def load(self, rows: slice, prompt: Prefill, opens_with: Prompt | None = None) -> None:
+        """Rows that open with the same `Prompt` read its blocks from one of them."""
+        self._prompts[rows] = [opens_with] * len(self._prompts[rows])
         blocks = _blocks(len(prompt.slots))
         slots = F.pad(prompt.slots, (0, -len(prompt.slots) % BLOCK))  # what pads the last block stays masked
         for store, states in zip(self._stores, prompt.states, strict=True):
             store[rows, :, :blocks] = states.index_select(0, slots).transpose(0, 1).unflatten(1, (blocks, BLOCK))
 
     def move(self, sources: list[int], destinations: list[int], length: int) -> None:
+        for source, destination in zip(sources, destinations, strict=True):
+            self._prompts[destination] = self._prompts[source]
         from_rows, to_rows = torch.tensor([sources, destinations], device=self._stores[0].device)
         for store in self._stores:
             store[to_rows, :, : _blocks(length)] = store[from_rows, :, : _blocks(length)]
@@ -77,7 +82,7 @@ class KVCache:
         token_ids, at, rows = torch.tensor([tokens, positions, range(count)], device=self._stores[0].device)
         block = at // BLOCK
         offset = at % BLOCK
-        attention = self._kernel()
+        attention = self._kernel(self._sources(count, length // BLOCK))
         masks: dict[int | None, Tensor] = {}
 
         def attend(
@@ -91,3 +96,12 @@ class KVCache:
             return attention(grouped, keys, values, masks[window], scale).flatten(1, 2)
 
         return self._policy.run_packed(token_ids, at, attend)
+
+    def _sources(self, count: int, blocks: int) -> Tensor:
+        """[rows, blocks]: the first row with the same prompt for the blocks that it fills, else the row itself."""
+        prompts = self._prompts[:count]
+        firsts: dict[Prompt | None, int] = {}
+        leaders = [firsts.setdefault(prompt, row) for row, prompt in enumerate(prompts)]
+        filled = [len(prompt.token_ids) // BLOCK if prompt else 0 for prompt in prompts]
+        is_shared = torch.arange(blocks) < torch.tensor(filled)[:, None]
+        return torch.where(is_shared, torch.tensor(leaders)[:, None], torch.arange(count)[:, None])
