@@ -1,11 +1,8 @@
 """The real scheduler on simulated ranks, with a sampler that replays given lengths and charges a roofline's costs."""
 
-import pickle
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,25 +56,14 @@ class Rank:
         self.sampler = self
         self.history: Any = None
         self.clock = np.zeros(2)
-        self.simulating_seconds = 0.0  # of this thread's CPU time
-
-    @contextmanager
-    def _simulating(self) -> Iterator[None]:
-        started = time.thread_time()
-        yield
-        self.simulating_seconds += time.thread_time() - started
-
-    def _meet(self, value: Any) -> list[Any]:
-        with self._simulating():
-            self._board[self.rank] = self.clock, value
-            self._barrier.wait()
-            clocks, values = zip(*self._board, strict=True)
-            self._barrier.wait()
-            self.clock = np.max(clocks, axis=0) + SECONDS_PER_EXCHANGE
-        return list(values)
 
     def gather(self, value: Any) -> list[Any]:
-        return [pickle.loads(each) for each in self._meet(pickle.dumps(value))]
+        self._board[self.rank] = self.clock, value
+        self._barrier.wait()
+        clocks, values = zip(*self._board, strict=True)
+        self._barrier.wait()
+        self.clock = np.concatenate(clocks).reshape(-1, 2).max(axis=0) + SECONDS_PER_EXCHANGE
+        return list(values)
 
     def stop(self) -> bool:
         return False
@@ -92,15 +78,13 @@ class Rank:
 
     def grade(self, submissions: dict[Key, Submission], *, training: bool) -> dict[Key, Response]:
         ours = {}
-        with self._simulating():
-            for key, each in submissions.items():
-                visits = self.history[int(each.prompt.problem_id, 16)].visits
-                is_right = self._work.is_right(each.prompt, key[1], visits)
-                score = Score(Reason.CORRECT if is_right else Reason.WRONG, None, is_right, is_right)
-                ours[key] = Response(each.completion, "", score)
-        shares = self._meet(ours)
-        with self._simulating():
-            return {key: response for share in shares for key, response in share.items()}
+        for key, each in submissions.items():
+            visits = self.history[int(each.prompt.problem_id, 16)].visits
+            is_right = self._work.is_right(each.prompt, key[1], visits)
+            score = Score(Reason.CORRECT if is_right else Reason.WRONG, None, is_right, is_right)
+            ours[key] = Response(each.completion, "", score)
+        shares = self.gather(ours)
+        return {key: response for share in shares for key, response in share.items()}
 
     def open_batch(self, sampling: Sampling, slots: int | None) -> "Rank":
         self.usage = Usage()
@@ -109,26 +93,24 @@ class Rank:
         return self
 
     def add(self, drafts: Sequence[Draft]) -> None:
-        with self._simulating():
-            self._lengths |= {draft: self._work.length(draft.prompt, draft.sample) for draft in drafts}
-            prefilled = len(PROMPT) * len({draft.prompt for draft in drafts}) + sum(len(each.tokens) for each in drafts)
-            self.clock += 2 * PARAMETERS * prefilled / FLOPS
+        self._lengths |= {draft: self._work.length(draft.prompt, draft.sample) for draft in drafts}
+        prefilled = len(PROMPT) * len({draft.prompt for draft in drafts}) + sum(len(each.tokens) for each in drafts)
+        self.clock += 2 * PARAMETERS * prefilled / FLOPS
 
     def advance(self, stop: Callable[[], bool]) -> list[Draft]:
-        with self._simulating():
-            contexts, gains = [], []
-            for draft, length in self._lengths.items():
-                gain = min(length, draft.limit, draft.quota) - len(draft.tokens)
-                contexts.append(draft.position + 1)
-                gains.append(gain)
-                draft.tokens += [0] * gain
-                draft.logprobs += [0.0] * gain
-                draft.weight_steps += [self._weights_step] * gain
-                draft.stopped = len(draft.tokens) == length
-            self._charge_decoding(np.array(contexts, int), np.array(gains, int))
-            done = [draft for draft in self._lengths if draft.done]
-            for draft in done:
-                del self._lengths[draft]
+        contexts, gains = [], []
+        for draft, length in self._lengths.items():
+            gain = min(length, draft.limit, draft.quota) - len(draft.tokens)
+            contexts.append(draft.position + 1)
+            gains.append(gain)
+            draft.tokens += [0] * gain
+            draft.logprobs += [0.0] * gain
+            draft.weight_steps += [self._weights_step] * gain
+            draft.stopped = len(draft.tokens) == length
+        self._charge_decoding(np.array(contexts, int), np.array(gains, int))
+        done = [draft for draft in self._lengths if draft.done]
+        for draft in done:
+            del self._lengths[draft]
         return done
 
     def _charge_decoding(self, contexts: np.ndarray, gains: np.ndarray) -> None:
@@ -156,7 +138,6 @@ class Replayed:
 
     steps: list[Any] = field(default_factory=list)
     seconds: list[np.ndarray] = field(default_factory=list)  # by the model of cost
-    planning_seconds: list[float] = field(default_factory=list)  # measured
 
 
 def replay(
@@ -173,12 +154,9 @@ def replay(
         replayed = Replayed()
         for step in range(1, steps + 1):
             rank.clock = np.zeros(2)
-            rank.simulating_seconds = 0.0
             sampling = Sampling(config.num_samples, config.generate_max_length, weights_step=step - 1)
-            started = time.thread_time()
             collected = scheduler.collect(rank, sampling, step, no_progress)
             scheduler.commit(collected)
-            replayed.planning_seconds.append(time.thread_time() - started - rank.simulating_seconds)
             rank.train(collected)
             replayed.seconds.append(rank.clock)
             replayed.steps.append(keep(step, collected) if number == 0 else None)
@@ -194,4 +172,5 @@ def replay(
             raise
 
     with ThreadPoolExecutor(ranks) as pool:
-        return list(pool.map(guarded, range(ranks)))[0]
+        first, *_ = pool.map(guarded, range(ranks))
+    return first

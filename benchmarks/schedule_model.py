@@ -65,7 +65,7 @@ def compare(name: str, length: Length, limit: int, steps: int, max_staleness: in
     small, large = sum(runs[0].seconds[_WARM_UP:]) / sum(runs[1].seconds[_WARM_UP:])
     before, after = (fmean(each["perf/sampler_occupancy"] for each in run.steps[_WARM_UP:]) for run in runs)
     oldest = max(each["rollout/max_staleness"] for each in runs[1].steps)
-    print(f"| {name} | {before:.2f} | {after:.2f} | {small:.2f}× | {large:.2f}× | {oldest} |", flush=True)
+    print(f"| {name} | {before:.2f} | {after:.2f} | {small:.3g}× | {large:.3g}× | {oldest} |", flush=True)
 
 
 def useful_share(path: Path, **flags: Any) -> float:
@@ -86,14 +86,6 @@ def _usefulness(step: int, collected: Collected) -> tuple[int, float]:
     return collected.prompts_drawn, figures(step, collected)["useful"]
 
 
-def planning(ranks: int) -> None:
-    """DAPO's batch. This is the scheduler's own CPU time on one rank, against the 1.5B's modelled step."""
-    config = RolloutConfig(rollout_batch_size=512, num_samples=16, generate_max_length=20_000, partial_rollouts=True)
-    run = replay(config, Work(base_length, alternating), ranks, 4, lambda *_: None)
-    planned, modelled = fmean(run.planning_seconds[1:]), np.mean(run.seconds[1:], axis=0)[0]
-    print(f"Planning on {ranks} ranks: {1000 * planned:.0f} ms of a {modelled:.1f} s step, {planned / modelled:.2%}")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--thinking", type=Path, help="rows of {lengths}, one per model and problem")
@@ -112,7 +104,6 @@ def main() -> None:
     if options.passes:
         for flags in ({}, {"prompt_selection": "history"}, {"retire_above": 0.9}):
             print(f"Useful groups with {flags or 'no option'}: {useful_share(options.passes, **flags):.0%}")
-    planning(256)
 
 
 if __name__ == "__main__":

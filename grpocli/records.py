@@ -132,7 +132,7 @@ class Group:
 
     @property
     def correct_count(self) -> int:
-        return sum(each.score.reason is Reason.CORRECT for each in self.responses)
+        return [each.score.reason for each in self.responses].count(Reason.CORRECT)
 
 
 @dataclass(frozen=True, eq=False)

@@ -53,7 +53,7 @@ class Labeller:
     def __call__(self, group: Group) -> Label:
         """A response's process reward is the mean of its steps', and is taken to be at most 1."""
         outcomes = totals = [response.score.outcome for response in group.responses]
-        process = [fmean([step.reward for step in response.steps] or [0.0]) for response in group.responses]
+        process = [fmean(step.reward for step in each.steps) if each.steps else 0.0 for each in group.responses]
         weight = self.process_weight or 0.0
         if self.process_weight is not None:
             totals = [each.score.reward + weight * steps for each, steps in zip(group.responses, process, strict=True)]

@@ -33,8 +33,8 @@ class Sampling:
 
     @property
     def stop_reach(self) -> int:
-        """A token holds at least one byte, so a stop string lies within this many."""
-        return max((len(string.encode()) + 1 for string in self.stop_strings), default=0)
+        """The tokens that a stop string lies within: each holds a byte, but for a few that only pad the head."""
+        return max((len(string.encode()) + 8 for string in self.stop_strings), default=0)
 
     def ends_in_stop_string(self, tokens: list[int], vocabulary: Vocabulary) -> bool:
         if not self.stop_strings:

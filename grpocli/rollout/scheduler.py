@@ -27,8 +27,9 @@ from grpocli.rollout.share import Share
 log = logging.getLogger(__name__)
 
 # A slot idles for half a round after each response, and each round costs an exchange between the ranks.
-_ROUNDS_PER_RESPONSE = 12
+_ROUNDS_PER_RESPONSE = 8
 _SHORTEST_ROUND, _LONGEST_ROUND = 2, 256  # in tokens
+_FEWEST_FREE = 0.05  # filling a smaller share of the slots would only unbalance the replicas
 # What responses in flight were drawn under, and what their deadlines rest on.
 _SETTINGS = (
     "partial_rollouts max_staleness rollout_batch_size num_samples temperature top_p top_k generate_max_length stop"
@@ -103,7 +104,7 @@ class _Rounds:
         self._backlog = Backlog(scheduler.in_flight.tickets, step, config.rollout_batch_size, config.staleness_limit)
         self._intake = Intake(config, scheduler.label)
         self._selection = Selection(scheduler.stream, scheduler.history)
-        self._loads = [0] * replicas.count  # open responses
+        self._loads: tuple[int, ...] = ()  # open responses
         self._open_tokens = 0
         self._finishes = count(1)
         self._grading_seconds = 0.0
@@ -123,8 +124,9 @@ class _Rounds:
 
     @property
     def _free_groups(self) -> int:
-        size = self._config.num_samples
-        return (self._config.rollout_batch_size * size - sum(self._loads)) // size
+        batch, size = self._config.rollout_batch_size, self._config.num_samples
+        free = (batch * size - sum(self._loads)) // size
+        return free if free >= _FEWEST_FREE * batch else 0
 
     def _worth_grading(self, wanted: int) -> list[Ticket]:
         """The sampler waits for grades, so they are asked for only when they may end the step or free a slot."""
@@ -151,18 +153,18 @@ class _Rounds:
         config = self._config
         if not config.partial_rollouts:
             return config.generate_max_length
-        mean_length = self._open_tokens // (config.rollout_batch_size * config.num_samples)
+        mean_length = self._open_tokens // max(1, sum(self._loads))
         return min(_LONGEST_ROUND, max(_SHORTEST_ROUND, mean_length // _ROUNDS_PER_RESPONSE))
 
     def _exchange_reports(self) -> None:
-        reports = self._replicas.world.gather(self._share.report())
-        if any(report.is_asked_to_stop for report in reports):
+        reports = self._replicas.world.gather(tuple(self._share.report()))  # a plain tuple unpickles far faster
+        loads, tokens, whole_groups, is_asked_to_stop = zip(*reports, strict=True)
+        if any(is_asked_to_stop):
             raise Interrupted
-        reports = reports[:: self._replicas.ranks_each]
-        self._loads = [report.open_responses for report in reports]
-        self._open_tokens = sum(report.open_tokens for report in reports)
-        for report in reports:
-            self._backlog.whole.update(report.whole_groups)
+        leaders = slice(None, None, self._replicas.ranks_each)
+        self._loads = loads[leaders]
+        self._open_tokens = sum(tokens[leaders])
+        self._backlog.whole.update(*whole_groups[leaders])
 
     def _show_progress(self) -> None:
         """This replica's responses, of which a step that replaces groups needs more than it knows."""
