@@ -58,7 +58,7 @@ def time_ours(job: Job, reward: str = "hashed", label: str = "grpo-train") -> Re
             "seed": job["seed"],
             "run_dir": folder,
         } | job.get("flags", {})
-        run(["-m", "grpocli", *(f"--{name}={value}" for name, value in flags.items())])
+        run(["-m", "grpocli", *(f"--{name}={value}" for name, value in flags.items()), *job.get("switches", [])])
         metrics = json.loads((Path(folder) / "metrics.jsonl").read_text().splitlines()[-1])
     result = {
         "step": metrics["perf/step_time"],
@@ -122,6 +122,12 @@ def compare(job: Job, options: argparse.Namespace) -> None:
     print(f"  Gain from skipping those: {pairs[0][0]['step'] / skipping['step']:.2f}×")
 
 
+def alone(job: Job, options: argparse.Namespace) -> None:
+    ours = time_ours(job | {"switches": options.switch})
+    limit, rate = machine_limit(job, ours["tokens"])
+    print(f"  Machine limit: {limit:.1f} s at {rate / 1e9:.0f} GFLOP/s; a step takes {ours['step'] / limit:.2f}× that")
+
+
 def scale(job: Job, options: argparse.Namespace) -> None:
     job = job | {"flags": {"sampler_cache_gib": 0.25}}  # so that any growth in memory is the learner's
     small, large_job = time_ours(job), job | {"prompts": 10 * job["prompts"]}
@@ -139,6 +145,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="paired runs")
     parser.add_argument("--micro-batches", type=int, nargs="+", default=[2, 4, 8, 16], help="sizes to try for TRL")
     parser.add_argument("--scaling", action="store_true", help="instead, time grpo-train at ten times the responses")
+    parser.add_argument("--alone", action="store_true", help="instead, time grpo-train against the machine limit")
+    parser.add_argument("--switch", action="append", default=[], help="for --alone, as in --switch=--compile")
     parser.add_argument("--prompts", type=int, help="prompts per step, in place of the case's")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
@@ -152,7 +160,7 @@ def main() -> None:
             job["prompts"] = options.prompts or job["prompts"]
             print(f"{name}: {job['prompts']} prompts × {job['samples']} samples × up to {job['tokens']} tokens")
             workload.write_prompts(data, job["prompts"], options.data)
-            (scale if options.scaling else compare)(job, options)
+            (scale if options.scaling else alone if options.alone else compare)(job, options)
 
 
 if __name__ == "__main__":
