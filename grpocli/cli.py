@@ -79,6 +79,10 @@ def _dispatch(config: Config) -> int:
         from grpocli.commands.grade_file import grade_file
 
         return grade_file(config)
+    if config.mode.compare is not None:
+        from grpocli.commands.compare import compare
+
+        return compare(config)
     if config.mode.print_plan:
         from grpocli.commands.print_plan import print_plan
 

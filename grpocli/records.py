@@ -48,6 +48,7 @@ class Prompt:
     columns: Mapping[str, Any] = field(default_factory=dict)
     problem_id: str = ""  # follows from the question and the answers alone, so it holds across runs and files
     source: str = ""
+    messages: tuple[Mapping[str, str], ...] = ()  # the question as a conversation, for plug-ins
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,6 +110,7 @@ class Score:
     outcome: float  # what the graders gave
     reward: float  # the outcome after length shaping; what is trained on
     detail: str = ""  # what went wrong, when the grader itself failed
+    rewards: Mapping[str, float | None] = field(default_factory=dict)  # each function's own, before its weight
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,5 @@ set -euo pipefail
 export RUN_NAME=${RUN_NAME:-RLVR-GSPO}
 exec bash "$(dirname "$0")/math_rl.sh" \
   --preset gspo \
-  --critic_type grpo \
-  --train_batch_size 256 \
   --train_batch_size_per_device 16 \
   "$@"

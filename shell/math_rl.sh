@@ -5,17 +5,22 @@ set -euo pipefail
 
 local_or_hub() { if [ -d "$1" ]; then echo "$1"; else echo "$2"; fi; }
 
+# With a --preset among the user's flags, the flags that choose the method yield to it.
+preset=
+if [[ " $* " =~ .*\ --preset[\ =]([a-z]+) ]]; then preset=${BASH_REMATCH[1]}; fi
+method() { if [ -n "$preset" ]; then echo "--default $1=$2"; else echo "--$1 $2"; fi; }
+
 GPUS=${GPUS:-8}
 MODEL=${MODEL:-deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B}
 TEMPLATE=${TEMPLATE:-r1_distill_qwen}
 MAX_LENGTH=${MAX_LENGTH:-4096}
 PROMPT_DATA=${PROMPT_DATA:-$(local_or_hub ./data/train/math_12k lkevinzc/math-12k)}
 EVAL_DATA=${EVAL_DATA:-$(local_or_hub ./data/evaluation_suite lkevinzc/math-eval)}
-RUN_NAME=${RUN_NAME:-RLVR-DrGRPO-$MODEL-$PROMPT_DATA}
+RUN_NAME=${RUN_NAME:-RLVR-${preset:-DrGRPO}-$MODEL-$PROMPT_DATA}
 
 # The last flag is ours. Each pack costs a reduction of the whole gradient, and a GPU's 16 responses then fit in two.
 exec grpo-train \
-  --critic_type drgrpo \
+  $(method critic_type drgrpo) \
   --gpus "$GPUS" \
   --enable_prefix_caching \
   --collocate \
@@ -25,10 +30,10 @@ exec grpo-train \
   --flash-attn \
   --bf16 \
   --rnd-seed \
-  --learning_rate 0.000001 \
-  --lr_scheduler constant \
-  --num_ppo_epochs 1 \
-  --beta 0 \
+  $(method learning_rate 0.000001) \
+  $(method lr_scheduler constant) \
+  $(method num_ppo_epochs 1) \
+  $(method beta 0) \
   --oracle_type reward \
   --oracle math \
   --pretrain "$MODEL" \
@@ -42,12 +47,12 @@ exec grpo-train \
   --max-train 9999999 \
   --num_prompt_epoch 20 \
   --prompt_max_length 1024 \
-  --num_samples 8 \
+  $(method num_samples 8) \
   --temperature 1 \
   --top_p 1 \
   --generate_max_length "$MAX_LENGTH" \
   --save_steps -1 \
-  --train_batch_size 128 \
+  $(method train_batch_size 128) \
   --train_batch_size_per_device 1 \
   --rollout_batch_size 128 \
   --rollout_batch_size_per_device 16 \

@@ -17,6 +17,7 @@ from grpocli.config import leftovers
 from grpocli.config.config import FLAGS
 from grpocli.config.hardware import settle
 from grpocli.config.notes import notes
+from grpocli.config.presets import PRESETS, expand
 from grpocli.config.sections import ClusterConfig
 from grpocli.errors import UserError
 from grpocli.learner.packing import plan_packs
@@ -33,12 +34,12 @@ def parse(*words):
     return seen[0] if exit_info.value.code == 0 else exit_info.value.code
 
 
-def script_words(name, tmp_path):
+def script_words(name, tmp_path, *words):
     """The words that a script in shell/ passes to grpo-train."""
     (tmp_path / "grpo-train").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
     (tmp_path / "grpo-train").chmod(0o755)
     environment = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    command = ["bash", ROOT / "shell" / name, "--max_steps", "7"]
+    command = ["bash", ROOT / "shell" / name, *words, "--max_steps", "7"]
     return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True).stdout.splitlines()
 
 
@@ -141,7 +142,7 @@ def test_help_is_grouped_and_imports_nothing_heavy():
     assert not re.search(r"\| +(torch|numpy|transformers|datasets)$", done.stderr, re.MULTILINE)
 
 
-RECIPES = ["math_rl", "math_rl_lora", "drgrpo_qwen_math_1.5b", "drgrpo_qwen_math_7b", "gspo", "dapo"]
+RECIPES = ["math_rl", "math_rl_lora", "drgrpo_qwen_math_1.5b", "drgrpo_qwen_math_7b", "gspo", "dapo", "fast"]
 
 
 @pytest.mark.parametrize("name", [f"{recipe}.sh" for recipe in RECIPES])
@@ -170,6 +171,38 @@ def test_a_recipes_update_needs_at_most_two_reductions_on_8_gpus(recipe, tmp_pat
         for key in range(config.optimiser.train_batch_size)
     }
     assert len(plan_packs(samples, config.engine.max_tokens_per_device, 8, shared=True)[0]) <= 2
+
+
+@pytest.mark.parametrize("script", ["math_rl.sh", "gspo.sh"])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_a_preset_wins_over_a_recipes_own_method(script, preset, tmp_path):
+    config = parse(*script_words(script, tmp_path, "--preset", preset))
+    assert expand(PRESETS[preset]).items() <= config.values().items()
+    assert config.rollout.num_samples >= 8
+    assert not any("override" in note for note in notes(config, 8))
+
+
+def test_start_up_names_what_overrides_a_preset_and_what_it_leaves(tmp_path):
+    overrides, inherits, *_ = notes(parse(*"--preset cispo --critic_type drgrpo --beta 0.5".split()), 1)
+    assert all(text in overrides for text in ("--advantage is centred, not standardised", "--beta is 0.5, not 0"))
+    assert all(text in inherits for text in ("--num_samples 2 (usually 8)", "a cap of 1.2 (usually 4", "cosine"))
+    assert parse(*script_words("math_rl.sh", tmp_path, "--preset=grpo", "--beta", "1")).objective.beta == 1
+
+
+def test_strict_plans_stop_where_a_run_would(flags, capsys):
+    for strict, status in ((False, "0"), (True, "2")):
+        with pytest.raises(SystemExit, match=status):
+            cli.main(arguments(flags | {"prompt_data": "missing.jsonl", "print_plan": True, "strict": strict}))
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(arguments(flags | {"print_plan": True, "strict": True}))
+
+
+def test_a_gpu_recipe_is_planned_for_gpus_and_advised_nothing_that_it_has(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main([*script_words("dapo.sh", tmp_path), "--print_plan", "--pretrain", "someone/model-70B"])
+    plan = capsys.readouterr().out
+    assert all(text in plan for text in ("8 × cuda", "Will not fit"))
+    assert not any(text in plan for text in ("--gradient_checkpointing", "--vllm_sleep"))
 
 
 def test_the_plan_needs_no_gpu_model_or_data(tmp_path, capsys):

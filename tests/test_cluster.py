@@ -184,3 +184,15 @@ def test_the_sbatch_script_through_a_signal_a_requeue_and_a_finish(flags, tmp_pa
     assert all(text in log.read_text() for text in ("2 × cpu", "Stopped by a signal", "Resumed from"))
     (folder,) = tmp_path.glob(f"*_{job}")
     assert [each["step"] for each in metrics_of(folder)] == list(range(1, 26))
+
+
+@pytest.mark.slurm
+def test_the_study_script_runs_each_preset_with_each_seed(tmp_path, monkeypatch):
+    (recipe := tmp_path / "recipe.sh").write_text(f'echo "$*" >> {tmp_path}/runs')
+    for name, value in {"RECIPE": str(recipe), "PRESETS": "grpo dapo", "SEEDS": "4 5"}.items():
+        monkeypatch.setenv(name, value)
+    resources = ["--ntasks-per-node=1", "--gpus-per-node=1", "--cpus-per-task=1", "--mem=100", "--output=/dev/null"]
+    with slurm_cluster() as slurm:
+        slurm("sbatch", "--wait", "--array=0-3", *resources, "shell/study.sbatch", cwd=ROOT)
+    runs = re.findall(r"--preset (\w+) --seed (\d) --no-rnd_seed", (tmp_path / "runs").read_text())
+    assert sorted(runs) == [("dapo", "4"), ("dapo", "5"), ("grpo", "4"), ("grpo", "5")]

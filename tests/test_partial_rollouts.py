@@ -172,7 +172,7 @@ def test_problems_jsonl_holds_each_problems_record_and_can_be_trained_on(world, 
     first.write_text("".join(json.dumps(row) + "\n" for row in rows))
     second.write_text("Prompt,Target,level\n3+1=,4,easy\n4+1=,5,hard\n")
     flags |= {"prompt_data": f"{first},{second}", "reward_fn": f"{REWARDS}:has_seven", "partial_rollouts": False}
-    train(world, flags, max_steps=3)
+    train(world, flags, max_steps=3, accuracy_from="has_seven")
     written = read_jsonl(path := Path(flags["run_dir"]) / "problems.jsonl")
     assert [(row["source"], row.get("original_source"), row.get("level")) for row in written] == [
         *[(str(first), "mine", None)] * 2,

@@ -19,8 +19,8 @@ from grpocli.config.resolve import resolve
 
 # Each may import only those before it.
 LAYERS = """
-    __init__ errors records config cluster objective model answers reward prompts rollout learner storage report
-    startup loop run checkup commands cli __main__ released
+    __init__ errors records user_code uncertainty config cluster objective model answers
+    reward prompts rollout learner storage report startup loop run checkup commands cli __main__ released
 """.split()
 SOURCES = sorted((ROOT / "grpocli").rglob("*.py"))
 PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,7 +45,9 @@ def test_imports_run_one_way():
     TopologicalSorter(graph).prepare()  # raises on a cycle
 
 
-@pytest.mark.parametrize("library", ["deepspeed", "vllm", "wandb", "math_verify", "datasets", "peft", "typer", "rich"])
+@pytest.mark.parametrize(
+    "library", ["deepspeed", "vllm", "wandb", "math_verify", "datasets", "peft", "typer", "rich", "tensorboard"]
+)
 def test_each_outside_library_stands_behind_one_file(library):
     assert len([path for path in SOURCES if any(name.split(".")[0] == library for name in imports(path))]) == 1
 

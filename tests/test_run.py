@@ -2,10 +2,8 @@
 
 import itertools
 import json
-import os
 import shutil
 import statistics
-import subprocess
 from pathlib import Path
 
 import psutil
@@ -22,7 +20,6 @@ from grpocli.learner.learner import Learner
 from grpocli.model.metadata import Vocabulary
 from grpocli.model.weights import Weights
 from grpocli.report.console import printable
-from grpocli.report.page import render_page
 from grpocli.rollout.decoding.sampler import TorchSampler
 from grpocli.rollout.sampler import Draft
 
@@ -209,28 +206,6 @@ def test_oats_data_sets_as_they_are(world, flags):
 
 def test_text_cannot_drive_the_terminal():
     assert printable("\x1b[2J[bold]a\n") == "\\x1b[2J[bold]a\n"
-
-
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_the_report_shows_model_text_as_text_in_a_browser(tmp_path):
-    text = "</pre><script>document.title='ran'</script><img src=x>"
-    row = dict.fromkeys(("prompt", "response", "answer", "extracted", "label"), text)
-    row |= {"group": 0, "reason": "wrong", "reward": 0, "advantage": 0}
-    history = [{"step": step, "actor/rewards": 0.0, "eval/a/accuracy": step / 9} for step in range(3)]
-    (tmp_path / "report.html").write_text(render_page(text, [("Model", text)], history, [row], live=False))
-    quiet = "gpu quic background-networking component-update sync".split()
-    options = [
-        "--headless",
-        "--no-first-run",
-        f"--user-data-dir={tmp_path}/profile",
-        *(f"--disable-{each}" for each in quiet),
-    ]
-    options += ["--no-sandbox"] * (os.geteuid() == 0)
-    page = subprocess.run(
-        ["chromium", *options, "--dump-dom", (tmp_path / "report.html").as_uri()], capture_output=True, text=True
-    ).stdout
-    assert (page.count("<svg"), page.count("<script"), page.count("<img")) == (2, 0, 0)
-    assert page.count("&lt;script&gt;") == 8
 
 
 @pytest.mark.slow

@@ -71,6 +71,9 @@ class Grader:
     def grade(self, response: str, golds: tuple[str, ...]) -> Verdict:
         return self.submit(response, golds).result()
 
+    def same(self, answer: str, other: str) -> bool:
+        return PendingVerdict(answer, self._judge(answer, (other,))).result().correct
+
     def close(self) -> None:
         self._pool.close()
 

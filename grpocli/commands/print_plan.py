@@ -12,43 +12,49 @@ from grpocli.config.hardware import settle
 from grpocli.config.memory import GIB, ModelShape, memory_lines, storage_lines
 from grpocli.config.notes import notes
 from grpocli.errors import Unavailable
+from grpocli.model import metadata
 from grpocli.report.console import Console
 from grpocli.report.plan import plan_lines
+from grpocli.startup.grading_plan import grading_lines
+from grpocli.startup.inputs import Inputs, load_inputs
+from grpocli.startup.models import with_adapter_settings
 
 log = logging.getLogger(__name__)
 
 _ASSUMED_GPU_BYTES = 80 * GIB
+_ASSUMED_GPUS = 8
 
 
 def print_plan(config: Config) -> int:
     cluster = config.cluster
     visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    on_gpu = cluster.device == "cuda" or (cluster.device == "auto" and (visible > 0 or (cluster.gpus or 1) > 1))
-    local_ranks = cluster.gpus or (visible if on_gpu else 0) or 1
+    is_meant_for_gpus = (cluster.gpus or 1) > 1 or cluster.num_groups > 1 or "vllm_gpu_ratio" in config.given
+    on_gpu = cluster.device == "cuda" or (cluster.device == "auto" and (visible > 0 or is_meant_for_gpus))
+    local_ranks = cluster.gpus or ((visible or _ASSUMED_GPUS) if on_gpu else 1)
     ranks = local_ranks * cluster.num_groups
+    if config.mode.strict and config.sampler.sampler == "vllm":
+        settle(config.with_values(print_plan=False), "cuda" if on_gpu else "cpu", ranks)
     with Console(enabled=True) as console:
         capacity = psutil.virtual_memory().total / local_ranks
         if on_gpu and visible:
             capacity = torch.cuda.get_device_properties(0).total_memory
         elif on_gpu:
-            log.info("No GPU is visible, so the plan assumes 80 GiB GPUs with vLLM installed.")
+            log.info(f"No GPU is visible, so the plan assumes {local_ranks} of 80 GiB a node, with vLLM installed.")
             capacity = _ASSUMED_GPU_BYTES
             config = config.with_values(sampler="vllm") if config.sampler.sampler == "auto" else config
         native_bf16 = has_native_bf16("cuda" if on_gpu and visible else "cpu")
         config = settle(config, "cuda" if on_gpu else "cpu", ranks, native_bf16=native_bf16)
-        config, shape, prompts = _what_is_at_hand(config)
+        config, shape, inputs = _what_is_at_hand(config)
+        prompts = len(inputs.problems) if inputs and inputs.problems else None
         for note in notes(config, ranks):
             log.info(note)
-        console.table([*plan_lines(config, ranks, prompts), *_memory(config, shape, prompts, ranks, capacity)])
+        plan = [*plan_lines(config, ranks, prompts), *grading_lines(config, inputs)]
+        console.table([*plan, *_memory(config, shape, prompts, ranks, capacity)])
     return 0
 
 
-def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, int | None]:
-    """The flags as an adapter completes them, the model's shape, and the number of prompts."""
-    from grpocli.model import metadata
-    from grpocli.startup.inputs import load_inputs
-    from grpocli.startup.models import with_adapter_settings
-
+def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, Inputs | None]:
+    """The flags as an adapter completes them, the model's shape, and the data."""
     shape, trusted = None, config.model.trust_remote_code
     try:
         if not config.model.pretrain:
@@ -57,14 +63,16 @@ def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, int | N
         model_config = metadata.load_config("pretrain", config.model.pretrain, trusted)
         parameters = metadata.skeleton("pretrain", model_config, trusted).num_parameters()
         shape = ModelShape.of(model_config.get_text_config(), parameters)
-        if not config.data.prompt_data:
+        if not (config.data.prompt_data or config.mode.eval_only):
             return config, shape, None
         inputs = load_inputs(config, grader_workers=1)
     except Unavailable as problem:
+        if config.mode.strict:
+            raise
         log.warning(f"The plan is partial, and a real run would stop here: {problem}")
         return config, shape, None
-    inputs.scorer.grader.close()
-    return config, shape, len(inputs.problems) if inputs.problems else None
+    inputs.scorer.close()
+    return config, shape, inputs
 
 
 def _memory(

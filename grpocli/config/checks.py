@@ -8,11 +8,12 @@ from grpocli.errors import UserError
 
 
 def check(config: Config) -> None:
-    if config.mode.grade_file is None:
+    if config.mode.grade_file is None and config.mode.compare is None:
         for conflicts in (_missing, _objective_conflicts, _schedule_conflicts, _reward_conflicts, _system_conflicts):
             for message in conflicts(config):
                 raise UserError(message)
     values.row_limits(config.data, max(1, len(values.source_list(config.data.prompt_data))))
+    values.source_shares(config.data)
     values.chat_variables(config.data)
     values.stop_strings(config.rollout.stop)
     values.vllm_arguments(config.sampler.vllm_args)
@@ -26,13 +27,21 @@ def _missing(config: Config) -> Iterator[str]:
         if mode.print_plan or mode.eval_only or mode.dry_run:
             yield "--check_cluster excludes --print_plan, --eval_only and --dry_run. Give one at a time."
         return
-    if not config.model.pretrain and not mode.print_plan:
+    only_plans = mode.print_plan and not mode.strict
+    if not config.model.pretrain and not only_plans:
         yield "No model given. Pass --pretrain with a hub id or a folder, or try --demo."
     if mode.eval_only and mode.dry_run:
         yield "--eval_only and --dry_run exclude each other. Remove one."
-    if mode.eval_only and not values.source_list(config.evaluation.eval_data):
+    val_size = config.data.val_size
+    if val_size and val_size > 1 and not val_size.is_integer():
+        yield f"--val_size {val_size:g} is neither a count nor a share below 1. Give one of those."
+    if val_size and mode.eval_only and not config.data.prompt_data:
+        yield "--val_size holds out training problems. Pass the --prompt_data that it held them out of."
+    if config.output.save_best and not (config.evaluates or mode.dry_run):
+        yield "--save_best compares evaluations, and this run has none. Add --val_size or --eval_data."
+    if mode.eval_only and not (values.source_list(config.evaluation.eval_data) or val_size):
         yield "--eval_only has nothing to evaluate on. Pass --eval_data."
-    if not (values.source_list(config.data.prompt_data) or mode.eval_only or mode.dry_run or mode.print_plan):
+    if not (values.source_list(config.data.prompt_data) or mode.eval_only or mode.dry_run or only_plans):
         yield "No training data given. Pass --prompt_data with a file, a folder or a hub id."
     if config.output.resume_tag and not (config.output.resume_dir or config.output.run_dir):
         yield "--resume_tag needs --resume_dir, the folder that holds the checkpoint."

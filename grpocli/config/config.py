@@ -75,7 +75,8 @@ class Config:
     def evaluates(self) -> bool:
         if self.mode.eval_only:
             return True
-        return self.evaluation.eval_data is not None and self.evaluation.eval_steps > 0 and not self.mode.dry_run
+        has_benchmarks = self.evaluation.eval_data is not None or self.data.val_size is not None
+        return has_benchmarks and self.evaluation.eval_steps > 0 and not self.mode.dry_run
 
     def total_steps(self, prompts: int) -> int:
         in_epochs = prompts * self.data.num_prompt_epoch // self.rollout.rollout_batch_size

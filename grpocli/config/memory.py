@@ -116,9 +116,37 @@ def memory_lines(config: Config, shape: ModelShape, ranks: int, capacity: float)
         total = sum(parts.values())
         yield f"Memory: {phase}", f"about {total / GIB:.1f} GiB per device of {capacity / GIB:.0f} ({_in_gib(parts)})"
         if total > 0.95 * capacity:
-            yield "Will not fit", f"to {phase}, {ADVICE[phase]}"
+            yield "Will not fit", f"to {phase}, {', or '.join(_untried(config, phase))}"
     if config.sampler.sampler == "vllm" and config.cluster.device == "cuda":
         yield from _vllm_lines(config, shape, ranks, capacity)
+
+
+def _untried(config: Config, phase: str) -> list[str]:
+    """The ways to save memory that this run does not use yet."""
+    engine, on_gpu = config.engine, config.cluster.device == "cuda"
+    with_vllm = on_gpu and config.sampler.sampler == "vllm"
+    has_own_reference = config.objective.has_reference and not config.reference_is_the_base
+    ways = {
+        "generate": {
+            "lower --vllm_gpu_ratio": with_vllm,
+            "lower --sampler_cache_gib": not with_vllm,
+            "add --swap_optimizer": on_gpu
+            and engine.zero_stage == 2
+            and not (engine.swap_optimizer or engine.adam_offload),
+        },
+        "train": {
+            "add --gradient_checkpointing": not config.model.gradient_checkpointing,
+            "add --vllm_sleep": with_vllm and not config.sampler.vllm_sleep,
+            "lower --max_tokens_per_device": True,
+        },
+    }[phase] | {
+        "add --ref_offload": on_gpu and has_own_reference and not engine.ref_offload,
+        "add --adam_offload": on_gpu and not engine.adam_offload,
+        "use --zero_stage 3": on_gpu and engine.zero_stage != 3,
+        "set --lora_rank": not config.model.lora_rank,
+        "use more --gpus": on_gpu,
+    }
+    return [way for way, is_open in ways.items() if is_open]
 
 
 def _vllm_lines(config: Config, shape: ModelShape, ranks: int, capacity: float) -> Iterator[tuple[str, str]]:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from grpocli.config.config import FLAGS, Config
+from grpocli.config.presets import PRESETS, USUAL_VALUES, expand
 
 _TRAINING_SECTIONS = ("objective", "optimiser", "engine", "rollout")
 _USED_BY_EVALUATION = {"seed", "rnd_seed", "stop"}
@@ -22,8 +23,9 @@ def notes(config: Config, ranks: int) -> list[str]:
         if idle and (named := sorted(unnamed.intersection(names.split()))):
             unnamed.difference_update(named)
             lines.append(f"No effect: {', '.join('--' + name for name in named)} ({reason}).")
-    if not (config.mode.eval_only or config.mode.check_cluster or config.mode.grade_file is not None):
-        lines += _surprises(config, ranks)
+    mode = config.mode
+    if not (mode.eval_only or mode.check_cluster or mode.grade_file is not None or mode.compare is not None):
+        lines += [*_preset_notes(config), *_surprises(config, ranks)]
     return lines
 
 
@@ -37,20 +39,25 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
     on_cpu = config.cluster.device == "cpu"
     with_vllm = config.sampler.sampler == "vllm"
     training = " ".join(_in_sections(*_TRAINING_SECTIONS) - _USED_BY_EVALUATION) + (
-        " prompt_data train_split input_key output_key max_train dedup num_prompt_epoch prompt_max_length lora_rank"
+        " num_prompt_epoch data_weights lora_rank save_best"
         " ref_pretrain critic_pretrain gradient_checkpointing process_reward max_silent_steps overlong_buffer"
         " non_stop_penalty non_stop_fixed_reward save_steps save_ckpt max_save_num max_save_mem eval_steps debug"
         " checkpoint_minutes keep_rollouts"
     )
+    if config.data.val_size is None:
+        training += " prompt_data train_split input_key output_key max_train dedup prompt_max_length"
     made_up = " ".join(_in_sections("data", "evaluation", "reward") - {"prompt_max_length"})
     made_up += " max_steps save_steps save_ckpt dynamic_sampling checkpoint_minutes"
-    made_up += " partial_rollouts max_staleness prompt_selection retire_above"
+    made_up += " partial_rollouts max_staleness prompt_selection retire_above save_best"
     return [
         (mode.grade_file is not None, " ".join(config.given - _USED_BY_GRADE_FILE), "--grade_file only grades"),
+        (mode.compare is not None, " ".join(config.given - {"compare"}), "--compare only reads finished steps"),
         (mode.check_cluster, " ".join(config.given - USED_BY_CHECK_CLUSTER), "--check_cluster makes its own runs"),
         (True, " ".join(config.given - FLAGS.keys()), "they serve parts of oat that have no counterpart here"),
         (mode.eval_only, training, "--eval_only does not train"),
         (mode.dry_run, made_up, "a dry run makes up its data"),
+        (not mode.print_plan, "strict", "no --print_plan"),
+        (not (config.reward.reward_fn or config.reward.process_reward), "reward_inputs", "no plug-in"),
         (not mode.dry_run, "dry_run_prompt_len dry_run_response_len", "no --dry_run"),
         (not config.evaluates, " ".join(_in_sections("evaluation")), "evaluation needs --eval_data and --eval_steps"),
         (True, "eval_batch_size", "the sampler sizes its own batches"),
@@ -83,6 +90,35 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
         (output.run_dir is not None, "save_path", "--run_dir is given"),
         (not output.use_wb, "wb_org wb_project wb_group", "no --use_wb"),
     ]
+
+
+def _preset_notes(config: Config) -> Iterator[str]:
+    preset, values = config.objective.preset, config.values()
+    if preset is None:
+        return
+    values["steps_per_generation"] = config.updates_per_pass
+    # Its two halves are compared instead.
+    wanted = {name: value for name, value in expand(PRESETS[preset]).items() if name != "critic_type"}
+    overridden = [
+        f"--{name} is {values[name]}, not {value}"
+        for name, value in wanted.items()
+        if value is not None and values[name] != value
+    ]
+    if overridden:
+        yield f"Other flags override part of --preset {preset}: {'; '.join(overridden)}."
+    inherited = [
+        f"--{name} {_shown_default(config, name)} (usually {usual})"
+        for name, usual in USUAL_VALUES.get(preset, {}).items()
+        if name not in config.given and values[name] == FLAGS[name].default
+    ]
+    if inherited:
+        yield f"--preset {preset} leaves these at their defaults: {', '.join(inherited)}."
+
+
+def _shown_default(config: Config, name: str) -> str:
+    if name == "epsilon_high":
+        return f"{config.objective.upper_epsilon:g}, a cap of {1 + config.objective.upper_epsilon:g}"
+    return str(FLAGS[name].default)
 
 
 def _surprises(config: Config, ranks: int) -> Iterator[str]:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from grpocli.errors import UserError
+
 Values = dict[str, Any]
 
 PRESETS: dict[str, Values] = {
@@ -35,6 +37,16 @@ PRESETS: dict[str, Values] = {
 }
 
 DAPO_OVERLONG_SHARE = 0.2
+
+_USUAL: Values = {"num_samples": 8, "lr_scheduler": "constant"}
+# What recipes usually set where a preset leaves oat's default.
+USUAL_VALUES: dict[str, Values] = {
+    "grpo": _USUAL,
+    "gspo": _USUAL,
+    "dapo": {"lr_scheduler": "constant"},
+    "cispo": _USUAL | {"epsilon_high": "4, a cap of 5"},
+    "rloo": _USUAL | {"beta": 0},
+}
 
 CRITIC_TYPES: dict[str, Values] = {
     "drgrpo": {"advantage": "centred", "loss_aggregation": "constant"},
@@ -72,3 +84,17 @@ DEMO: Values = {
     "max_steps": 12,
     "eval_steps": 6,
 }
+
+
+def expand(layer: Values) -> Values:
+    """Spell out a layer's shorthands, so that they override lower layers and yield to higher ones."""
+    expanded = CRITIC_TYPES.get(layer.get("critic_type", ""), {}) | layer
+    for switch, (name, value) in SHORTHANDS.items():
+        if layer.get(switch):
+            # oat's users pair --apply_chat_template with the empty template.
+            if layer.get(name, value) not in (value, "no"):
+                raise UserError(f"--{switch} means --{name} {value}, but --{name} is {layer[name]}. Remove one.")
+            expanded[name] = value
+    if "train_batch_size" in layer:
+        expanded.setdefault("steps_per_generation", None)
+    return expanded

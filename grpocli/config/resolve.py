@@ -1,27 +1,41 @@
-"""From the flags that a user gave to a checked Config. Precedence: default < preset < demo < flag."""
+"""From the flags that a user gave to a checked Config. Precedence: default < inherited < preset < demo < flag."""
 
 import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from grpocli.config import leftovers
+from grpocli.config import leftovers, runs
 from grpocli.config.checks import check
 from grpocli.config.config import FLAGS, Config
-from grpocli.config.presets import CRITIC_TYPES, DAPO_OVERLONG_SHARE, DEMO, DEMO_METHOD, PRESETS, SHORTHANDS, Values
+from grpocli.config.presets import (
+    CRITIC_TYPES,
+    DAPO_OVERLONG_SHARE,
+    DEMO,
+    DEMO_METHOD,
+    PRESETS,
+    SHORTHANDS,
+    Values,
+    expand,
+)
 from grpocli.errors import UserError
 
 _ALIASES = {flag.alias: name for name, flag in FLAGS.items() if flag.alias}
+_SETS_ANOTHER = {
+    "steps_per_generation": "train_batch_size",
+    "seed": "rnd_seed",
+    "rnd_seed": "seed",
+}
 
 
 def resolve(flags: Mapping[str, Any]) -> Config:
     """Build a Config from flag names and their values, given as text or already typed."""
-    given = _parse(flags)
+    given = _with_inherited(_parse(flags))
     values = {name: flag.default for name, flag in FLAGS.items()}
     demo = given.get("demo", False)
     for layer in (DEMO_METHOD if demo else {}, PRESETS.get(given.get("preset", ""), {}), DEMO if demo else {}, given):
-        values |= _expand(layer)
+        values |= expand(layer)
     _derive(values, given)
-    config = Config.from_values(values, frozenset(_ALIASES.get(name, name) for name in flags))
+    config = Config.from_values(values, frozenset({*given, *(_ALIASES.get(name, name) for name in flags)}))
     check(config)
     return config
 
@@ -40,18 +54,24 @@ def _parse(flags: Mapping[str, Any]) -> Values:
     return parsed
 
 
-def _expand(layer: Values) -> Values:
-    """Spell out a layer's shorthands, so that they override lower layers and yield to higher ones."""
-    expanded = CRITIC_TYPES.get(layer.get("critic_type", ""), {}) | layer
-    for switch, (name, value) in SHORTHANDS.items():
-        if layer.get(switch):
-            # oat's users pair --apply_chat_template with the empty template.
-            if layer.get(name, value) not in (value, "no"):
-                raise UserError(f"--{switch} means --{name} {value}, but --{name} is {layer[name]}. Remove one.")
-            expanded[name] = value
-    if "train_batch_size" in layer:
-        expanded.setdefault("steps_per_generation", None)
-    return expanded
+def _with_inherited(given: Values) -> Values:
+    """Add the flags of an earlier run and a recipe's defaults, less what `given` or its preset decides."""
+    given = runs.point_at_saved_models(given)
+    inherited = runs.evaluation_flags(given["eval_run"]) if given.get("eval_run") else {}
+    if given.get("flags_from"):
+        inherited |= runs.repeating_flags(given["flags_from"])
+    for default in given.get("default", ()):
+        name, has_value, value = default.partition("=")
+        if not has_value:
+            raise UserError(f"--default {default}: write it as NAME=VALUE, such as beta=0.")
+        inherited[name.replace("-", "_")] = value
+    decided = {*expand(PRESETS.get(given.get("preset", ""), {})), *expand(given)}
+    decided |= {switch for switch, (name, _) in SHORTHANDS.items() if name in decided}
+    decided |= {other for name, other in _SETS_ANOTHER.items() if name in decided}
+    inherited = _parse(inherited)
+    if "advantage" in decided and "critic_type" in inherited:  # its other half may still hold
+        inherited = CRITIC_TYPES[inherited.pop("critic_type")] | inherited
+    return {name: value for name, value in inherited.items() if name not in decided} | given
 
 
 def _derive(values: Values, given: Values) -> None:

@@ -23,6 +23,11 @@ class ModeConfig:
     dry_run_prompt_len: int = flag(1024, "Prompt tokens in a dry run.", at_least=1)
     dry_run_response_len: int = flag(1024, "Response tokens in a dry run.", at_least=1)
     check_cluster: bool = flag(False, "Test this machine or allocation on models made on the spot, and exit.")
+    strict: bool = flag(False, "With --print_plan: exit 2 if the model, the data or vLLM is not at hand.")
+    eval_run: str | None = flag(None, "Evaluate each saved step of this run; --eval_only --pretrain RUN sets it.")
+    flags_from: str | None = flag(None, "Start from this run folder's flags and seed; other flags override them.")
+    default: tuple[str, ...] = flag((), "NAME=VALUE: a flag that yields to --preset, for recipes. Repeatable.")
+    compare: str | None = flag(None, "Run folders or globs, separated by commas: print a table, write compare.html.")
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,8 @@ class DataConfig:
     apply_chat_template: bool = flag(False, "The same as --prompt_template chat.")
     system_prompt: str | None = flag(None, "System message for the chat template.")
     chat_template_kwargs: str | None = flag(None, "JSON object of variables for the chat template.")
+    val_size: float | None = flag(None, "Hold out N problems, or a share, as the benchmark validation.", above=0)
+    data_weights: str | None = flag(None, "Each source's share of the prompts, such as 0.3,0.7; by size if unset.")
 
 
 @dataclass(frozen=True)
@@ -156,7 +163,9 @@ class RewardConfig:
     non_stop_fixed_reward: float | None = flag(None, "Reward that replaces a truncated response's.")
     non_stop_penalty: float = flag(0.0, "Lower a truncated response's reward by this much, whatever its sign.")
     overlong_buffer: int = flag(0, "Ramp a penalty from 0 to 1 over the last N allowed tokens.", at_least=0)
-    reward_fn: tuple[str, ...] = flag((), "file.py:name[@weight], or math for the built-in grader. Repeatable.")
+    reward_fn: tuple[str, ...] = flag(
+        (), "file.py:name or module:name, with any @weight; math is built in. Repeatable."
+    )
     process_reward: str | None = flag(None, "Step rewards from: arithmetic, file.py:name, or a reward model.")
     process_separator: str = flag("\\n\\n", "Text between steps; \\n and \\t are understood.")
     grader_timeout: float = flag(2.0, "CPU seconds for one symbolic comparison.", above=0, at_most=1e8, on_resume=FREE)
@@ -166,6 +175,8 @@ class RewardConfig:
     oracle: Literal["math"] = flag("math", "The built-in grader; use --reward_fn for others.")
     oracle_type: Literal["reward"] = flag("reward", "Preference oracles are not supported.")
     verifier_version: Literal["fast", "math_verify"] = flag("fast", "Both name the one grader.", on_resume=FREE)
+    accuracy_from: str | None = flag(None, "What counts as correct: math, or a --reward_fn's name; math if unset.")
+    reward_inputs: Literal["text", "messages"] = flag("text", "How plug-ins get prompts and completions.")
 
 
 @dataclass(frozen=True)
@@ -284,3 +295,5 @@ class OutputConfig:
     wb_run_name: str | None = flag(None, "Name of the run, in wandb and in the default run folder.")
     checkpoint_minutes: float = flag(30.0, "Keep one rolling checkpoint at most this old; 0 is off.", at_least=0)
     keep_rollouts: int | None = flag(None, "Keep the dumps of the last N steps only; all if unset.", at_least=0)
+    save_best: str | None = flag(None, "Keep the model with the highest such metric, as eval/average/accuracy.")
+    use_tb: bool = flag(False, "Write TensorBoard events to the run folder.")

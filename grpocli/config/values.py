@@ -57,6 +57,26 @@ def row_limits(data: DataConfig, sources: int) -> list[int | None]:
     return limits * (sources // len(limits))
 
 
+def source_shares(data: DataConfig) -> list[float] | None:
+    """--data_weights, scaled to a sum of 1."""
+    if data.data_weights is None:
+        return None
+    sources = len(source_list(data.prompt_data))
+    weights = [_number(text) for text in comma_list(data.data_weights)]
+    if len(weights) != sources or not all(weight > 0 for weight in weights) or not math.isfinite(sum(weights)):
+        raise UserError(
+            f"--data_weights is {data.data_weights!r}; give a positive number for each of the {sources} sources."
+        )
+    return [weight / sum(weights) for weight in weights]
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        return math.nan
+
+
 def chat_variables(data: DataConfig) -> dict[str, Any]:
     variables = _json("chat_template_kwargs", data.chat_template_kwargs or "{}")
     if not isinstance(variables, dict):
@@ -91,10 +111,7 @@ def weighted(spec: str) -> tuple[str, float]:
     name, at, weight = spec.rpartition("@")
     if not at or ":" in weight:
         return spec, 1.0
-    try:
-        number = float(weight)
-    except ValueError:
-        number = math.nan
+    number = _number(weight)
     if not math.isfinite(number):
         raise UserError(f"--reward_fn {spec}: the weight after @ must be a number, as in rewards.py:brevity@0.5.")
     return name, number

@@ -1,5 +1,6 @@
-"""`--eval_only`: one evaluation of a model that is not trained."""
+"""`--eval_only`: evaluate a model that is not trained, or each one that a run has saved."""
 
+from grpocli.config.runs import require_run
 from grpocli.loop.endings import end_early
 from grpocli.loop.session import Session, counters
 from grpocli.startup import wiring
@@ -11,9 +12,27 @@ class Evaluation(Session):
 
     def execute(self) -> None:
         try:
-            with self.phase("wake"):
-                self.sampler.wake(self.weights)
-            self._report(counters(), evaluating=True)
+            for step, model in self.world.on_main(self._models).items():
+                if model != self.config.model.pretrain:
+                    self._change_model(model)
+                with self.phase("wake"):
+                    self.sampler.wake(self.weights)
+                self._report(counters(step), evaluating=True)
             self._announce_finish([])
         except Exception as error:
             end_early(error, self.world, None, self.sampler.sleep)
+
+    def _models(self) -> dict[int, str]:
+        if self.config.mode.eval_run is None:
+            return {0: self.config.model.pretrain}
+        saved = require_run("eval_run", self.config.mode.eval_run).saved_models()
+        return {step: str(path) for step, path in saved.items()}
+
+    def _change_model(self, model: str) -> None:
+        with self.phase("load"):
+            self.sampler.sleep()
+            del self.weights  # so that two are never held
+            self.config = self.config.with_values(pretrain=model)
+            self._load_models()
+        if self.reporter:
+            self.reporter.model_name = model

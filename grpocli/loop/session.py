@@ -14,6 +14,7 @@ from grpocli.report.reporter import Reporter
 from grpocli.reward.watchdog import Watchdog
 from grpocli.rollout.evaluation import evaluate, evaluation_metrics
 from grpocli.startup import wiring
+from grpocli.startup.grading_plan import grading_lines
 from grpocli.startup.preflight import Setup
 
 
@@ -26,7 +27,8 @@ class Session(ABC):
         self.phase = Phases(console, world)
         self.watchdog = Watchdog(self.config.reward)
         prompts = len(self.inputs.problems) if self.inputs.problems else None
-        plan = list(plan_lines(self.config, world.size, prompts))
+        plan = [*plan_lines(self.config, world.size, prompts), *grading_lines(self.config, self.inputs)]
+        self.plan = plan
         console.table([*plan, ("Run folder", str(self.claim.path))])
         with self.phase("load"):
             self._load_models()  # first, so that vLLM sizes its cache beside them
@@ -54,11 +56,19 @@ class Session(ABC):
             with self.phase("evaluate") as progress:
                 sampling = wiring.evaluation_sampling(self.config, self.inputs, int(metrics["step"]))
                 results = evaluate(self.inputs.benchmarks, self.generator, sampling, progress)
+                metrics = metrics | self.world.on_main(lambda: evaluation_metrics(results, self._same_answer))
             self.watchdog.check_grading([group for groups in results.values() for group in groups])
-            metrics = metrics | evaluation_metrics(results)
+            self._evaluated(metrics)
         metrics = metrics | self.phase.take("load", "save", "evaluate")
         if self.reporter:
             self.reporter.step(metrics, results)
+
+    def _same_answer(self, answer: str, other: str) -> bool:
+        self.world.pulse.beat()
+        return self.inputs.scorer.grader.same(answer, other)
+
+    def _evaluated(self, metrics: Metrics) -> None:  # noqa: B027
+        """A collective, before the evaluation is recorded."""
 
     def _announce_finish(self, outcome: list[tuple[str, str]]) -> None:
         self.world.on_main(lambda: self.reporter.finish(outcome) if self.reporter else None)

@@ -12,16 +12,21 @@ from grpocli.learner.learner import TrainResult
 from grpocli.loop.clock import Clock
 from grpocli.loop.endings import end_early
 from grpocli.loop.session import Session, counters
+from grpocli.prompts.loading import source_names
 from grpocli.records import HoldsArrays, Metrics, Progress, Stateful
 from grpocli.report.advice import Advisor
+from grpocli.report.card import ModelCards
 from grpocli.report.console import Console
 from grpocli.report.problems_file import ProblemsFile
 from grpocli.rollout.collection import Rollout
 from grpocli.rollout.dry_run import made_up_groups
+from grpocli.rollout.evaluation import best_metric
 from grpocli.rollout.in_flight import InFlight
 from grpocli.rollout.scheduler import Collected
 from grpocli.startup import wiring
 from grpocli.startup.preflight import Setup
+from grpocli.storage.best import BEST_MODEL, read_best
+from grpocli.storage.export import Stops
 from grpocli.storage.store import RunStore
 
 
@@ -34,8 +39,11 @@ class Run(Session):
         self.stream = self.scheduler.stream if self.scheduler else None
         super().__init__(checked, world, console, stop)
         self._advisor = Advisor(config.rollout)
+        self._source_names = source_names(problems.sources if problems else [])
         if self.reporter and self.scheduler and problems:
             self.reporter.add_sink("problems.jsonl", ProblemsFile(self.claim.path, problems, self.scheduler.history))
+            cards = ModelCards(self.claim, self.plan, self.inputs.prompt_format, self.inputs.stop_strings)
+            self.reporter.add_sink("the model card", cards)
         self._weights_step: int | None = None  # where the sampler's weights come from
         self._sync_seconds = 0.0
         self.clock.start()
@@ -50,8 +58,11 @@ class Run(Session):
         if scheduler := self.scheduler:
             parts += [scheduler.stream, scheduler]
             large_parts += [scheduler.history, scheduler]
+        stops = Stops(self.inputs.vocabulary.stop_ids, self.inputs.stop_strings)
         tokenizer = self.inputs.vocabulary.tokenizer
-        self.saver = RunStore(self.config.output, self.claim, self.learner, parts, tokenizer, self.world, large_parts)
+        self.saver = RunStore(
+            self.config.output, self.claim, self.learner, parts, tokenizer, self.world, large_parts, stops
+        )
         self.saver.restore()
 
     @property
@@ -136,8 +147,9 @@ class Run(Session):
             if objective.ref_update_steps and step % objective.ref_update_steps == 0:
                 self.learner.models.update_reference()
         timings = self.phase.take_step(rollout.sampled_tokens, self._sync_seconds)
+        sampled = rollout.metrics() | rollout.reward_metrics(self._source_names)
         schedule = rollout.schedule_metrics(self.clock.step, timings["perf/step_time"])
-        self._advance(collected, rollout.metrics() | sampler_health | result.metrics | timings | schedule)
+        self._advance(collected, sampled | sampler_health | result.metrics | timings | schedule)
         if self.reporter:
             self.reporter.trained(self.clock.metrics, rollout, result.advantages)
             self._advisor.observe(rollout)
@@ -184,12 +196,24 @@ class Run(Session):
 
     def _wake_and_report(self) -> None:
         step = self.clock.step
+        self._tell_rewards_the_progress()
         evaluating = self._evaluation_is_due()
         if evaluating or not self._is_last_step:
             self._wake(evaluating=evaluating)
         is_reported = self.reporter is not None and self.reporter.has_reported(step, with_evaluation=evaluating)
         if not self.world.any(is_reported) and (evaluating or step):
             self._report(self._counters() | self.clock.metrics, evaluating=evaluating)
+
+    def _tell_rewards_the_progress(self) -> None:
+        state = self.inputs.scorer.trainer_state
+        state.global_step = self.clock.step
+        state.epoch = self.stream.drawn / len(self.stream) if self.stream else 0.0
+
+    def _evaluated(self, metrics: Metrics) -> None:
+        if name := self.config.output.save_best:
+            metric = best_metric(name, self.inputs.benchmarks, self.config.evaluation.eval_n)
+            with self.world.pulse.during("save"):
+                self.saver.save_if_best(metric, metrics[metric])
 
     def _evaluation_is_due(self) -> bool:
         step, evaluation = self.clock.step, self.config.evaluation
@@ -203,5 +227,10 @@ class Run(Session):
             self._announce_finish([("Dry run", f"fits, with a peak of {peak:.1f} GiB")])
             return
         self._sleep()
-        self._announce_finish([("Model", str(self.saver.model_path(self.clock.step)))])
+        outcome = [("Model", str(self.saver.model_path(self.clock.step)))]
+        if best := self.world.on_main(lambda: read_best(self.claim.path)):
+            outcome.append(
+                ("Best model", f"{self.claim.path / BEST_MODEL} (step {best.step}, {best.metric} {best.value:.4g})")
+            )
+        self._announce_finish(outcome)
         self.saver.drop_rolling_checkpoints()

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from grpocli.config.presets import DEMO_SOURCE
 from grpocli.config.sections import DataConfig, EvalConfig
@@ -15,6 +15,8 @@ from grpocli.prompts.templates import PromptEncoder
 from grpocli.prompts.textfiles import NumberedRows
 
 log = logging.getLogger(__name__)
+
+VALIDATION = "validation"
 
 
 def load_training(
@@ -42,6 +44,29 @@ def load_training(
     if len(problems.question_digests) < 0.9 * len(problems):
         log.info("Many questions repeat; --dedup keeps the first of each.")
     return problems
+
+
+def hold_out_validation(problems: Problems, size: float, limit: int | None) -> Problems:
+    distinct = len(problems.question_digests)
+    count = int(size) if size >= 1 else max(1, round(size * distinct))
+    if count >= distinct:
+        raise UserError(f"--val_size {size:g} leaves none of the {distinct} distinct problems to train on. Lower it.")
+    validation = problems.hold_out(count)
+    validation.keep(range(min(count, limit or count)))
+    log.info(f"Held out {count:,} problems as the benchmark {VALIDATION}; {len(problems):,} rows remain.")
+    return validation
+
+
+def source_names(sources: Sequence[str]) -> dict[str, str]:
+    """For metrics: each one's file name, or all of its path where two have the same."""
+    stems = {source: stem(source) for source in sources}
+    is_clear = len(set(stems.values())) == len(stems)
+    return {source: _metric_safe(name if is_clear else source) for source, name in stems.items()}
+
+
+def _metric_safe(name: str) -> str:
+    """It becomes part of metric names, and of file names."""
+    return re.sub(r"[^\w.@+-]+", "_", name)
 
 
 def _training_split(source: str, splits: Mapping[str, NumberedRows], wanted: str) -> NumberedRows:
@@ -86,7 +111,7 @@ def _selected_splits(config: EvalConfig, rules: RowRules) -> dict[str, NumberedR
             del splits["train"]
         for split, rows in splits.items():
             name = split if split and len(sources) == 1 else f"{stem(source)}_{split}".removesuffix("_")
-            name = re.sub(r"[^\w.@+-]+", "_", name)  # it becomes part of a file name and of metric names
+            name = _metric_safe(name)
             if name in available or name == "average":
                 raise UserError(f"The benchmark name {name!r} is taken. Rename that file or split in --eval_data.")
             available += [name, split] if len(sources) > 1 else [name]

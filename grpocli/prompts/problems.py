@@ -1,5 +1,6 @@
 """Check rows and keep the usable ones on disk, so that memory does not grow with their text."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -8,7 +9,7 @@ import tempfile
 import weakref
 from array import array
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
@@ -86,13 +87,18 @@ class Problems:
         self._encoder, self._rules = encoder, rules
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, _discard, self._spool)
+        self._keeps_spool_open: Problems | None = None
         self._offsets = array("q")
         self.ids = array("Q")  # each problem's id, as a number
         self._content_hash = hashlib.blake2b(digest_size=8)
         self._length_bound = lru_cache(2**16)(lambda text: encoder.length_bound(text, rules.exact_above))
+        self.source_numbers = array("I")  # each problem's place in `sources`
+        self._digests: list[bytes] = []  # of each problem's question
         self.question_digests: set[bytes] = set()
+        self.column_names: dict[str, None] = {}
+        self.without_gold = 0
         self._overlong_digests: set[bytes] = set()
-        self._sources: list[str] = []
+        self.sources: list[str] = []
         self.counts = RowCounts()
         self.longest = 0  # in tokens; exact if above rules.exact_above, else an upper bound
 
@@ -110,14 +116,41 @@ class Problems:
         token_ids = self._encoder.encode(text)
         columns = columns if self._rules.keeps_columns else {}
         problem_id = f"{self.ids[index]:016x}"
+        messages = tuple(self._encoder.messages(question))
         return Prompt(
-            key, question_text(question), text, token_ids, answers, columns, problem_id, self._sources[source]
+            key, question_text(question), text, token_ids, answers, columns, problem_id, self.sources[source], messages
         )
+
+    def rendered_with(self, text: str) -> str:
+        """The first prompt, with `text` for what its user asks."""
+        question = self._row(0)[0]
+        return self._encoder.render(
+            text if isinstance(question, str) else [*question[:-1], question[-1] | {"content": text}]
+        )
+
+    def hold_out(self, count: int) -> "Problems":
+        """Remove that many questions, with their repeats. The choice follows from their text and from no seed."""
+        chosen = set(sorted(self.question_digests)[:count])
+        first_rows = {digest: index for index, digest in reversed(list(enumerate(self._digests))) if digest in chosen}
+        held_out = copy.copy(self)
+        held_out._keeps_spool_open = self
+        held_out.keep(sorted(first_rows.values()))
+        self.keep(index for index, digest in enumerate(self._digests) if digest not in chosen)
+        return held_out
+
+    def keep(self, indices: Iterable[int]) -> None:
+        kept = list(indices)
+        self._offsets, self.ids, self.source_numbers = (
+            array(column.typecode, (column[index] for index in kept))
+            for column in (self._offsets, self.ids, self.source_numbers)
+        )
+        self._digests = [self._digests[index] for index in kept]
+        self.question_digests = set(self._digests)
 
     def stored_row(self, index: int) -> tuple[Row, str]:
         """Its own columns, with `problem` and `answer` added where it has none so named, and its source."""
         question, _, columns, source = self._row(index)
-        return {"problem": question} | columns, self._sources[source]
+        return {"problem": question} | columns, self.sources[source]
 
     def columns_digest(self, is_read: Callable[[str], bool]) -> str:
         """Changes when a cell of a column that `is_read` does."""
@@ -142,7 +175,7 @@ class Problems:
         question_path = rules.question.require(examples, source)
         answer_path = (rules.answer.require if rules.needs_answer else rules.answer.find)(examples, source)
         self._spool.seek(0, 2)
-        self._sources.append(source)
+        self.sources.append(source)
         named: list[str] = []
         before = self.counts.unusable.total()
         for number, row in islice(chain(head, rows), limit):
@@ -186,9 +219,13 @@ class Problems:
             self._overlong_digests.add(digest)
             return
         identity = digest + "\0".join(answers).encode()
-        stored = pickle.dumps((question, answers, {"answer": answer} | row, len(self._sources) - 1))
+        stored = pickle.dumps((question, answers, {"answer": answer} | row, len(self.sources) - 1))
         # Nothing below can refuse the row.
         self.question_digests.add(digest)
+        self._digests.append(digest)
+        self.source_numbers.append(len(self.sources) - 1)
+        self.column_names.update(dict.fromkeys(row if answer is None else ["answer", *row]))
+        self.without_gold += not answers
         self._content_hash.update(identity)
         self.ids.append(int.from_bytes(hashlib.blake2b(identity, digest_size=8).digest()))
         self.longest = max(self.longest, length)

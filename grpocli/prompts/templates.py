@@ -89,18 +89,20 @@ class PromptEncoder:
     def uses_chat(self, question: Question) -> bool:
         return self.template is None or (self._chat_for_messages and not isinstance(question, str))
 
+    def messages(self, question: Question) -> Messages:
+        messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
+        if self._system_prompt is None:
+            return messages
+        others = [message for message in messages if message["role"] != "system"]
+        return [{"role": "system", "content": self._system_prompt}, *others]
+
     def render(self, question: Question) -> str:
         if self.template is not None and not self.uses_chat(question):
             # Not str.format: templates and questions are full of LaTeX braces.
             return self.template.replace(_SLOT, question_text(question))
-        messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
-        if self._system_prompt is not None:
-            messages = [{"role": "system", "content": self._system_prompt}] + [
-                message for message in messages if message["role"] != "system"
-            ]
         try:
             return self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True, **self._variables
+                self.messages(question), tokenize=False, add_generation_prompt=True, **self._variables
             )
         except (TemplateError, TypeError) as error:
             raise UserError(

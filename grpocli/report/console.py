@@ -4,7 +4,7 @@ import io
 import logging
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Self
 
@@ -21,6 +21,29 @@ from grpocli.records import Metrics, Progress, no_progress
 class _Rich(rich.console.Console):
     def on_broken_pipe(self) -> None:
         self.quiet = True  # rich would end the process
+
+
+class _CountColumn(rich.progress.ProgressColumn):
+    """A bar with its count, or nothing for a phase that has no parts to count."""
+
+    def render(self, task: rich.progress.Task) -> rich.console.RenderableType:
+        if task.total is None:
+            return ""
+        row = Table.grid(padding=(0, 1))
+        row.add_row(rich.progress.BarColumn().render(task), rich.progress.MofNCompleteColumn().render(task))
+        return row
+
+
+def duration(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    return f"{hours}h{minute:02d}m" if hours else f"{minute}m{second:02d}s"
+
+
+def with_interval(metrics: Metrics, benchmark: str) -> str:
+    """A run from before intervals has none."""
+    accuracy, low, high = (metrics.get(f"eval/{benchmark}/accuracy{end}") for end in ("", "_low", "_high"))
+    return f"{accuracy:.1%}" + ("" if low is None or high is None else f" ({100 * low:.1f} to {100 * high:.1f})")
 
 
 def is_logging_step(config: OutputConfig, step: int, total_steps: int) -> bool:
@@ -77,14 +100,12 @@ class Console(logging.Handler):
         if not self._interactive:
             yield no_progress
             return
-        columns = (rich.progress.BarColumn(), rich.progress.MofNCompleteColumn(), rich.progress.TimeElapsedColumn())
-        with rich.progress.Progress(
-            description, *columns, console=self._rich, transient=True, refresh_per_second=4
-        ) as bar:
+        columns = (rich.progress.SpinnerColumn(), description, _CountColumn(), rich.progress.TimeElapsedColumn())
+        with rich.progress.Progress(*columns, console=self._rich, transient=True, refresh_per_second=4) as bar:
             task = bar.add_task(description, total=None)
             yield lambda done, total: bar.update(task, completed=done, total=total)
 
-    def step(self, metrics: Metrics, total_steps: int) -> None:
+    def step(self, metrics: Metrics, total_steps: int, seconds_left: float | None = None) -> None:
         """Led by what shows whether the model learns. The loss does not: on policy it is near 0."""
         useful = metrics["dyn/frac_outcome_variation"] + metrics["dyn/frac_process_only"]
         norm = metrics.get("train/policy_grad_norm")
@@ -95,23 +116,29 @@ class Console(logging.Handler):
             f"  truncated {metrics['actor/no_eos_count'] / metrics['actor/num_data']:4.0%}"
             f"  grad norm {'-' if norm is None else format(norm, '.3g'):>5}"
             f"  length {metrics['actor/response_tok_len']:.0f}"
-            f"  {metrics['perf/step_time']:.1f} s"
+            f"  {metrics['perf/step_time']:.1f} s" + (f"  {duration(seconds_left)} left" if seconds_left else "")
         )
 
     def evaluation(self, metrics: Metrics) -> None:
-        scores = "  ".join(f"{name} {accuracy:.1%}" for name, accuracy in accuracies(metrics).items())
-        self.line(f"eval at step {metrics['step']}: {scores}", "green")
+        scores = []
+        for name in accuracies(metrics):
+            truncated = metrics.get(f"eval/{name}/frac_truncated")
+            scores.append(
+                f"{name} {with_interval(metrics, name)}" + (f", {truncated:.0%} truncated" if truncated else "")
+            )
+        self.line(f"eval at step {metrics['step']}: {'  '.join(scores)}", "green")
 
-    def before_and_after(self, history: Sequence[Metrics]) -> None:
+    def before_and_after(self, history: Sequence[Metrics], tests: Mapping[str, str] | None = None) -> None:
+        """`tests` are the paired tests' results, by benchmark."""
         evaluated = [metrics for metrics in history if accuracies(metrics)]
         if len(evaluated) < 2:
             return
-        before = accuracies(evaluated[0])
-        after = accuracies(evaluated[-1])
+        first, last = evaluated[0], evaluated[-1]
+        before = accuracies(first)
         rows = []
-        for name, last in after.items():
+        for name, after in accuracies(last).items():
             if name in before:
-                points = 100 * (last - before[name])
-                rows.append((name, f"{before[name]:.1%}", f"{last:.1%}", f"{points:+.1f} points"))
-        steps = [f"step {metrics['step']}" for metrics in (evaluated[0], evaluated[-1])]
-        self.table(rows, ("Accuracy", *steps, "change"))
+                change = f"{100 * (after - before[name]):+.1f} points"
+                test = (tests or {}).get(name, "")
+                rows.append((name, with_interval(first, name), with_interval(last, name), change, test))
+        self.table(rows, ("Accuracy", f"step {first['step']}", f"step {last['step']}", "change", "paired test"))

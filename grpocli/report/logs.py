@@ -76,6 +76,7 @@ def rollout_rows(rollout: Rollout, advantages: Sequence[float]) -> Iterator[dict
                 "kept": response in trained,
                 "problem_id": group.prompt.problem_id,
                 "source": group.prompt.source,
+                "rewards": dict(response.score.rewards),
                 **({"step_rewards": [step.reward for step in response.steps]} if response.steps else {}),
                 **({"error": response.score.detail} if response.score.detail else {}),
             }
@@ -93,8 +94,14 @@ def prune_rollouts(folder: Path, first_kept: int) -> None:
             path.unlink()
 
 
+def read_evaluation(folder: Path, step: int, benchmark: str) -> list[dict[str, Any]]:
+    """Empty if the file is gone."""
+    path = folder / "eval_results" / f"{step}_{benchmark}.json"
+    return json.loads(path.read_bytes()) if path.is_file() else []
+
+
 def write_evaluation(folder: Path, step: int, results: Mapping[str, Sequence[Group]], generator: str) -> None:
-    """In oat's layout, plus the reasons."""
+    """In oat's layout, plus our own fields."""
     for name, groups in results.items():
         rows = [
             {
@@ -105,6 +112,9 @@ def write_evaluation(folder: Path, step: int, results: Mapping[str, Sequence[Gro
                 "reference": _reference(group),
                 "generator": generator,
                 "reasons": [response.score.reason.value for response in group.responses],
+                "extracted": [response.score.extracted for response in group.responses],
+                "rewards": [dict(response.score.rewards) for response in group.responses],
+                "problem_id": group.prompt.problem_id,
             }
             for group in groups
         ]

@@ -1,98 +1,106 @@
-"""report.html: one file with inline charts, no scripts and no network."""
+"""report.html: one file with inline charts, the latest evaluation and a sample of responses. It needs no network."""
 
-import math
+import base64
+import hashlib
+import re
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from itertools import groupby
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from grpocli.records import Metrics, Reason
-from grpocli.report.console import accuracies
+from grpocli.report.charts import Chart, Reading, chart, templates
+from grpocli.report.console import accuracies, with_interval
+from grpocli.report.samples import SampleBook, Shown
 from grpocli.storage.files import write_text
 
-_MAX_POINTS = 300
 _SECONDS_BETWEEN_PAGES = 10
-_LEFT, _RIGHT, _TOP, _BOTTOM = 46, 390, 10, 170  # the plotting area, in the chart's own units
 
-_CHARTS: dict[str, dict[str, str]] = {
+# Each chart's lines: by name, or as a pattern whose groups name them.
+_CHARTS: dict[str, dict[str, str] | str] = {
     "Reward": {"mean reward": "actor/rewards"},
-    "Accuracy": {},
+    "Accuracy, with 95% intervals": r"eval/(.+)/accuracy",
+    "pass@k and maj@k, over benchmarks": r"eval/average/((?:pass|maj)@(?!1$)\d+)",
+    "Each reward function": r"reward/(.+)/mean",
+    "Reward by source": r"source/(.+)/rewards",
     "Response length": {"tokens": "actor/response_tok_len"},
     "Entropy": {"nats per token": "train/entropy"},
     "Reward reasons": {reason.value: f"reward/frac_{reason}" for reason in Reason},
     "Group labels": {name: f"dyn/frac_{name}" for name in ("outcome_variation", "silent", "all_max", "process_only")},
+    "Sampler": {"occupancy": "perf/sampler_occupancy", "stale tokens": "rollout/frac_stale_tokens"},
     "Seconds per phase": {name: f"perf/{name}_time" for name in ("wake", "generate", "train", "evaluate", "save")},
     "Gradient norm": {"before clipping": "train/policy_grad_norm"},
 }
 
 
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    lines: dict[str, list[tuple[float, float]]]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
+def _chart(title: str, lines: Mapping[str, str] | str, history: Sequence[Metrics], keys: Sequence[str]) -> Chart | None:
+    if isinstance(lines, str):
+        matched = {found[1]: key for key in keys if (found := re.fullmatch(lines, key))}
+        lines = {name: key for name, key in matched.items() if name != "average" or len(matched) > 2}
+    return chart(title, {name: _readings(key, history) for name, key in lines.items()})
 
 
-def _ticks(low: float, high: float) -> list[float]:
-    """Round values that cover the range."""
-    rough = (high - low or 1) / 4
-    decade = 10 ** math.floor(math.log10(rough))
-    gap = next(factor * decade for factor in (1, 2, 5, 10) if factor * decade >= rough)
-    first = math.floor(low / gap)
-    return [gap * index for index in range(first, max(first + 1, math.ceil(high / gap)) + 1)]
+def _readings(key: str, history: Sequence[Metrics]) -> list[Reading]:
+    return [
+        Reading(each["step"], each[key], each.get(f"{key}_low", each[key]), each.get(f"{key}_high", each[key]))
+        for each in history
+        if key in each
+    ]
 
 
-def _chart(title: str, keys: Mapping[str, str], history: Sequence[Metrics]) -> Chart | None:
-    series = {}
-    for name, key in keys.items():
-        if points := [(metrics["step"], metrics[key]) for metrics in history if key in metrics]:
-            series[name] = points[:: -math.ceil(len(points) / _MAX_POINTS)][::-1]
-    if not series:
-        return None
-    values = [value for points in series.values() for _, value in points]
-    xs = _ticks(0, max(4, history[-1]["step"]))
-    ys = _ticks(min(0, *values), max(0, *values))
+def evaluation_table(metrics: Metrics) -> list[list[str]]:
+    """With its header."""
+    shares = [key.removeprefix("eval/average/") for key in metrics if re.fullmatch(r"eval/average/(pass|maj)@\d+", key)]
+    shares = [name for name in shares if not name.endswith("@1")]
+    rows = [["Benchmark", "Problems", "Accuracy (95% interval)", *shares, "Truncated", "Tokens"]]
+    for name in accuracies(metrics):
 
-    def x(step: float) -> float:
-        return round(_LEFT + (_RIGHT - _LEFT) * step / xs[-1], 1)
+        def cell(figure: str, form: str, name: str = name) -> str:
+            value = metrics.get(f"eval/{name}/{figure}")
+            return "" if value is None else format(value, form)
 
-    def y(value: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * (value - ys[0]) / (ys[-1] - ys[0]), 1)
-
-    lines = {name: [(x(step), y(value)) for step, value in points] for name, points in series.items()}
-    return Chart(title, lines, [(x(tick), f"{tick:g}") for tick in xs], [(y(tick), f"{tick:g}") for tick in ys])
-
-
-@cache
-def _template() -> jinja2.Template:
-    loader = jinja2.PackageLoader("grpocli.report", "")
-    return jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True).get_template("page.html")
+        percentages = [cell(figure, ".1%") for figure in (*shares, "frac_truncated")]
+        rows.append(
+            [
+                name,
+                cell("eval_count", ",.0f"),
+                with_interval(metrics, name),
+                *percentages,
+                cell("response_tok_len", ".0f"),
+            ]
+        )
+    return rows
 
 
 def render_page(
     title: str,
     plan: Sequence[tuple[str, str]],
     history: Sequence[Metrics],
-    samples: Sequence[dict[str, Any]],
+    samples: Sequence[Shown | dict[str, Any]],
     *,
     live: bool,
 ) -> str:
-    benchmarks = {name: f"eval/{name}/accuracy" for metrics in history for name in accuracies(metrics)}
-    charts = [_chart(name, keys or benchmarks, history) for name, keys in _CHARTS.items()]
-    return _template().render(
-        title=title,
-        plan=plan,
-        step=history[-1]["step"] if history else 0,
-        live=live,
-        charts=[chart for chart in charts if chart],
-        groups=[list(rows) for _, rows in groupby(samples, key=lambda row: row["group"])],
-        area=(_LEFT, _RIGHT, _BOTTOM),
+    """A sample may be a row of the latest rollout's dump."""
+    step = int(history[-1]["step"]) if history else 0
+    keys = list(dict.fromkeys(key for metrics in history for key in metrics))
+    charts = [_chart(name, lines, history, keys) for name, lines in _CHARTS.items()]
+    evaluated = next((metrics for metrics in reversed(history) if accuracies(metrics)), None)
+    script = resources.files("grpocli.report").joinpath("responses.js").read_text()
+    return (
+        templates()
+        .get_template("page.html")
+        .render(
+            title=title,
+            plan=plan,
+            step=step,
+            live=live,
+            charts=[each for each in charts if each],
+            evaluation=evaluated and (evaluated["step"], evaluation_table(evaluated)),
+            samples=[each if isinstance(each, Shown) else Shown.of(step, "train", each) for each in samples],
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        )
     )
 
 
@@ -101,11 +109,11 @@ class PageSink:
 
     def __init__(self, folder: Path, plan: Sequence[tuple[str, str]], history: Sequence[Metrics]) -> None:
         self._folder, self._plan, self._history = folder, plan, history
-        self._samples: Sequence[dict[str, Any]] = []
+        self._book = SampleBook(folder)
         self._due = 0.0
 
     def log(self, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None:
-        self._samples = samples
+        self._book.add(int(metrics["step"]), samples)
         if time.monotonic() >= self._due:
             self._write(live=True)
 
@@ -113,6 +121,6 @@ class PageSink:
         self._write(live=False)
 
     def _write(self, *, live: bool) -> None:
-        page = render_page(self._folder.name, self._plan, self._history, self._samples, live=live)
+        page = render_page(self._folder.name, self._plan, self._history, self._book.shown(self._history), live=live)
         write_text(self._folder / "report.html", page)
         self._due = time.monotonic() + _SECONDS_BETWEEN_PAGES

@@ -14,13 +14,16 @@ from grpocli.records import Group, Metrics
 from grpocli.report.console import Console, accuracies, is_logging_step
 from grpocli.report.logs import MetricsLog, prune_rollouts, rollout_rows, write_evaluation, write_rollout
 from grpocli.report.page import PageSink
+from grpocli.report.paired import paired_tests
+from grpocli.report.samples import sample_groups
+from grpocli.report.tensorboard_log import TensorBoardLog
 from grpocli.report.wandb_log import WandbLog
 from grpocli.rollout.collection import Rollout
 from grpocli.storage.folder import ClaimedFolder, write_record
 
 log = logging.getLogger(__name__)
 
-_SAMPLE_GROUPS, _SAMPLES_PER_GROUP = 3, 8
+_STEPS_FOR_PACE = 100
 
 
 class Sink(Protocol):
@@ -37,7 +40,7 @@ class Reporter:
         self, config: ReporterConfig, claim: ClaimedFolder, console: Console, plan: Sequence[tuple[str, str]]
     ) -> None:
         self._folder, self._console = claim.path, console
-        self._output, self._model_name = config.output, config.model.pretrain
+        self._output, self.model_name = config.output, config.model.pretrain
         self._record, self._total_steps = claim.record, claim.record["total_steps"]
         self._samples: list[dict[str, Any]] = []
         self._failing: set[str] = set()
@@ -46,6 +49,8 @@ class Reporter:
             "metrics.jsonl": self.metrics,
             "report.html": PageSink(claim.path, plan, self.metrics.history),
         }
+        if config.output.use_tb:
+            self._sinks["TensorBoard's events"] = TensorBoardLog(claim.path / "tensorboard", self.metrics.history)
         if config.output.use_wb:
             record = claim.record
             self._sinks["wandb"] = WandbLog(
@@ -67,18 +72,24 @@ class Reporter:
                 write_rollout(self._folder, step, rows)
             if self._output.keep_rollouts:
                 prune_rollouts(self._folder, step - self._output.keep_rollouts + 1)
-        size = len(rollout.groups[0].responses)
-        informative_first = sorted(range(len(rollout.groups)), key=lambda index: not rollout.labels[index].informative)
-        starts = [index * size for index in informative_first[:_SAMPLE_GROUPS]]
-        self._samples = [row for start in starts for row in rows[start : start + min(size, _SAMPLES_PER_GROUP)]]
+        self._samples = sample_groups(rows)
         if is_logging_step(self._output, step, self._total_steps):
-            self._console.step(metrics, self._total_steps)
+            self._console.step(metrics, self._total_steps, self._seconds_left(metrics))
+
+    def _seconds_left(self, metrics: Metrics) -> float:
+        """At the pace of the latest steps, with their evaluating and saving."""
+        earlier = self.metrics.history[-_STEPS_FOR_PACE:]
+        if earlier and 0 < earlier[0]["step"] < metrics["step"]:
+            pace = (metrics["misc/elapse"] - earlier[0]["misc/elapse"]) / (metrics["step"] - earlier[0]["step"])
+        else:
+            pace = metrics["misc/elapse"] / metrics["step"]
+        return pace * (self._total_steps - metrics["step"])
 
     def step(self, metrics: Metrics, results: Mapping[str, Sequence[Group]]) -> None:
         """Record a step whose evaluation, if it has one, is done."""
         if results:
             with self._only_warning("eval_results"):
-                write_evaluation(self._folder, int(metrics["step"]), results, self._model_name)
+                write_evaluation(self._folder, int(metrics["step"]), results, self.model_name)
         for name, sink in self._sinks.items():
             with self._only_warning(name):
                 sink.log(metrics, self._samples)
@@ -87,7 +98,10 @@ class Reporter:
 
     def finish(self, outcome: Sequence[tuple[str, str]]) -> None:
         write_record(self._folder, self._record | {"finished": True})
-        self._console.before_and_after(self.metrics.history)
+        tests = {}
+        with self._only_warning("the paired test"):
+            tests = paired_tests(self._folder, self.metrics.history)
+        self._console.before_and_after(self.metrics.history, tests)
         for topic, text in (*outcome, ("Report", self._folder / "report.html")):
             self._console.line(f"{topic}: {text}")
 

@@ -25,7 +25,7 @@ _CONTEXT = 8  # tokens
 def names_a_model(source: str | None) -> bool:
     if source is None or source == "arithmetic":
         return False
-    return os.path.isdir(os.path.expanduser(source)) or not re.search(r"\.py(:[^/]*)?$", source)
+    return os.path.isdir(os.path.expanduser(source)) or not re.search(r"\.py(:[^/]*)?$|^[\w.]+:\w+$", source)
 
 
 def split_steps(text: str, separator: str) -> tuple[list[str], list[int]]:
@@ -72,8 +72,8 @@ class PluginSource:
         return [[plugin.number(value) for value in each] for each in rewards]
 
 
-def function_source(spec: str) -> StepSource:
-    return PluginSource(Plugin.load("process_reward", spec))
+def function_source(spec: str, inputs: str = "text") -> StepSource:
+    return PluginSource(Plugin.load("process_reward", spec, inputs))
 
 
 class ProcessScorer:

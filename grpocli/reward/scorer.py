@@ -1,14 +1,16 @@
 """Combine the built-in grader, plug-ins and length shaping into scores."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from grpocli.answers.extraction import extract_answer
 from grpocli.answers.grader import Grader, PendingVerdict, Verdict
 from grpocli.config.sections import RewardConfig
 from grpocli.config.values import weighted
+from grpocli.errors import UserError
 from grpocli.records import Completion, Prompt, Reason, Score
-from grpocli.reward.plugins import Plugin
+from grpocli.reward.calls import Background, Caller, Pending
+from grpocli.reward.plugins import Plugin, TrainerState
 
 BUILT_IN = "math"
 
@@ -21,6 +23,21 @@ class Submission:
     completion: Completion
     text: str
     verdict: PendingVerdict | None
+    pending: dict[str, Pending] = field(default_factory=dict)  # by reward function
+
+
+def reward_weights(config: RewardConfig) -> dict[str, tuple[str, float]]:
+    """Each plug-in's spec and weight, by the name that it is logged under."""
+    named: dict[str, tuple[str, float]] = {}
+    for spec, weight in map(weighted, config.reward_fn):
+        if spec != BUILT_IN:
+            name = stem = spec.rpartition(":")[2]
+            number = 1
+            while name in named or name == BUILT_IN:
+                number += 1
+                name = f"{stem}_{number}"
+            named[name] = spec, weight
+    return named
 
 
 def uses_built_in(config: RewardConfig) -> bool:
@@ -34,66 +51,95 @@ def overlong_penalty(length: int, limit: int, buffer: int) -> float:
 
 class Scorer:
     def __init__(self, config: RewardConfig, length_limit: int, workers: int) -> None:
-        specs = [weighted(spec) for spec in config.reward_fn or (BUILT_IN,)]
         self._config, self._length_limit = config, length_limit
-        self._plugins = [(Plugin.load("reward_fn", name), weight) for name, weight in specs if name != BUILT_IN]
+        self.trainer_state = TrainerState()
+        self._background = Background()
+        self._callers: dict[str, Caller] = {}
+        self._weights: dict[str, float] = {}
+        for name, (spec, weight) in reward_weights(config).items():
+            plugin = Plugin.load("reward_fn", spec, config.reward_inputs)
+            self._callers[name] = Caller(name, plugin, self._background, self.trainer_state)
+            self._weights[name] = weight
+        specs = [weighted(spec) for spec in config.reward_fn or (BUILT_IN,)]
         self.built_in_weight = sum(weight for name, weight in specs if name == BUILT_IN)
         self.uses_built_in = uses_built_in(config)
+        self.needs_golds = self.uses_built_in or config.accuracy_from == BUILT_IN
+        self._judge = None if config.accuracy_from == BUILT_IN else config.accuracy_from  # a plug-in's name
+        if self._judge and self._judge not in self._callers:
+            raise UserError(f"--accuracy_from {self._judge}: choose among {', '.join([BUILT_IN, *self._callers])}.")
         self.grader = Grader(config.answer_format, workers, config.grader_timeout)
 
     @property
     def highest_outcome(self) -> float:
         """A plug-in is taken to give at most 1."""
-        plugins = sum(max(0.0, weight) for _, weight in self._plugins)
+        plugins = sum(max(0.0, weight) for weight in self._weights.values())
         return self._config.reward_scale * (self.built_in_weight * self._config.correct_reward + plugins)
 
     @property
     def plugins(self) -> list[tuple[Plugin, float]]:
         """Each with its weight."""
-        return self._plugins
+        return [(caller.plugin, self._weights[name]) for name, caller in self._callers.items()]
 
     def submit(self, prompt: Prompt, completion: Completion, text: str, *, training: bool) -> Submission:
+        """Start what can be graded of one response while generation goes on."""
         verdict = None
-        if self.uses_built_in and not (training and completion.truncated):
+        is_graded = self.uses_built_in or (prompt.answers and not self._judge)
+        if is_graded and not (training and completion.truncated):
             verdict = self.grader.submit(text, prompt.answers)
-        return Submission(prompt, completion, text, verdict)
+        submission = Submission(prompt, completion, text, verdict)
+        for caller in self._callers.values():
+            caller.start_response(submission)
+        return submission
+
+    def start_group(self, submissions: Sequence[Submission]) -> None:
+        """The same for the functions that are given whole groups."""
+        for caller in self._callers.values():
+            caller.start_group(submissions)
 
     def scores(self, submissions: Sequence[Submission], *, training: bool) -> list[Score]:
-        """Wait for the grader and run the plug-ins. Only training shapes rewards by length."""
-        scores = []
-        for submission, extra in zip(submissions, self._plugin_rewards(submissions), strict=True):
-            verdict = self._verdict(submission, extra)
-            base = self._config.correct_reward if verdict.correct else self._config.incorrect_reward
-            outcome = self._config.reward_scale * (self.built_in_weight * base + (extra or 0.0))
-            reward = self._shaped(outcome, submission.completion) if training else outcome
-            scores.append(Score(verdict.reason, verdict.extracted, outcome, reward, verdict.detail))
-        return scores
+        """Run what has not started, and wait for it all. Only training shapes rewards by length."""
+        for caller in self._callers.values():
+            caller.start_the_rest(submissions)
+        columns = {name: caller.values(submissions) for name, caller in self._callers.items()}
+        return [
+            self._score(submission, {name: column[index] for name, column in columns.items()}, training)
+            for index, submission in enumerate(submissions)
+        ]
 
-    def _plugin_rewards(self, submissions: Sequence[Submission]) -> list[float | None]:
-        """The weighted sum for each response; None where no plug-in applied."""
-        totals: list[float | None] = [None] * len(submissions)
-        if not submissions:
-            return totals
-        for plugin, weight in self._plugins:
-            values = plugin(
-                [each.prompt for each in submissions],
-                [each.text for each in submissions],
-                completion_ids=[each.completion.token_ids.tolist() for each in submissions],
-            )
-            for index, value in enumerate(values):
-                if value is not None:
-                    totals[index] = (totals[index] or 0.0) + weight * plugin.number(value)
-        return totals
+    def close(self) -> None:
+        self._background.close()
+        self.grader.close()
 
-    def _verdict(self, submission: Submission, plugin_reward: float | None) -> Verdict:
-        if submission.verdict is not None:
-            return submission.verdict.result()
-        extracted = extract_answer(submission.text, self._config.answer_format)
-        if not self.uses_built_in:
-            if plugin_reward is None:
-                return Verdict(Reason.ERROR, extracted, "every --reward_fn returned None")
-            if plugin_reward >= self._config.correct_reward:
-                return Verdict(Reason.CORRECT, extracted)
+    def _score(self, submission: Submission, rewards: dict[str, float | None], training: bool) -> Score:
+        config = self._config
+        applied = [self._weights[name] * value for name, value in rewards.items() if value is not None]
+        graded = submission.verdict.result() if submission.verdict else None
+        base = config.correct_reward if graded and graded.correct else config.incorrect_reward
+        outcome = config.reward_scale * (self.built_in_weight * base + sum(applied))
+        verdict = self._verdict(submission, graded, rewards, sum(applied) if applied else None)
+        reward = self._shaped(outcome, submission.completion) if training else outcome
+        rewards = {BUILT_IN: base, **rewards} if self.uses_built_in else rewards
+        return Score(verdict.reason, verdict.extracted, outcome, reward, verdict.detail, rewards)
+
+    def _verdict(
+        self, submission: Submission, graded: Verdict | None, rewards: Mapping[str, float | None], total: float | None
+    ) -> Verdict:
+        """What accuracy counts, which need not be what is rewarded."""
+        config = self._config
+        extracted = graded.extracted if graded else extract_answer(submission.text, config.answer_format)
+        if total is None and not self.uses_built_in:
+            return Verdict(Reason.ERROR, extracted, "every --reward_fn returned None")
+        if self._judge:
+            value = rewards[self._judge]
+            if value is None:
+                return Verdict(Reason.ERROR, extracted, f"--accuracy_from {self._judge} returned None")
+            is_correct = value > (config.correct_reward + config.incorrect_reward) / 2
+        elif graded:
+            return graded
+        else:
+            is_correct = not submission.prompt.answers and total is not None and total >= config.correct_reward
+        if is_correct:
+            return Verdict(Reason.CORRECT, extracted)
         return Verdict(Reason.TRUNCATED if submission.completion.truncated else Reason.WRONG, extracted)
 
     def _shaped(self, outcome: float, completion: Completion) -> float:

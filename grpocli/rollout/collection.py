@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections import Counter
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -65,6 +65,18 @@ class Rollout:
             "dyn/resample": self.rounds - 1,
             "dyn/cap_exhausted": int(self.cap_exhausted),
         }
+
+    def reward_metrics(self, source_names: Mapping[str, str]) -> Metrics:
+        """A function's mean is over the responses that it applied to."""
+        values = defaultdict(list)
+        for group in self.groups:
+            for score in (response.score for response in group.responses):
+                if group.prompt.source in source_names:
+                    values[f"source/{source_names[group.prompt.source]}/rewards"].append(score.reward)
+                for name, value in score.rewards.items():
+                    if value is not None:
+                        values[f"reward/{name}/mean"].append(value)
+        return {key: fmean(each) for key, each in values.items()}
 
     def schedule_metrics(self, weights_step: int, step_seconds: float) -> Metrics:
         """`weights_step` is the learner's, as it begins to train on this rollout."""

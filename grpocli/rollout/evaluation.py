@@ -1,19 +1,51 @@
-"""Accuracy on the benchmarks: avg@k and pass@k."""
+"""Accuracy on the benchmarks: avg@k with its interval, pass@k and maj@k."""
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import count, islice
 from math import comb
 from statistics import fmean
 
+from grpocli.errors import UserError
 from grpocli.prompts.problems import Problems
-from grpocli.records import Group, Metrics, Progress, Reason
+from grpocli.records import Group, Metrics, Progress, Reason, Score
 from grpocli.rollout.generation import ResponseGenerator
 from grpocli.rollout.sampler import Sampling
+from grpocli.uncertainty import accuracy_interval, mean_interval
+
+Same = Callable[[str, str], bool]  # whether two answers are equal
 
 
 def pass_at_k(samples: int, correct: int, k: int) -> float:
     """The chance that `k` of the samples, drawn without replacement, hold a correct one."""
     return 1 - comb(samples - correct, k) / comb(samples, k)
+
+
+def majority_score(scores: Sequence[Score], same: Same) -> float:
+    """The chance that the commonest answer is correct, with ties broken at random. No answer is no vote."""
+    if not any(each.reason is Reason.CORRECT for each in scores):
+        return 0.0
+    votes: dict[str, list[bool]] = {}
+    for score in scores:
+        if score.extracted is not None:
+            equal = (answer for answer in votes if answer == score.extracted or same(score.extracted, answer))
+            votes.setdefault(next(equal, score.extracted), []).append(score.reason is Reason.CORRECT)
+    most = max(map(len, votes.values()), default=0)
+    return fmean([fmean(each) for each in votes.values() if len(each) == most] or [0.0])
+
+
+def best_metric(name: str, benchmarks: Collection[str], samples: int) -> str:
+    """--save_best's full name. `eval/` may be left out, and so may `average/` or `/accuracy`."""
+    figures = ["accuracy", "accuracy_low", "score", *(f"{kind}@{k}" for kind in ("pass", "maj") for k in _ks(samples))]
+    known = [f"eval/{benchmark}/{figure}" for benchmark in (*benchmarks, "average") for figure in figures]
+    for full in (name, f"eval/{name}", f"eval/{name}/accuracy", f"eval/average/{name}"):
+        if full in known:
+            return full
+    raise UserError(
+        f"--save_best {name}: this run has no such metric. Write eval/<benchmark>/<figure>, with one of"
+        f" {', '.join([*benchmarks, 'average'])} and one of {', '.join(figures)}."
+    )
 
 
 def evaluate(
@@ -26,23 +58,46 @@ def evaluate(
     return {name: list(islice(groups, len(problems))) for name, problems in benchmarks.items()}
 
 
-def evaluation_metrics(results: Mapping[str, Sequence[Group]]) -> Metrics:
-    by_benchmark = {name: _benchmark_metrics(groups) for name, groups in results.items()}
-    averaged = [key for key in next(iter(by_benchmark.values())) if key != "eval_count"]
-    by_benchmark["average"] = {key: fmean(each[key] for each in by_benchmark.values()) for key in averaged}
-    return {f"eval/{name}/{key}": value for name, each in by_benchmark.items() for key, value in each.items()}
+def evaluation_metrics(results: Mapping[str, Sequence[Group]], same: Same = operator.eq) -> Metrics:
+    by_benchmark = {name: _benchmark_metrics(groups, same) for name, groups in results.items()}
+    each = list(by_benchmark.values())
+    shared = [key for key in each[0] if key != "eval_count" and all(key in metrics for metrics in each)]
+    average = {key: fmean(metrics[key] for metrics in each) for key in shared}
+    estimates = [(metrics["accuracy_low"], metrics["accuracy"], metrics["accuracy_high"]) for metrics in each]
+    average["accuracy_low"], average["accuracy_high"] = mean_interval(estimates)
+    by_benchmark["average"] = average
+    return {f"eval/{name}/{key}": value for name, metrics in by_benchmark.items() for key, value in metrics.items()}
 
 
-def _benchmark_metrics(groups: Sequence[Group]) -> Metrics:
+def _ks(samples: int) -> list[int]:
+    return sorted({samples, *(2**power for power in range(samples.bit_length()))})
+
+
+def _benchmark_metrics(groups: Sequence[Group], same: Same) -> Metrics:
     responses = [response for group in groups for response in group.responses]
     samples = len(groups[0].responses)
-    correct = [sum(each.score.reason is Reason.CORRECT for each in group.responses) for group in groups]
-    ks = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+    correct = [group.correct_count for group in groups]
+    low, high = accuracy_interval(correct, samples)
+    rewards = defaultdict(list)
+    for name, value in (item for each in responses for item in each.score.rewards.items()):
+        if value is not None:
+            rewards[f"reward_{name}"].append(value)
     return {
         "accuracy": sum(correct) / len(responses),
+        "accuracy_low": low,
+        "accuracy_high": high,
         "score": fmean(each.score.reward for each in responses),
         "response_tok_len": fmean(each.completion.length for each in responses),
+        "frac_truncated": fmean(each.completion.truncated for each in responses),
         "frac_ungraded": fmean(each.score.reason in (Reason.TIMEOUT, Reason.ERROR) for each in responses),
         "eval_count": len(groups),
-        **{f"pass@{k}": fmean(pass_at_k(samples, count, k) for count in correct) for k in ks},
+        **{f"pass@{k}": fmean(pass_at_k(samples, count, k) for count in correct) for k in _ks(samples)},
+        **{f"maj@{k}": fmean(_majority_at_k(group, k, same) for group in groups) for k in _ks(samples)},
+        **{name: fmean(values) for name, values in rewards.items()},
     }
+
+
+def _majority_at_k(group: Group, k: int, same: Same) -> float:
+    """The mean over as many separate votes of `k` as the group holds."""
+    scores = [each.score for each in group.responses]
+    return fmean(majority_score(scores[start : start + k], same) for start in range(0, len(scores) - k + 1, k))

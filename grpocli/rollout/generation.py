@@ -97,6 +97,7 @@ class ResponseGenerator:
         """This replica's share, each with its prompt's place among all the prompts."""
         places = range(self.replicas.ours, len(prompts), self.replicas.count)
         ours = [prompts[place] for place in places]
+        progress(0, len(ours) * sampling.n)
         for done, finished in enumerate(self.sampler.generate(ours, sampling, self.beat_and_ask), start=1):
             yield finished._replace(prompt=places[finished.prompt])
             progress(done, len(ours) * sampling.n)
@@ -104,11 +105,16 @@ class ResponseGenerator:
     def _sample_and_submit(
         self, prompts: Sequence[Prompt], sampling: Sampling, progress: Progress, training: bool
     ) -> dict[Key, Submission]:
-        return {
-            (place, sample): self.submit(prompts[place], completion, training=training)
-            for place, sample, completion in self._sample(prompts, sampling, progress)
-            if self.grades(place)
-        }
+        submissions = {}
+        for place, sample, completion in self._sample(prompts, sampling, progress):
+            if self.grades(place):
+                submissions[place, sample] = self.submit(prompts[place], completion, training=training)
+                self.start_if_whole(submissions, place, sampling.n)
+        return submissions
+
+    def start_if_whole(self, submissions: Mapping[Key, Submission], place: int, size: int) -> None:
+        if all((place, sample) in submissions for sample in range(size)):
+            self.scorer.start_group([submissions[place, sample] for sample in range(size)])
 
     def beat_and_ask(self) -> bool:
         """Samplers ask this as they decode, which shows progress long before a response ends."""

@@ -106,11 +106,12 @@ class _Rounds:
         self._selection = Selection(scheduler.stream, scheduler.history)
         self._loads: tuple[int, ...] = ()  # open responses
         self._open_tokens = 0
-        self._finishes = count(1)
+        self._finishes = count()
         self._grading_seconds = 0.0
 
     def run(self) -> Collected:
         started = time.perf_counter()
+        self._show_progress()
         self._share.take_up(self._carried, self._stream.at)
         self._exchange_reports()
         while wanted := self._intake.wanted:

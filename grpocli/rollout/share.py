@@ -65,6 +65,7 @@ class Share:
         for draft in self.batch.advance(self._generator.beat_and_ask):
             if self._generator.grades(draft.prompt_index):
                 self._submissions[_key(draft)] = self._generator.submit(draft.prompt, draft.completion(), training=True)
+                self._generator.start_if_whole(self._submissions, draft.prompt_index, self._sampling.n)
             on_finish()
         still_open = []
         for draft in self._open:
@@ -107,6 +108,9 @@ class Share:
 
     def close(self) -> None:
         self.batch.close()
+        for submission in self._submissions.values():  # a later step grades these afresh, as a resumed run would
+            for pending in submission.pending.values():
+                pending.values.cancel()
 
     def _draft(self, prompt: Prompt, sample: int) -> Draft:
         # Start-up has checked that every training prompt leaves room for the whole limit.

@@ -6,17 +6,18 @@ from typing import Any
 
 from grpocli.answers.extraction import FORMATS
 from grpocli.config.config import Config
-from grpocli.config.sections import EvalConfig, ModeConfig, ModelConfig, RolloutConfig
+from grpocli.config.sections import EvalConfig, ModeConfig, ModelConfig, RewardConfig
 from grpocli.config.values import stop_strings
 from grpocli.errors import UserError
 from grpocli.model import metadata
 from grpocli.model.reward_model import check_reward_model
-from grpocli.prompts.loading import load_benchmarks, load_training
+from grpocli.prompts.loading import VALIDATION, hold_out_validation, load_benchmarks, load_training
 from grpocli.prompts.problems import Problems
 from grpocli.prompts.templates import STOP_STRINGS, PromptEncoder
-from grpocli.reward.process import StepSource, arithmetic_source, function_source, names_a_model
+from grpocli.reward.process import PluginSource, StepSource, arithmetic_source, function_source, names_a_model
 from grpocli.reward.scorer import Scorer
 from grpocli.rollout.dry_run import DRY_RUN_STEPS
+from grpocli.rollout.evaluation import best_metric
 from grpocli.startup.models import check_models
 
 log = logging.getLogger(__name__)
@@ -37,41 +38,47 @@ class Inputs:
     context: int  # the longest sequence that this run can meet
     total_steps: int
     template_text: str = ""
+    prompt_format: str = ""  # a prompt as rendered, around the word {question}
 
 
 def load_inputs(config: Config, grader_workers: int) -> Inputs:
-    """Only this function sees the whole Config; each check below gets what it reads."""
     mode, data, rollout = config.mode, config.data, config.rollout
     scorer = Scorer(config.reward, rollout.generate_max_length, grader_workers)
-    step_source = _step_source(config.reward.process_reward, config.model.trust_remote_code)
+    step_source = _step_source(config.reward, config.model.trust_remote_code)
     model_config, context = check_models(config)
     vocabulary_size = model_config.get_text_config().vocab_size
     tokenizer = _load_tokenizer(config.model, vocabulary_size)
     encoder = PromptEncoder(data, tokenizer, chosen="prompt_template" in config.given)
-    needs = {"needs_answer": scorer.uses_built_in, "keeps_columns": bool(config.reward.reward_fn or step_source)}
+    needs = {"needs_answer": scorer.needs_golds, "keeps_columns": bool(config.reward.reward_fn or step_source)}
 
+    benchmarks = {}
+    if config.evaluates and config.evaluation.eval_data:
+        benchmarks = load_benchmarks(config.evaluation, encoder, **needs)
     problems, total_steps, longest = None, 0, 0
     if mode.dry_run:
         total_steps = DRY_RUN_STEPS
         longest = _dry_run_length(mode, context)
-    elif not mode.eval_only:
+    elif data.val_size or not mode.eval_only:
         room = _room_for_prompts(context, rollout.generate_max_length, "generate_max_length")
-        problems = load_training(data, encoder, room=room, **needs)
-        _check_training(rollout, problems, context)
-        total_steps = config.total_steps(len(problems))
-        longest = min(data.prompt_max_length, room) + rollout.generate_max_length
-        if total_steps < (config.optimiser.max_steps or 0):
-            log.warning(
-                f"The data runs out after {total_steps} steps, before --max_steps. Raise --num_prompt_epoch for more."
-            )
+        loaded = load_training(data, encoder, room=room, **needs)
+        if data.val_size:
+            benchmarks |= _validation(config, loaded, benchmarks)
+        if not mode.eval_only:
+            problems = loaded
+            total_steps = _check_training(config, problems, context)
+            longest = min(data.prompt_max_length, room) + rollout.generate_max_length
 
-    benchmarks = load_benchmarks(config.evaluation, encoder, **needs) if config.evaluates else {}
     for name, rows in benchmarks.items():
         longest = max(longest, _check_benchmark(config.evaluation, name, rows, problems, context))
+    _check_plugins(scorer, step_source, problems, benchmarks)
+    if problems and benchmarks:
+        _check_evaluation_in_training(config, benchmarks)
     examples = problems or next(iter(benchmarks.values()), None)
     if scorer.uses_built_in and examples:
         _check_perfect_responses(config.reward.answer_format, examples, scorer)
 
+    scorer.trainer_state.max_steps = max(1, total_steps)
+    scorer.trainer_state.num_train_epochs = data.num_prompt_epoch
     template_stops = STOP_STRINGS.get(data.prompt_template, ())
     return Inputs(
         vocabulary=metadata.Vocabulary.of(config.model.pretrain, model_config, tokenizer),
@@ -84,16 +91,23 @@ def load_inputs(config: Config, grader_workers: int) -> Inputs:
         context=longest,
         total_steps=total_steps,
         template_text=encoder.template_text + "".join(template_stops),
+        prompt_format=_prompt_format(examples),
     )
 
 
-def _step_source(source: str | None, trusted: bool) -> StepSource | None:
+def _prompt_format(problems: Problems | None) -> str:
+    """From a real row, since its kind decides between the template and the chat template."""
+    return problems.rendered_with("{question}") if problems else ""
+
+
+def _step_source(config: RewardConfig, trusted: bool) -> StepSource | None:
+    source = config.process_reward
     if source is None:
         return None
     if names_a_model(source):
         check_reward_model(source, trusted)
         return None
-    return arithmetic_source if source == "arithmetic" else function_source(source)
+    return arithmetic_source if source == "arithmetic" else function_source(source, config.reward_inputs)
 
 
 def _load_tokenizer(model: ModelConfig, vocabulary_size: int) -> Any:
@@ -122,8 +136,39 @@ def _room_for_prompts(context: int, response_length: int, flag: str) -> int:
     return context - response_length
 
 
-def _check_training(config: RolloutConfig, problems: Problems, context: int) -> None:
-    limit, batch = config.generate_max_length, config.rollout_batch_size
+def _validation(config: Config, training: Problems, benchmarks: dict[str, Problems]) -> dict[str, Problems]:
+    if VALIDATION in benchmarks:
+        raise UserError(f"--eval_data already has a benchmark {VALIDATION}. Remove --val_size, or use --test_split.")
+    held_out = hold_out_validation(training, config.data.val_size or 0, config.evaluation.max_eval)
+    return {VALIDATION: held_out} if config.evaluates else {}
+
+
+def _check_plugins(
+    scorer: Scorer, step_source: StepSource | None, training: Problems | None, benchmarks: dict[str, Problems]
+) -> None:
+    if training and isinstance(step_source, PluginSource):
+        step_source.plugin.check_columns([*training.column_names, "steps"], "the training data")
+    for plugin, _ in scorer.plugins:
+        if training:
+            plugin.check_columns(training.column_names, "the training data")
+        for name, rows in benchmarks.items():
+            plugin.check_columns(rows.column_names, f"the benchmark {name}, which evaluation grades with it too,")
+
+
+def _check_evaluation_in_training(config: Config, benchmarks: dict[str, Problems]) -> None:
+    training_limit, limit = config.rollout.generate_max_length, config.evaluation.eval_generate_max_length
+    if limit < training_limit:
+        log.warning(
+            f"Evaluation cuts responses at {limit:,} tokens, and training at {training_limit:,}."
+            " Raise --eval_generate_max_length, or watch eval/<benchmark>/frac_truncated."
+        )
+    if config.output.save_best:
+        best_metric(config.output.save_best, benchmarks, config.evaluation.eval_n)
+
+
+def _check_training(config: Config, problems: Problems, context: int) -> int:
+    """The number of steps that they give."""
+    limit, batch = config.rollout.generate_max_length, config.rollout.rollout_batch_size
     if problems.longest + limit > context:
         raise UserError(
             f"The longest prompt has {problems.longest} tokens, and with --generate_max_length {limit} that is"
@@ -132,6 +177,15 @@ def _check_training(config: RolloutConfig, problems: Problems, context: int) -> 
         )
     if len(problems) < batch:
         raise UserError(f"--rollout_batch_size {batch} exceeds the {len(problems)} usable prompts. Lower it.")
+    empty = sorted(set(range(len(problems.sources))) - set(problems.source_numbers))
+    if config.data.data_weights and empty:
+        raise UserError(f"--data_weights gives a share to {problems.sources[empty[0]]}, which has no usable rows left.")
+    total_steps = config.total_steps(len(problems))
+    if total_steps < (config.optimiser.max_steps or 0):
+        log.warning(
+            f"The data runs out after {total_steps} steps, before --max_steps. Raise --num_prompt_epoch for more."
+        )
+    return total_steps
 
 
 def _check_benchmark(config: EvalConfig, name: str, rows: Problems, training: Problems | None, context: int) -> int:

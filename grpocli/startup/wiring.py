@@ -8,7 +8,7 @@ import torch
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.config.memory import cache_bytes
-from grpocli.config.values import unescape
+from grpocli.config.values import source_shares, unescape
 from grpocli.config.views import LearnerConfig, ModelsConfig, VllmConfig
 from grpocli.learner.learner import Learner
 from grpocli.learner.models import Models
@@ -71,7 +71,7 @@ def _build_sampler(config: Config, inputs: Inputs, world: World) -> Sampler:
 
 
 def build_scheduler(config: Config, problems: Problems, labeller: Labeller, world: World) -> Scheduler:
-    stream = PromptStream(problems, config.optimiser.seed)
+    stream = PromptStream(problems, config.optimiser.seed, source_shares(config.data))
     history = History(config.rollout, distinct_problems=len(set(problems.ids)))
     return Scheduler(config.rollout, stream, history, labeller, Replicas(world, config.sampler.num_gpus_per_actor))
 

@@ -1,12 +1,13 @@
 """Save the policy as a folder that `from_pretrained` loads, in the class and the names that it started from."""
 
+import copy
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors.torch import save_file
@@ -23,7 +24,22 @@ _FILE_BYTES = 50 * 10**9  # as in transformers
 _COMPANIONS = ("*processor*.json", "chat_template.json", "tekken.json")
 
 
-def export_model(path: Path, weights: Weights, adapters: Any, tokenizer: Any, world: World) -> None:
+class Stops(NamedTuple):
+    """Where training ended a response."""
+
+    token_ids: Collection[int] = ()
+    strings: Sequence[str] = ()
+
+
+def export_model(
+    path: Path,
+    weights: Weights,
+    adapters: Any,
+    tokenizer: Any,
+    world: World,
+    stops: Stops | None = None,
+    further_files: Mapping[str, str] | None = None,
+) -> None:
     """A collective. With LoRA the folder holds the merged model, and the adapter alone in `adapter/`."""
     model, origin = weights.policy.model, weights.policy.origin
     adapter_state = _adapter_state(weights, adapters)
@@ -39,7 +55,9 @@ def export_model(path: Path, weights: Weights, adapters: Any, tokenizer: Any, wo
             draft.mkdir()
             stored = ((name, tensor) for name, tensor in tensors if origin.stores(name))
             _write_weights(draft, chain(stored, origin.unloaded_tensors()))
-            _write_configs(draft, model, origin.source.folder)
+            _write_configs(draft, model, origin.source.folder, stops or Stops())
+            for name, text in (further_files or {}).items():
+                (draft / name).write_text(text)
             tokenizer.save_pretrained(draft)
             if adapters is not None:
                 adapters.save_pretrained(draft / "adapter", state_dict=adapter_state, save_embedding_layers=False)
@@ -94,13 +112,19 @@ def _write_weights(folder: Path, tensors: NamedTensors) -> None:
     (folder / "model.safetensors.index.json").write_text(index_text)
 
 
-def _write_configs(folder: Path, model: Any, start: Path) -> None:
+def _write_configs(folder: Path, model: Any, start: Path, stops: Stops) -> None:
     own_code = ["*.py"] if hasattr(model.config, "auto_map") else []
     for pattern in (*_COMPANIONS, *own_code):
         for file in start.glob(pattern):
             shutil.copyfile(file, folder / file.name)
     model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
-    # Its own save_pretrained refuses an inconsistent one, though published models ship them.
-    if generation_config := getattr(model, "generation_config", None):
+    if generation_config := copy.deepcopy(getattr(model, "generation_config", None)):
+        if stops.token_ids:
+            own = generation_config.eos_token_id
+            if set(own if isinstance(own, list) else [own]) != set(stops.token_ids):
+                generation_config.eos_token_id = sorted(stops.token_ids)
+            generation_config.stop_strings = list(stops.strings) or None
+            generation_config._from_model_config = False  # or loading would rebuild it from config.json
+        # Its own save_pretrained refuses an inconsistent one, though published models ship them.
         generation_config.to_json_file(folder / "generation_config.json")

@@ -77,10 +77,13 @@ def atomically(path: Path) -> Iterator[Path]:
                 _give_usual_mode(written, like=draft)
                 sync(written)
             sync(draft)
-            if draft.is_dir():
-                _remove(path)
+            doomed = path.with_name(".deleting")
+            if draft.is_dir() and os.path.lexists(path):  # deleted only once its successor is in place
+                _remove(doomed)
+                path.rename(doomed)
             draft.replace(path)
             sync(path.parent)
+            _remove(doomed)
         finally:
             _remove(draft)
 

@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from grpocli import __version__, old_names
 from grpocli.cluster.world import Mapper
-from grpocli.config.config import Config
+from grpocli.config.config import FLAGS, Config
 from grpocli.errors import AlreadyFinished, UserError
 from grpocli.storage import naming
 from grpocli.storage.attempts import RESULTS, SUMMARIES, set_aside_after
@@ -131,6 +131,7 @@ def _new_record(experiment: Experiment, total_steps: int, wandb_id: str | None) 
         "wandb_id": wandb_id or secrets.token_hex(6),
         "versions": package_versions(),
         "flags": experiment.config.values(),
+        "given": sorted(experiment.config.given & FLAGS.keys()),
     }
 
 

@@ -6,10 +6,11 @@ import re
 import shlex
 import time
 from collections.abc import Iterator
-from itertools import count
+from itertools import chain, count, takewhile
 from pathlib import Path
 
-from grpocli.config.config import FLAGS, Config
+from grpocli.config.config import Config
+from grpocli.config.runs import command_line, stored_run
 
 
 def _stem(config: Config) -> Path:
@@ -23,14 +24,32 @@ def _numbered(first: str) -> Iterator[Path]:
         yield Path(first if number == 1 else f"{first}_{number}")
 
 
+def _tagged_stem(config: Config) -> str:
+    """The runs of a study differ in these."""
+    tags = [config.objective.preset] if config.objective.preset else []
+    if "seed" in config.given and not config.optimiser.rnd_seed:
+        tags.append(f"seed{config.optimiser.seed}")
+    return "_".join([str(_stem(config)), *tags])
+
+
 def job_folders(config: Config) -> Iterator[Path] | None:
     """Under Slurm, the folders to try in turn. A requeued job keeps its id, and so finds its own again."""
     job = os.environ.get("SLURM_JOB_ID")
-    return _numbered(f"{_stem(config)}_{job}") if job else None
+    if not job:
+        return None
+    tagged, untagged = f"{_tagged_stem(config)}_{job}", f"{_stem(config)}_{job}"
+    # A release without tags may have started this job.
+    earlier = takewhile(_is_from_before_tags, _numbered(untagged)) if tagged != untagged else ()
+    return chain(earlier, _numbered(tagged))
+
+
+def _is_from_before_tags(path: Path) -> bool:
+    run = stored_run(path)
+    return run is not None and "given" not in run.record
 
 
 def make_dated_folder(config: Config) -> Path:
-    for path in _numbered(f"{_stem(config)}_{time.strftime('%Y%m%d-%H%M%S')}"):
+    for path in _numbered(f"{_tagged_stem(config)}_{time.strftime('%Y%m%d-%H%M%S')}"):
         try:
             path.mkdir(parents=True)
         except FileExistsError:
@@ -49,12 +68,5 @@ def namesakes(config: Config) -> list[Path]:
 
 
 def resume_command(config: Config, folder: Path) -> str:
-    words = ["grpo-train"]
-    for name, value in config.values().items():
-        if name not in config.given or name in ("run_dir", "save_path"):
-            continue
-        if FLAGS[name].kind is bool:
-            words.append(f"--{name}" if value else f"--no-{name}")
-        else:
-            words += [f"--{name}={each}" for each in (value if FLAGS[name].repeatable else [value])]
-    return shlex.join([*words, "--run_dir", str(folder)])
+    given = {name: value for name, value in config.values().items() if name in config.given - {"run_dir", "save_path"}}
+    return f"{command_line(given)} --run_dir {shlex.quote(str(folder))}"

@@ -1,6 +1,7 @@
 """What is saved when, and how a run's parts go into a checkpoint and come back."""
 
 import copy
+import json
 import logging
 import time
 from collections.abc import Iterator, Sequence
@@ -15,8 +16,9 @@ from grpocli.errors import RunError
 from grpocli.learner.learner import Learner
 from grpocli.model.origin import NamedTensors
 from grpocli.records import HoldsArrays, Stateful
+from grpocli.storage.best import BEST_MODEL, RECORD, Best, is_new_best
 from grpocli.storage.checkpoint import is_rolling, write_checkpoint
-from grpocli.storage.export import export_model
+from grpocli.storage.export import Stops, export_model
 from grpocli.storage.files import prune, remove, step_folders, step_name
 from grpocli.storage.folder import ClaimedFolder
 
@@ -38,9 +40,11 @@ class RunStore:
         tokenizer: Any,
         world: World,
         large_parts: Sequence[HoldsArrays] = (),
+        stops: Stops | None = None,
     ) -> None:
         self._config, self._claim, self._learner, self._parts = config, claim, learner, parts
         self._tokenizer, self._world, self._large_parts = tokenizer, world, large_parts
+        self._stops = stops
         self._whole_step: dict[str, Any] = {}
         self._updates_begun = 0
         self._checkpointed_at = self._stepped_at = time.monotonic()
@@ -98,10 +102,18 @@ class RunStore:
 
     def save_model(self) -> None:
         path = self.model_path(self.step)
-        models = self._learner.models
         if not self._world.on_main(path.exists):
-            export_model(path, models.weights, models.adapters, self._tokenizer, self._world)
+            self._export(path, {})
         self._prune(path.parent)
+
+    def save_if_best(self, metric: str, value: float) -> None:
+        best = Best(self.step, metric, value)
+        if self._world.on_main(lambda: is_new_best(self._claim.path, best)):
+            self._export(self._claim.path / BEST_MODEL, {RECORD: json.dumps(best._asdict())})
+
+    def _export(self, path: Path, further_files: dict[str, str]) -> None:
+        models = self._learner.models
+        export_model(path, models.weights, models.adapters, self._tokenizer, self._world, self._stops, further_files)
 
     def save_checkpoint(self) -> None:
         self._write_checkpoint(rolling=False)

@@ -1,0 +1,133 @@
+"""Read the flags of a stored run, to repeat it or to evaluate its models."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from grpocli.config.config import FLAGS
+from grpocli.config.presets import Values
+from grpocli.errors import UserError
+
+# They say where a run was, and not what it did.
+PLACE_FLAGS = frozenset(
+    "run_dir resume_dir resume_tag wb_run_name master_addr master_port group_rank flags_from default".split()
+)
+_PROMPT_AND_GRADING = """
+    prompt_template system_prompt chat_template_kwargs stop trust_remote_code max_model_len
+    answer_format reward_fn reward_inputs accuracy_from correct_reward incorrect_reward reward_scale
+""".split()
+_VALIDATION = """
+    val_size prompt_data train_split input_key output_key max_train dedup prompt_max_length generate_max_length
+""".split()
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    path: Path
+    record: dict[str, Any]
+
+    @property
+    def flags(self) -> Values:
+        """As resolved; a flag that is newer than the run has its default."""
+        defaults = json.loads(json.dumps({name: flag.default for name, flag in FLAGS.items()}))
+        return defaults | {name: value for name, value in self.record["flags"].items() if name in FLAGS}
+
+    @property
+    def given(self) -> set[str]:
+        if "given" in self.record:
+            return set(self.record["given"]) & FLAGS.keys()
+        # The first release did not record them, and a program may have started it without a command line.
+        words = (re.match(r"--(?:no[-_])?([\w-]+)", word) for word in self.record.get("command", []))
+        named = {word[1].replace("-", "_") for word in words if word}
+        changed = {name for name, value in self.flags.items() if value not in (FLAGS[name].default, [])}
+        aliased = {name for name, flag in FLAGS.items() if flag.alias in named}
+        return (named & FLAGS.keys()) | aliased if {"pretrain", "demo"} & named else changed
+
+    def model_folders(self) -> Iterator[tuple[int, Path]]:
+        """Each with its step."""
+        if (best := self.path / "best_model" / "best.json").is_file():
+            yield json.loads(best.read_text())["step"], best.parent
+        for path in self.path.glob("saved_models/step_*"):
+            if re.fullmatch(r"step_\d+", path.name):
+                yield int(path.name.removeprefix("step_")), path
+
+    def saved_models(self) -> dict[int, Path]:
+        """One for each step, the oldest first."""
+        return dict(sorted(self.model_folders()))
+
+
+def stored_run(folder: str | Path) -> StoredRun | None:
+    """None for anything else, such as a model's folder, which has a config.json too."""
+    try:
+        path = Path(folder).expanduser()
+        record = json.loads((path / "config.json").read_bytes())
+    except (OSError, ValueError, RuntimeError):
+        return None
+    is_ours = isinstance(record, dict) and "format_version" in record and isinstance(record.get("flags"), dict)
+    return StoredRun(path, record) if is_ours else None
+
+
+def require_run(flag: str, folder: str | Path) -> StoredRun:
+    run = stored_run(folder)
+    if run is None:
+        raise UserError(f"--{flag} {folder}: that is no run folder. Name one that holds a run's config.json.")
+    return run
+
+
+def repeating_flags(folder: str | Path) -> Values:
+    return flags_to_repeat(require_run("flags_from", folder))
+
+
+def flags_to_repeat(run: StoredRun) -> Values:
+    flags = run.flags
+    return {name: flags[name] for name in flags if name in run.given - PLACE_FLAGS - {"rnd_seed"} or name == "seed"}
+
+
+def point_at_saved_models(given: Values) -> Values:
+    """Under --eval_only, a run folder in place of a model stands for the models that it has saved."""
+    if given.get("eval_only") and not given.get("eval_run"):
+        if given.get("pretrain") and stored_run(given["pretrain"]):
+            given = given | {"eval_run": given["pretrain"]}
+        elif not given.get("pretrain") and given.get("run_dir") and _has_trained(given["run_dir"]):
+            folder = given["run_dir"]
+            given = given | {"eval_run": folder, "run_dir": None, "save_path": str(Path(folder, "evaluations"))}
+    if not given.get("eval_run"):
+        return given
+    models = require_run("eval_run", given["eval_run"]).saved_models()
+    if not models:
+        raise UserError(
+            f"The run in {given['eval_run']} has saved no model yet. Wait for one; --save_steps saves more."
+        )
+    return given | {"eval_only": True, "pretrain": str(models[min(models)])}
+
+
+def _has_trained(folder: str) -> bool:
+    run = stored_run(folder)
+    return run is not None and not run.flags["eval_only"]
+
+
+def evaluation_flags(folder: str) -> Values:
+    """Those that the run prompted, graded and evaluated with."""
+    run = require_run("eval_run", folder)
+    flags = run.flags
+    names = [*_PROMPT_AND_GRADING, *(name for name, flag in FLAGS.items() if flag.section == "evaluation")]
+    names += _VALIDATION if flags["val_size"] else []
+    chosen = {name for name in names if name in run.given or flags[name] not in (FLAGS[name].default, [])}
+    inherited = {name: flags[name] for name in chosen - {"eval_steps", "debug"}}
+    if not (flags["eval_data"] or flags["val_size"]):  # it never evaluated, so its limit for that means nothing
+        inherited.setdefault("eval_generate_max_length", flags["generate_max_length"])
+    return inherited
+
+
+def command_line(flags: Mapping[str, Any]) -> str:
+    words = ["grpo-train"]
+    for name, value in flags.items():
+        if FLAGS[name].kind is bool:
+            words += [] if value is None else [f"--{name}" if value else f"--no-{name}"]
+        else:
+            words += [f"--{name}={each}" for each in (value if FLAGS[name].repeatable else [value])]
+    return shlex.join(words)

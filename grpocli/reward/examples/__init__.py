@@ -1,0 +1,1 @@
+"""Reward functions to use as they are, or to copy."""

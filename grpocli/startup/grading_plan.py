@@ -1,0 +1,72 @@
+"""The plan's rows on rewards, accuracy, evaluation and the prompt."""
+
+from collections.abc import Iterator
+
+from grpocli.config.config import Config
+from grpocli.config.sections import RewardConfig
+from grpocli.config.values import weighted
+from grpocli.reward.scorer import BUILT_IN, uses_built_in
+from grpocli.startup.inputs import Inputs
+
+_PROMPT_CHARACTERS = 900
+
+
+def grading_lines(config: Config, inputs: Inputs | None) -> Iterator[tuple[str, str]]:
+    """`inputs` is None where the data is not at hand."""
+    if config.mode.dry_run:
+        return
+    yield "Reward", _rewards(config.reward)
+    yield "Correct", _correctness(config.reward, inputs)
+    if config.evaluates:
+        yield "Evaluation", _evaluation(config, inputs)
+    if inputs:
+        if inputs.stop_strings:
+            yield "Stops at", ", ".join(map(repr, inputs.stop_strings))
+        problems = inputs.problems or next(iter(inputs.benchmarks.values()))
+        text, half = problems.prompt(0, 0).text, _PROMPT_CHARACTERS // 2
+        yield "First prompt", repr(text) if len(text) <= 2 * half else f"{text[:half]!r} … {text[-half:]!r}"
+
+
+def _rewards(config: RewardConfig) -> str:
+    terms = []
+    for name, weight in map(weighted, config.reward_fn or (BUILT_IN,)):
+        values = f" ({config.correct_reward:g} if right, else {config.incorrect_reward:g})" if name == BUILT_IN else ""
+        terms.append(("" if weight == 1 else f"{weight:g} × ") + name + values)
+    parts = [" + ".join(terms)]
+    if config.reward_scale != 1:
+        parts.append(f"scaled by {config.reward_scale:g}")
+    if config.non_stop_fixed_reward is not None:
+        parts.append(f"{config.non_stop_fixed_reward:g} if cut off")
+    if config.non_stop_penalty:
+        parts.append(f"less {abs(config.non_stop_penalty):g} if cut off")
+    if config.overlong_buffer:
+        parts.append(f"less up to 1 over the last {config.overlong_buffer:,} tokens")
+    return "; ".join(parts)
+
+
+def _correctness(config: RewardConfig, inputs: Inputs | None) -> str:
+    if config.accuracy_from not in (None, BUILT_IN):
+        return f"{config.accuracy_from} gives over {(config.correct_reward + config.incorrect_reward) / 2:g}"
+    by_grader = f"the built-in grader finds the gold in the {config.answer_format} answer"
+    if uses_built_in(config) or config.accuracy_from:
+        return by_grader
+    by_sum = f"the summed reward reaches --correct_reward {config.correct_reward:g} (see --accuracy_from)"
+    if inputs:
+        sets = [each for each in (inputs.problems, *inputs.benchmarks.values()) if each]
+        if not any(each.without_gold for each in sets):
+            return by_grader
+        if all(each.without_gold >= len(each) for each in sets):
+            return f"there are no gold answers, so: {by_sum}"
+    return f"{by_grader}; without a gold, {by_sum}"
+
+
+def _evaluation(config: Config, inputs: Inputs | None) -> str:
+    flags = config.evaluation
+    names = flags.eval_data or "validation"
+    if inputs:
+        names = ", ".join(f"{name} ({len(rows):,})" for name, rows in inputs.benchmarks.items())
+    sampling = "greedy" if flags.eval_temperature == 0 else f"at temperature {flags.eval_temperature:g}"
+    if flags.eval_temperature and (flags.eval_top_p < 1 or flags.eval_top_k > 0):
+        sampling += f", top-p {flags.eval_top_p:g}, top-k {flags.eval_top_k}"
+    when = "" if config.mode.eval_only else f"; every {flags.eval_steps} steps"
+    return f"{names}; {flags.eval_n} per problem, {sampling}, up to {flags.eval_generate_max_length:,} tokens{when}"

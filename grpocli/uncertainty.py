@@ -1,0 +1,49 @@
+"""Error bars over problems, and a test for two evaluations of the same problems."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+_Z = 1.959964
+
+
+def accuracy_interval(correct: Sequence[int], samples: int) -> tuple[float, float]:
+    """95% for the mean pass rate; `correct` is each problem's count out of `samples`.
+
+    It is Agresti and Coull's, at the number of independent trials that the spread between problems is worth.
+    """
+    rates = np.asarray(correct) / samples
+    problems, mean = len(rates), float(rates.mean())
+    trials = float(problems)
+    if samples > 1 and problems > 1 and rates.min() < rates.max():
+        # The spread is itself an estimate, so Student's t stands in for z.
+        t = _Z + (_Z**3 + _Z) / (4 * (problems - 1))
+        worth = problems * mean * (1 - mean) / float(rates.var(ddof=1)) * (_Z / t) ** 2
+        trials = min(max(worth, problems), problems * samples)
+    padded = trials + _Z**2
+    centre = (mean * trials + _Z**2 / 2) / padded
+    margin = _Z * math.sqrt(centre * (1 - centre) / padded)
+    return max(0.0, centre - margin), min(1.0, centre + margin)
+
+
+def mean_interval(estimates: Sequence[tuple[float, float, float]]) -> tuple[float, float]:
+    """For the unweighted mean of independent (low, estimate, high)."""
+    lows, means, highs = np.array(estimates).T
+    below, above = (math.hypot(*(side - means)) / len(means) for side in (lows, highs))
+    return float(means.mean() - below), float(means.mean() + above)
+
+
+def paired_p_value(differences: Sequence[int]) -> float:
+    """Two-sided and exact: the chance of a sum this far from 0 if each problem's change had a random sign.
+
+    With one sample a problem this is McNemar's test.
+    """
+    sizes = [abs(each) for each in differences if each]
+    chances = np.zeros(sum(sizes) + 1)  # of each total of the positive changes
+    chances[0] = 1.0
+    for size in sizes:
+        chances[size:] += chances[:-size].copy()
+        chances /= 2
+    sums = 2 * np.arange(len(chances)) - sum(sizes)
+    return min(1.0, float(chances[np.abs(sums) >= abs(sum(differences))].sum()))

@@ -1,0 +1,258 @@
+"""Other people's reward functions, as they are."""
+
+import json
+import sys
+import threading
+import time
+from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from harness import metrics_of, read_jsonl, train
+from tiny import REWARDS, SHARED_DATA, make_prompt, make_response, write_problems
+
+from grpocli.config.sections import RewardConfig
+from grpocli.errors import RunError, UserError
+from grpocli.reward.scorer import Scorer
+from grpocli.rollout.decoding.picking import Picker
+from grpocli.run import Run
+
+CASES = SHARED_DATA.parent / "cases" / "rewards.py"
+PLUGINS = """
+import asyncio, signal, threading, time
+
+seen = []
+started = threading.Event()
+
+async def slow_async(completions, **_):
+    started.set()
+    await asyncio.sleep(1)
+    return [1.0] * len(completions)
+
+async def slow_async_each(data_source, solution_str, ground_truth, extra_info=None):
+    await asyncio.sleep(1)
+    return 1.0
+
+def slow_each(data_source, solution_str, ground_truth, extra_info=None):
+    time.sleep(1)
+    return {"score": 1.0, "other": "text"}
+
+def sets_an_alarm(solution_str, **_):
+    signal.signal(signal.SIGALRM, signal.getsignal(signal.SIGALRM))
+    time.sleep(0.03)
+    return 1
+
+def records(**arguments):
+    seen.append((threading.current_thread(), arguments))
+    return [float(len(text)) for text in arguments["completions"]]
+
+def progress(completions, **rest):
+    state = rest["trainer_state"]
+    return [state.global_step / state.max_steps] * len(completions)
+
+def verl(data_source, solution_str, ground_truth, extra_info):
+    seen.append((data_source, ground_truth, extra_info))
+    return len(solution_str)
+
+def turns(prompts, completions, **_):
+    seen.append(prompts[0])
+    return [len(each[0]["content"]) for each in completions]
+
+def needs_level(completions, level):
+    return level
+
+def positional(completions, /):
+    return []
+
+def nearly(completions):
+    return [0.9] * len(completions)
+
+async def exits(completions):
+    raise SystemExit
+
+class Stateful:
+    async def __call__(self, completions, **_):
+        return [2.0] * len(completions)
+
+instance = Stateful()
+"""
+
+
+@pytest.fixture
+def plugins(tmp_path, monkeypatch):
+    """The module `my_rewards.plugins`, in the current folder."""
+    (tmp_path / "my_rewards").mkdir()
+    (tmp_path / "my_rewards" / "plugins.py").write_text(PLUGINS)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield "my_rewards.plugins"
+    for name in ("my_rewards", "my_rewards.plugins"):
+        sys.modules.pop(name, None)
+
+
+def scores(*specs, texts=("\\boxed{4}",), answers=("4",), **flags):
+    """In groups of 8."""
+    scorer = Scorer(RewardConfig(reward_fn=specs, **flags), length_limit=10, workers=1)
+    prompts = [replace(make_prompt(key, answers=answers), columns={"answer": "4"}) for key in range(len(texts))]
+    completion = make_response(0).completion
+    try:
+        submissions = [
+            scorer.submit(prompts[at // 8], completion, text, training=True) for at, text in enumerate(texts)
+        ]
+        return scorer.scores(submissions, training=True)
+    finally:
+        scorer.close()
+
+
+@pytest.mark.parametrize("names", ["slow_async slow_async slow_async_each instance", "slow_each"])
+def test_64_calls_of_a_second_take_under_three(plugins, names):
+    started = time.monotonic()
+    found = scores(*(f"{plugins}:{name}" for name in names.split()), texts=["a"] * 64)
+    assert time.monotonic() - started < 3
+    assert {each.reward for each in found} == {5.0 if " " in names else 1.0}
+    assert list(found[0].rewards) == names.replace("slow_async slow_async ", "slow_async slow_async_2 ").split()
+
+
+def test_a_function_that_sets_alarms_stays_on_the_main_thread(plugins):
+    assert [each.reward for each in scores(f"{plugins}:sets_an_alarm", texts=["a"] * 3)] == [1] * 3
+
+
+def test_a_slow_reward_starts_while_generation_goes_on(world, flags, plugins, monkeypatch):
+    during, extend = [], Picker.extend
+
+    def watching(*arguments):
+        during.append(sys.modules[plugins].started.wait(0.002))
+        extend(*arguments)
+
+    monkeypatch.setattr(Picker, "extend", watching)
+    train(world, flags, reward_fn=f"{plugins}:slow_async", generate_max_length=64, max_steps=1)
+    assert (during[0], during[-1]) == (False, True)
+
+
+def test_a_plain_plugin_gets_one_call_on_the_main_thread_and_only_lists(world, flags, plugins):
+    train(world, flags, reward_fn=f"{plugins}:records", max_steps=1)
+    ((thread, arguments),) = sys.modules[plugins].seen
+    assert thread is threading.main_thread()
+    assert {name: len(values) for name, values in arguments.items()} == dict.fromkeys(
+        ["answer", "problem", "completion_ids", "prompts", "completions"], 16
+    )
+
+
+def test_each_function_is_logged_and_dumped_by_name(world, flags, plugins):
+    train(world, flags, reward_fn=["math", f"{plugins}:progress@2", f"{REWARDS}:sevens"])
+    assert [each["reward/progress/mean"] for each in metrics_of(flags["run_dir"])] == [0, 0.5]
+    for row in read_jsonl(Path(flags["run_dir"]) / "rollouts" / "step_00002.jsonl"):
+        assert row["reward"] == pytest.approx(row["rewards"]["math"] + 1 + row["rewards"]["sevens"])
+
+
+def test_verls_rows_reach_verls_function_and_conversations_reach_trls(world, flags, plugins, tmp_path):
+    prompt = [{"role": "system", "content": "a"}, {"role": "user", "content": "1+1="}]
+    row = {"data_source": "sums", "prompt": prompt, "reward_model": {"ground_truth": "2"}, "extra_info": {"n": 1}}
+    Path(flags["prompt_data"]).write_text((json.dumps(row) + "\n") * 4)
+    train(world, flags, reward_fn=[f"{plugins}:verl", f"{plugins}:turns"], reward_inputs="messages", max_steps=1)
+    assert sys.modules[plugins].seen == [*[("sums", "2", {"n": 1})] * 16, prompt]
+    with pytest.raises(RunError, match="--reward_inputs messages"):
+        scores(f"{plugins}:turns")
+
+
+@pytest.mark.skipif(not CASES.exists(), reason="the cases are not beside the checkout")
+@pytest.mark.parametrize("name", ["judged", "scheduled", "turns", "compute_score"])
+def test_the_shapes_that_users_bring_all_train(world, flags, name):
+    inputs = "messages" if name == "turns" else "text"
+    train(world, flags, reward_fn=f"{CASES}:{name}", reward_inputs=inputs, generate_max_length=16, max_steps=1)
+    assert metrics_of(flags["run_dir"])[0]["train/policy_grad_norm"] > 0
+
+
+@pytest.mark.slow
+def test_trls_own_rewards_train(world, flags, monkeypatch):
+    rows = [{"problem": f"{n}+1=", "solution": "$2$"} for n in range(4)]
+    Path(flags["prompt_data"]).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    texts = ["\\boxed{2}", "<think>a</think>\\boxed{3}"]
+    monkeypatch.setattr("grpocli.model.metadata.Vocabulary.decode", lambda _, ids: texts[ids[0] % 2])
+    flags |= {"reward_fn": ["trl.rewards:accuracy_reward", "trl.rewards:think_format_reward@0.5"], "max_steps": 1}
+    with pytest.raises(UserError, match="--reward_inputs messages"):
+        train(world, flags)
+    train(world, flags, reward_inputs="messages")
+    found = {
+        row["response"]: row["reward"] for row in read_jsonl(Path(flags["run_dir"]) / "rollouts" / "step_00001.jsonl")
+    }
+    assert found == dict(zip(texts, (1, 0.5), strict=True))
+    assert metrics_of(flags["run_dir"])[0]["train/policy_grad_norm"] > 0
+
+
+def test_signatures_and_columns_are_checked_before_a_model_loads(world, flags, plugins, tmp_path, monkeypatch):
+    monkeypatch.setattr(Run, "__init__", lambda *_: pytest.fail("weights were about to load"))
+    with pytest.raises(UserError, match="by position only"):
+        train(world, flags, reward_fn=f"{plugins}:positional")
+    with pytest.raises(UserError, match="needs 'level', and the training data has no such column"):
+        train(world, flags, reward_fn=f"{plugins}:needs_level")
+    Path(flags["prompt_data"]).write_text('{"problem": "1", "level": 2}\n' * 4)
+    with pytest.raises(UserError, match="needs 'level', and the benchmark held, which evaluation"):
+        train(world, flags, reward_fn=f"{plugins}:needs_level", eval_data=write_problems(tmp_path / "held.jsonl", 2))
+
+
+def test_an_async_reward_that_exits_is_an_error_that_names_it(plugins):
+    with pytest.raises(RunError, match="plugins:exits raised SystemExit"):
+        scores(f"{plugins}:exits")
+
+
+def test_accuracy_does_not_follow_the_summed_reward(plugins):
+    def correct(*specs, **flags):
+        return [each.reason == "correct" for each in scores(*specs, texts=["\\boxed{4}", "\\boxed{5}"], **flags)]
+
+    both = (f"{plugins}:nearly", "grpocli.reward.examples.format:one_box")
+    assert correct(*both) == correct(both[0]) == [True, False]
+    assert correct(both[0], accuracy_from="nearly") == correct(*both, answers=()) == [True, True]
+    assert correct(both[0], answers=()) == [False, False]
+    assert [each.reward for each in scores("math", both[0], texts=["\\boxed{5}"], accuracy_from="nearly")] == [0.9]
+
+
+@pytest.fixture
+def endpoint(monkeypatch):
+    """Takes a second to answer. A response may ask it to fail or to hang the first time, or to fail always."""
+    asked = set()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            work = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][-1]["content"]
+            is_first = work not in asked
+            asked.add(work)
+            if "down" in work or (is_first and "busy" in work):
+                self.send_error(503)
+                return
+            time.sleep(1)
+            if is_first and "hang" in work:
+                time.sleep(2)
+                return
+            reply = "Perhaps." if "vague" in work else "Not no: YES" if "{4}" in work else "no"
+            self.send_response(200 if self.headers["Authorization"] == "Bearer key" else 401)
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
+
+    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 128)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        settings = {"URL": f"http://127.0.0.1:{server.server_port}/v1", "MODEL": "m", "API_KEY": "key"}
+        for name, value in (settings | {"SECONDS": "2", "RETRIES": "1"}).items():
+            monkeypatch.setenv(f"JUDGE_{name}", value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield "grpocli.reward.examples.judge:judge"
+        server.shutdown()
+    sys.modules.pop("grpocli.reward.examples.judge", None)
+
+
+def test_the_example_judge_is_concurrent_retries_and_never_scores_a_failure(endpoint):
+    started = time.monotonic()
+    assert [each.reward for each in scores(endpoint, texts=["\\boxed{4}", "\\boxed{5}"] * 32)] == [1, 0] * 32
+    assert time.monotonic() - started < 3
+    found = scores(endpoint, texts=["busy \\boxed{4}", "hang \\boxed{4}", "vague"])
+    assert [(each.reward, each.reason) for each in found] == [(1, "correct"), (1, "correct"), (0, "error")]
+    with pytest.raises(RunError, match="judge raised RetryError"):
+        scores(endpoint, texts=["down"])
+
+
+def test_the_example_judge_asks_for_its_endpoint_before_a_model_loads(monkeypatch):
+    monkeypatch.delenv("JUDGE_URL", raising=False)
+    with pytest.raises(UserError, match="set JUDGE_URL"):
+        scores("grpocli.reward.examples.judge:judge")
