@@ -63,11 +63,17 @@ class Completion:
     def length(self) -> int:
         return len(self.token_ids)
 
+    @property
+    def live_tokens(self) -> int:
+        """Those that were sampled, which alone count as its length in rewards, weights and metrics."""
+        return self.length if self.loss_mask is None else int(self.loss_mask.sum())
+
     def outline(self) -> "Outline":
-        live_tokens = self.length if self.loss_mask is None else int(self.loss_mask.sum())
-        nan_count = int(np.isnan(self.logprobs).sum())
+        nan_count = int(np.isnan(self.logprobs if self.loss_mask is None else self.logprobs[self.loss_mask]).sum())
         opening = self.token_ids[:_OPENING_TOKENS].copy()
-        return Outline(self.length, self.truncated, live_tokens, nan_count, opening, tokens_by_step=self.tokens_by_step)
+        return Outline(
+            self.length, self.truncated, self.live_tokens, nan_count, opening, tokens_by_step=self.tokens_by_step
+        )
 
     @property
     def tokens_by_step(self) -> dict[int, int]:

@@ -54,6 +54,8 @@ def renamed(module: str, name: str) -> Any:
         return _collect
     if path == "storage.store.Saver":
         return _saver()
+    if path == "objective.losses.sampler_correction":
+        return _sampler_correction
     if path == "objective.losses.SURROGATES":
         return {each: _positional_surrogate(each) for each in _SURROGATES}
     if module == "grpocli.objective.losses" and name in _SURROGATES:
@@ -74,6 +76,12 @@ def _collect(draw: Callable[[range], Any], label: Any, config: Any, start: int) 
     rollout.generate_seconds = sum(each.generate_seconds for each in batches)
     rollout.verify_seconds = sum(each.verify_seconds for each in batches)
     return rollout
+
+
+def _sampler_correction(old_logprobs: Any, sampler_logprobs: Any, cap: float | None) -> Any:
+    if cap is None:
+        return old_logprobs.new_ones(old_logprobs.shape)
+    return (old_logprobs - sampler_logprobs).exp().clamp(max=cap).nan_to_num(nan=1.0)
 
 
 def _positional_surrogate(name: str) -> Callable[..., Any]:

@@ -77,6 +77,13 @@ def record_updates(learner):
     return snapshots, gradients
 
 
+def watch_rollouts(run):
+    """A list that fills with the groups that each step trains on."""
+    rollouts, learn = [], run.learner.train
+    run.learner.train = lambda groups, *rest, **named: rollouts.append(groups) or learn(groups, *rest, **named)
+    return rollouts
+
+
 def with_sampler_logprobs(groups, pretrain, temperature):
     """As from a sampler that is a little off, so that the correction and its cap both act."""
     model, rng = naive.load(pretrain), np.random.default_rng(0)

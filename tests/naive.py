@@ -17,9 +17,30 @@ def _padded(prompt, response):
     return {"input_ids": ids, "attention_mask": (torch.arange(ids.shape[1]) < len(prompt) + len(response))[None].long()}
 
 
-def logprobs(model, prompt, response, temperature):
-    table = (model(**_padded(prompt, response)).logits[0] / temperature).log_softmax(-1)
-    return torch.stack([table[len(prompt) - 1 + t, token] for t, token in enumerate(response)])
+def tables(model, prompt, response, temperature, kept=None):
+    """Every token's log-prob at each position of the response; with `kept`, normalised over those."""
+    logits = model(**_padded(prompt, response)).logits[0, len(prompt) - 1 :][: len(response)] / temperature
+    return (logits if kept is None else logits.masked_fill(~kept, -1e9)).log_softmax(-1)
+
+
+def logprobs(model, prompt, response, temperature, kept=None):
+    table = tables(model, prompt, response, temperature, kept)
+    return torch.stack([table[t, token] for t, token in enumerate(response)])
+
+
+def kept_tokens(flags, model, prompt, response):
+    if not flags["renormalise"]:
+        return None
+    probabilities = tables(model, prompt, response, flags["temperature"]).detach().exp()
+    kept = torch.zeros_like(probabilities, dtype=torch.bool)
+    for t, row in enumerate(probabilities.tolist()):
+        ranked = sorted(range(len(row)), key=lambda token: -row[token])[: flags["top_k"]]
+        mass = 0.0
+        for token in ranked:
+            kept[t, token] = mass < flags["top_p"] * sum(row[each] for each in ranked)
+            mass += row[token]
+        kept[t, response[t]] = True
+    return kept
 
 
 def values(critic, prompt, response):
@@ -28,12 +49,24 @@ def values(critic, prompt, response):
     return head(hidden)[len(prompt) - 1 : len(prompt) - 1 + len(response), 0]
 
 
-def group_advantages(rewards, kind):
+def pass_at_k_advantages(rewards, k):
+    n, c = len(rewards), sum(reward > 0.5 for reward in rewards)
+    chance = 1 - math.comb(n - c, k) / math.comb(n, k)
+    s = math.sqrt(chance * (1 - chance)) + 1e-6
+    return [
+        (1 - chance) / s if reward > 0.5 else (1 - chance - math.comb(n - c - 1, k - 1) / math.comb(n - 1, k - 1)) / s
+        for reward in rewards
+    ]
+
+
+def group_advantages(rewards, kind, k=None):
+    if kind == "pass_at_k":
+        return pass_at_k_advantages(rewards, k)
     if max(rewards) == min(rewards):
         return [0.0] * len(rewards)
     if kind == "leave_one_out":
         return [reward - statistics.mean(rewards[:i] + rewards[i + 1 :]) for i, reward in enumerate(rewards)]
-    scale = statistics.stdev(rewards) + 1e-6 if kind == "standardised" else 1
+    scale = {"standardised": statistics.stdev(rewards) + 1e-6, "maxrl": statistics.mean(rewards) + 1e-6}.get(kind, 1)
     return [(reward - statistics.mean(rewards)) / scale for reward in rewards]
 
 
@@ -43,28 +76,46 @@ def gae(rewards, state_values, gamma, lam):
     return [sum((gamma * lam) ** k * error for k, error in enumerate(errors[t:])) for t in range(len(errors))]
 
 
-def _rows(flags, groups, old_model, reference, critic):
+def _row(flags, prompt, response, old_model, frozen):
+    """Its lists are over the sampled tokens, whose places are `trained`."""
+    completion = response.completion
+    pair = prompt.token_ids.tolist(), completion.token_ids.tolist()
+    trained = [t for t in range(len(pair[1])) if completion.loss_mask is None or completion.loss_mask[t]]
+    kept = kept_tokens(flags, old_model, *pair)
+    old, ref, teacher = (
+        logprobs(each, *pair, flags["temperature"], kept).detach()[trained] for each in (old_model, *frozen)
+    )
+    rewards = (-flags["kl_penalty_coef"] * (old - ref)).tolist()
+    rewards[-1] += response.score.reward
+    q = [
+        mine if math.isnan(given) else given
+        for mine, given in zip(old.tolist(), completion.logprobs[trained], strict=True)
+    ]
+    scores = {"old": old, "ref": ref, "teacher": teacher, "q": q, "rewards": rewards}
+    return scores | {"pair": pair, "trained": trained, "kept": kept, "response": response}
+
+
+def _rows(flags, groups, old_model, frozen, critic):
     rows = []
     for group in groups:
-        members = []
-        for response in group.responses:
-            pair = group.prompt.token_ids.tolist(), response.completion.token_ids.tolist()
-            old, ref = (logprobs(model, *pair, flags["temperature"]).detach() for model in (old_model, reference))
-            rewards = (-flags["kl_penalty_coef"] * (old - ref)).tolist()
-            rewards[-1] += response.score.reward
-            members.append({"pair": pair, "old": old, "ref": ref, "rewards": rewards, "response": response})
-        outcomes = group_advantages([sum(row["rewards"]) for row in members], flags["advantage"])
+        members = [_row(flags, group.prompt, response, old_model, frozen) for response in group.responses]
+        outcomes = group_advantages([sum(row["rewards"]) for row in members], flags["advantage"], flags["pass_k"])
         steps = [step for response in group.responses for step in response.steps]
         step_scores = iter(group_advantages([step.reward for step in steps], "standardised") if steps else ())
         for row, outcome in zip(members, outcomes, strict=True):
+            row["group_tokens"] = sum(len(each["old"]) for each in members)
             row["outcome"] = [outcome] * len(row["old"])
             if flags["advantage"] == "gae":
-                row["values"] = values(critic, *row["pair"]).tolist()
+                row["values"] = values(critic, *row["pair"])[row["trained"]].tolist()
                 row["outcome"] = gae(row["rewards"], row["values"], flags["gamma"], flags["lam"])
                 row["returns"] = [a + v for a, v in zip(row["outcome"], row["values"], strict=True)]
             scored = [(step.last_token, next(step_scores)) for step in row["response"].steps]
-            row["process"] = [sum(score for end, score in scored if end >= t) for t in range(len(row["old"]))]
+            row["process"] = [sum(score for end, score in scored if end >= t) for t in row["trained"]]
         rows += members
+    if flags["advantage"] == "batch_standardised":
+        scale = statistics.stdev(row["outcome"][0] for row in rows) + 1e-6
+        for row in rows:
+            row["outcome"] = [a / scale for a in row["outcome"]]
     if flags["whiten_adv"]:
         whitened = iter(group_advantages([a for row in rows for a in row["outcome"]], "standardised"))
         for row in rows:
@@ -72,41 +123,70 @@ def _rows(flags, groups, old_model, reference, critic):
     return rows
 
 
+def _corrections(flags, row):
+    us = [math.exp(old - q) for old, q in zip(row["old"].tolist(), row["q"], strict=True)]
+    kind, cap, product = flags["sampler_correction"], flags["tis_c"], math.prod(us)
+    if cap is None or flags["surrogate"] == "dppo":
+        return [1] * len(us)
+    default = "0.99,1.01" if kind == "geometric_mask" else "0.5,5"
+    low, high = map(float, (flags["correction_band"] or default).split(","))
+    return [
+        {
+            "token_truncate": min(u, cap),
+            "token_mask": u if low <= u <= high else 0,
+            "sequence_truncate": min(product, cap),
+            "sequence_mask": product if product <= cap else 0,
+            "geometric_mask": u if low <= product ** (1 / len(us)) <= high else 0,
+        }[kind]
+        for u in us
+    ]
+
+
+def _objective(flags, ratio, logprob, advantage, q):
+    low, high = flags["epsilon"], flags["epsilon_high"] or flags["epsilon"]
+    tau = 1.0 if advantage > 0 else 1.05
+    moved = logprob.exp().item() - math.exp(q)
+    is_dropped = (advantage > 0 and moved > high) or (advantage < 0 and moved < -low)
+    objective = {
+        "clipped": lambda: min(ratio * advantage, ratio.clamp(1 - low, 1 + high) * advantage),
+        "cispo": lambda: min(ratio.item(), 1 + high) * advantage * logprob,
+        "reinforce": lambda: advantage * logprob,
+        "sapo": lambda: advantage * 4 / tau * torch.sigmoid(tau * (ratio - 1)),
+        "dppo": lambda: (not is_dropped) * advantage * logprob.exp() / math.exp(q),
+    }[flags["surrogate"]]()
+    return max(objective, flags["dual_clip"] * advantage) if flags["dual_clip"] and advantage < 0 else objective
+
+
 def _losses(flags, rows, model, critic):
     policy_loss, value_loss, clipped = 0.0, 0.0, 0
     low, high = 1 - flags["epsilon"], 1 + (flags["epsilon_high"] or flags["epsilon"])
     for row in rows:
-        completion, length = row["response"].completion, len(row["old"])
-        if flags["ignore_no_eos"] and completion.truncated:
+        if flags["ignore_no_eos"] and row["response"].completion.truncated:
             continue
         weight = {
-            "sequence": 1 / (len(rows) * length),
+            "sequence": 1 / (len(rows) * len(row["old"])),
             "constant": 1 / (len(rows) * flags["generate_max_length"]),
             "token": 1 / sum(len(each["old"]) for each in rows),
+            "prompt": 1 / (len(rows) / flags["num_samples"] * row["group_tokens"]),
         }[flags["loss_aggregation"]]
-        current = logprobs(model, *row["pair"], flags["temperature"])
-        estimates = values(critic, *row["pair"]) if "values" in row else None
-        trained = [t for t in range(length) if completion.loss_mask is None or completion.loss_mask[t]]
-        for t in trained:
+        table = tables(model, *row["pair"], flags["temperature"], row["kept"])[row["trained"]]
+        current = torch.stack([table[t, row["pair"][1][place]] for t, place in enumerate(row["trained"])])
+        estimates = values(critic, *row["pair"])[row["trained"]] if "values" in row else None
+        for t, correction in enumerate(_corrections(flags, row)):
             advantage = flags["outcome_weight"] * row["outcome"][t] + flags["process_reward_weight"] * row["process"][t]
+            if flags["teacher"]:
+                advantage += flags["distill_coef"] * (row["teacher"][t] - row["old"][t]).item()
             by_sequence = flags["importance_sampling_level"] == "sequence"
-            ratio = ((current - row["old"])[trained].mean() if by_sequence else current[t] - row["old"][t]).exp()
+            ratio = ((current - row["old"]).mean() if by_sequence else current[t] - row["old"][t]).exp()
             if by_sequence and flags["tis_c"] is not None:
                 # Factors that differ by token need the paper's GSPO-token form.
                 ratio = ratio.detach() * current[t].exp() / current[t].exp().detach()
-            objective = {
-                "clipped": min(ratio * advantage, ratio.clamp(low, high) * advantage),
-                "cispo": min(ratio.item(), high) * advantage * current[t],
-                "reinforce": advantage * current[t],
-            }[flags["surrogate"]]
+            objective = _objective(flags, ratio, current[t], advantage, row["q"][t])
             clipped += (advantage > 0 and ratio > high) or (advantage < 0 and ratio < low)
-            q = float(completion.logprobs[t])
-            correction = (
-                1 if flags["tis_c"] is None or math.isnan(q) else min(math.exp(row["old"][t] - q), flags["tis_c"])
-            )
             gap = row["ref"][t] - current[t]
             kl = (gap.exp() - gap - 1) * (ratio if flags["kl_estimator"] == "k3_ratio" else 1)
-            policy_loss += weight * (-correction * objective + flags["beta"] * kl)
+            entropy = -(table[t].exp() * table[t]).sum()
+            policy_loss += weight * (-correction * objective + flags["beta"] * kl - flags["entropy_coef"] * entropy)
             if estimates is not None:
                 old, target, room = row["values"][t], row["returns"][t], flags["cliprange_value"]
                 worst = max((estimates[t] - target) ** 2, (estimates[t].clamp(old - room, old + room) - target) ** 2)
@@ -116,7 +196,7 @@ def _losses(flags, rows, model, critic):
 
 def gradients(flags, groups, updates, snapshots):
     """For each update (its responses' places, and the weights it started from), the gradients and the clip count."""
-    model, reference = load(flags["pretrain"]), load(flags["ref_pretrain"] or flags["pretrain"])
+    model, *frozen = (load(flags[name] or flags["pretrain"]) for name in ("pretrain", "ref_pretrain", "teacher"))
     critic = (copy.deepcopy(model.base_model), torch.nn.Linear(model.config.hidden_size, 1))
     named = {f"policy/model.{name}": each for name, each in model.named_parameters()}
     if flags["advantage"] == "gae":
@@ -126,7 +206,7 @@ def gradients(flags, groups, updates, snapshots):
     for keys, snapshot in zip(updates, snapshots, strict=True):
         for name, parameter in named.items():
             parameter.data, parameter.grad = snapshot[name].clone(), torch.zeros_like(parameter)
-        rows = rows or _rows(flags, groups, model, reference, critic)
+        rows = rows or _rows(flags, groups, model, frozen, critic)
         policy_loss, value_loss, clipped = _losses(flags, [rows[key] for key in keys], model, critic)
         (policy_loss + value_loss).backward()
         results.append(({name: parameter.grad for name, parameter in named.items()}, clipped))

@@ -176,9 +176,16 @@ def test_a_recipes_update_needs_at_most_two_reductions_on_8_gpus(recipe, tmp_pat
 @pytest.mark.parametrize("script", ["math_rl.sh", "gspo.sh"])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_preset_wins_over_a_recipes_own_method(script, preset, tmp_path):
-    config = parse(*script_words(script, tmp_path, "--preset", preset))
+    config = parse(*script_words(script, tmp_path, "--preset", preset, *["--teacher=t"] * (preset == "distill")))
     assert expand(PRESETS[preset]).items() <= config.values().items()
-    assert config.rollout.num_samples >= 8
+    assert config.rollout.num_samples >= 8 or preset == "distill"
+    assert not any("override" in note for note in notes(config, 8))
+
+
+@pytest.mark.parametrize("preset", ["scalerl", "distill"])
+def test_the_recipes_of_newer_presets_override_none_of_them(preset, tmp_path):
+    config = settle(parse(*script_words(f"{preset}.sh", tmp_path)), "cpu", 8)
+    assert config.objective.preset == preset
     assert not any("override" in note for note in notes(config, 8))
 
 

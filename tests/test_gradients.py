@@ -3,9 +3,8 @@
 import pytest
 import torch
 from harness import compare_with_naive, make_learner, read_state, record_updates, relative_error
-from tiny import make_groups, make_prompt, make_response
+from tiny import FIRST_PRESETS, make_groups, make_prompt, make_response
 
-from grpocli.config.presets import PRESETS
 from grpocli.errors import RunError
 from grpocli.learner.guard import Guard
 from grpocli.learner.updates import Pack
@@ -62,7 +61,7 @@ def test_the_probe_catches_what_the_config_does_not_name(world, models, monkeypa
     assert not make_learner(world, pretrain=models(), beta=0)[1].models.policy.path.packed
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", FIRST_PRESETS)
 def test_each_preset_on_and_off_policy(world, models, preset):
     flags = {"pretrain": models(), "ref_pretrain": models(seed=1), "preset": preset, "max_tokens_per_device": 50}
     error, clipped, metrics = compare_with_naive(world, make_groups(), **flags, **OFF_POLICY)
@@ -158,7 +157,7 @@ def test_half_precision_leaves_rotary_frequencies_in_float32(world, models):
 @pytest.mark.parametrize(
     ("flags", "skips"),
     [
-        *(({"preset": name, "beta": 0}, name != "ppo") for name in PRESETS),
+        *(({"preset": name, "beta": 0}, name != "ppo") for name in FIRST_PRESETS),
         ({"beta": 0.1}, False),
         ({"beta": 0, "kl_penalty_coef": 0.1}, False),
         ({"beta": 0, "process_reward": "arithmetic"}, False),

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from harness import metrics_of, train
 from tiny import ROOT
 
 
@@ -24,3 +25,14 @@ def test_the_study(tmp_path):
     assert len(re.findall(r"^--preset (?:drgrpo|grpo) +1, 2 +\d +[\d.]+% ± ", done.stdout, re.MULTILINE)) == 2
     assert (tmp_path / "compare.html").exists()
     assert "\\boxed{" in done.stdout.splitlines()[-1]
+
+
+def test_the_example_plugins_are_short_and_train(world, flags, tmp_path):
+    advantage, surrogate = blocks("extending.md", "python")
+    assert len(surrogate.splitlines()) < 15
+    (tmp_path / "mine.py").write_text(advantage + surrogate)
+    plugins = {"advantage": f"{tmp_path}/mine.py:ranked", "surrogate": f"{tmp_path}/mine.py:penalised"}
+    train(world, flags | plugins, num_samples=8, max_steps=8, steps_per_generation=2, learning_rate=3e-3)
+    first, *_, last = metrics_of(flags["run_dir"])
+    assert last["actor/rewards"] > first["actor/rewards"] + 0.2
+    assert first["train/drift"] > 0

@@ -18,6 +18,7 @@ from harness import (
     record_updates,
     relative_error,
     train,
+    watch_rollouts,
 )
 from tiny import REWARDS, TOKENS, write_problems
 
@@ -37,12 +38,6 @@ def flags(flags):
 
 def rows_of(run_dir):
     return [row for path in sorted(Path(run_dir).glob("rollouts/*.jsonl")) for row in read_jsonl(path)]
-
-
-def watch_rollouts(run):
-    rollouts, learn = [], run.learner.train
-    run.learner.train = lambda groups, *rest, **named: rollouts.append(groups) or learn(groups, *rest, **named)
-    return rollouts
 
 
 @pytest.mark.parametrize("changes", [{}, {"preset": "gspo", "steps_per_generation": 1}])
@@ -99,10 +94,12 @@ def test_a_stop_string_spans_a_pause(world, flags):
     assert any(each.weight_steps[-1] != each.weight_steps[-2] and not each.truncated for each in stopped)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", PRESETS)
 def test_every_preset_trains_with_evaluation_in_between(world, flags, tmp_path, preset):
     held = write_problems(tmp_path / "held.jsonl", 2, start=50)
     flags |= {"preset": preset, "eval_data": held, "eval_steps": 1, "max_steps": 3, "rollout_batch_size": 8}
+    flags |= {"teacher": flags["pretrain"] if preset == "distill" else None}
     train(world, flags)
     train(world, flags, eval_steps=-1, run_dir=tmp_path / "unevaluated")
     assert largest_difference(final_weights(flags["run_dir"]), final_weights(tmp_path / "unevaluated")) == 0

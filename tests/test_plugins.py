@@ -160,7 +160,15 @@ def test_verls_rows_reach_verls_function_and_conversations_reach_trls(world, fla
 @pytest.mark.parametrize("name", ["judged", "scheduled", "turns", "compute_score"])
 def test_the_shapes_that_users_bring_all_train(world, flags, name):
     inputs = "messages" if name == "turns" else "text"
-    train(world, flags, reward_fn=f"{CASES}:{name}", reward_inputs=inputs, generate_max_length=16, max_steps=1)
+    train(
+        world,
+        flags,
+        reward_fn=f"{CASES}:{name}",
+        reward_inputs=inputs,
+        generate_max_length=32,
+        num_samples=16,
+        max_steps=1,
+    )
     assert metrics_of(flags["run_dir"])[0]["train/policy_grad_norm"] > 0
 
 

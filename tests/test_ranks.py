@@ -14,9 +14,8 @@ from harness import (
     train,
 )
 from test_gradients import OFF_POLICY, TOLERANCE
-from tiny import REWARDS, make_groups, write_problems
+from tiny import FIRST_PRESETS, REWARDS, make_groups, write_problems
 
-from grpocli.config.presets import PRESETS
 from grpocli.errors import RunError
 from grpocli.learner.sharding import Zero3Sharding
 from grpocli.storage import checkpoint
@@ -31,7 +30,7 @@ def compare_each(world, groups, variants):
 @pytest.mark.slow
 def test_each_preset_on_two_ranks(models):
     common = {"pretrain": models(), "ref_pretrain": models(seed=1), "max_tokens_per_device": 30} | OFF_POLICY
-    results = on_two_ranks(compare_each, make_groups(), [common | {"preset": preset} for preset in PRESETS])
+    results = on_two_ranks(compare_each, make_groups(), [common | {"preset": preset} for preset in FIRST_PRESETS])
     assert all(error < TOLERANCE and clipped for error, clipped in results.values()), results
 
 

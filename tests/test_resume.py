@@ -35,6 +35,7 @@ VARIANTS = {
 }
 MORE_VARIANTS = {
     "lora": {"lora_rank": 2, "lora_dropout": 0.2},
+    "thinking": {"partial_rollouts": True, "thinking_budget": 6, "generate_max_length": 40, "entropy_coef": 0.1},
     "bf16": {"bf16": True, "l2": 0.1},
     "fp16": {"fp16": True},
     "stage_1_bf16": {"zero_stage": 1, "bf16": True, "l2": 0.1},

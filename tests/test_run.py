@@ -11,10 +11,9 @@ import pytest
 import torch
 from harness import final_weights, largest_difference, metrics_of, read_jsonl, train
 from peft import PeftModel
-from tiny import REWARDS, SHARED_DATA, write_problems
+from tiny import FIRST_PRESETS, REWARDS, SHARED_DATA, write_problems
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from grpocli.config.presets import PRESETS
 from grpocli.errors import RunError
 from grpocli.learner.learner import Learner
 from grpocli.model.metadata import Vocabulary
@@ -63,7 +62,7 @@ def test_the_run_folder_and_the_console(world, flags, tmp_path, capsys):
     assert "\x1b" not in console
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", FIRST_PRESETS)
 def test_each_preset_raises_the_reward(world, flags, preset):
     del flags["beta"]
     changes = {"num_samples": 8, "max_steps": 12, "learning_rate": 3e-3, "critic_learning_rate": 1e-3}

@@ -246,3 +246,11 @@ def test_carried_responses_resume_exactly_and_a_missing_sync_trips_the_guard(fla
     )
     assert command.wait() == 1
     assert "stale or spoiled" in command.output
+
+
+def test_renormalised_log_probs_agree_and_thinking_is_closed_across_pauses(flags, tmp_path):
+    flags |= {"renormalise": True, "top_p": 0.8, "top_k": 12, "partial_rollouts": True, "learning_rate": 0}
+    Command(flags | {"thinking_budget": 5, "generate_max_length": 30}, tmp_path / "log").succeed()
+    assert_agreement(flags["run_dir"])
+    rows = [row for path in Path(flags["run_dir"]).glob("rollouts/*") for row in read_jsonl(path)]
+    assert {(row["tokens"] > 5, "<unk> <unk>" in row["response"]) for row in rows} == {(True, True), (False, False)}

@@ -35,6 +35,10 @@ KINDS = {
 }
 
 
+# test_methods.py has the others.
+FIRST_PRESETS = ("drgrpo", "grpo", "gspo", "dapo", "cispo", "rloo", "ppo")
+
+
 def make_tokenizer(adds_bos=True):
     backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(TOKENS)}, "<unk>"))
     backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\\boxed\{|[\s\S]"), "isolated")

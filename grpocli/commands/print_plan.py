@@ -13,6 +13,7 @@ from grpocli.config.memory import GIB, ModelShape, memory_lines, storage_lines
 from grpocli.config.notes import notes
 from grpocli.errors import Unavailable
 from grpocli.model import metadata
+from grpocli.objective.plugins import enter_plugins
 from grpocli.report.console import Console
 from grpocli.report.plan import plan_lines
 from grpocli.startup.grading_plan import grading_lines
@@ -44,6 +45,7 @@ def print_plan(config: Config) -> int:
             config = config.with_values(sampler="vllm") if config.sampler.sampler == "auto" else config
         native_bf16 = has_native_bf16("cuda" if on_gpu and visible else "cpu")
         config = settle(config, "cuda" if on_gpu else "cpu", ranks, native_bf16=native_bf16)
+        enter_plugins(config.objective)
         config, shape, inputs = _what_is_at_hand(config)
         prompts = len(inputs.problems) if inputs and inputs.problems else None
         for note in notes(config, ranks):
@@ -83,6 +85,18 @@ def _memory(
     if shape is None:
         yield "Memory", "unknown without the model's config"
     elif not config.mode.eval_only:
-        yield from memory_lines(config, shape, ranks, capacity)
+        yield from memory_lines(config, shape, ranks, capacity, _teacher_parameters(config))
         steps = config.total_steps(prompts) if prompts else config.optimiser.max_steps
         yield from storage_lines(config, shape, ranks, ranks // config.cluster.num_groups, steps)
+
+
+def _teacher_parameters(config: Config) -> float:
+    name, trusted = config.objective.teacher, config.model.trust_remote_code
+    if name is None:
+        return 0
+    try:
+        return metadata.skeleton("teacher", metadata.load_config("teacher", name, trusted), trusted).num_parameters()
+    except Unavailable:
+        guess = ModelShape.guessed_from(name)
+        log.info("The teacher is not at hand, so its size is " + ("guessed from its name." if guess else "left out."))
+        return guess.parameters if guess else 0

@@ -4,16 +4,18 @@ from collections.abc import Iterator
 
 from grpocli.config import values
 from grpocli.config.config import Config
+from grpocli.config.method_checks import method_conflicts
 from grpocli.errors import UserError
 
 
 def check(config: Config) -> None:
     if config.mode.grade_file is None and config.mode.compare is None:
-        for conflicts in (_missing, _objective_conflicts, _schedule_conflicts, _reward_conflicts, _system_conflicts):
+        for conflicts in (_missing, method_conflicts, _reward_conflicts, _system_conflicts):
             for message in conflicts(config):
                 raise UserError(message)
     values.row_limits(config.data, max(1, len(values.source_list(config.data.prompt_data))))
     values.source_shares(config.data)
+    values.correction_band(config.objective)
     values.chat_variables(config.data)
     values.stop_strings(config.rollout.stop)
     values.vllm_arguments(config.sampler.vllm_args)
@@ -47,41 +49,6 @@ def _missing(config: Config) -> Iterator[str]:
         yield "--resume_tag needs --resume_dir, the folder that holds the checkpoint."
     if config.output.resume_dir and (mode.eval_only or mode.dry_run):
         yield "--resume_dir continues training. To evaluate a step, pass its saved_models folder as --pretrain."
-
-
-def _objective_conflicts(config: Config) -> Iterator[str]:
-    objective, rollout = config.objective, config.rollout
-    if config.mode.eval_only:
-        return
-    if rollout.num_samples == 1 and not objective.has_critic:
-        yield (
-            "With --num_samples 1 a reward is its group's mean, so every advantage is R - R = 0."
-            " Raise --num_samples to at least 2, or use --preset ppo."
-        )
-    if rollout.num_samples == 1 and rollout.dynamic_sampling != "off":
-        yield "A group of 1 never varies, so --dynamic_sampling would drop every group. Raise --num_samples."
-    if rollout.temperature == 0 or rollout.top_k == 1:
-        yield "Greedy sampling makes a group's responses equal. Raise --temperature above 0 and --top_k above 1."
-    if objective.critic_type == "ppo" and not objective.has_critic:
-        yield "PPO's advantages come from its value model. Remove --advantage and --remove_std_bias."
-    if objective.ref_update_steps and not objective.has_reference:
-        yield "--ref_update_steps needs a reference model, but --beta and --kl_penalty_coef are both 0. Raise one."
-    if objective.importance_sampling_level == "sequence" and config.model.lora_rank and config.model.lora_dropout:
-        yield "Sequence-level clipping would take --lora_dropout's noise for a policy change. Set --lora_dropout 0."
-    if objective.outcome_weight == 0 and not (config.reward.process_reward and objective.process_reward_weight):
-        yield "--outcome_weight 0 leaves nothing to learn from. Add --process_reward with a weight above 0."
-
-
-def _schedule_conflicts(config: Config) -> Iterator[str]:
-    rollout = config.rollout
-    if config.mode.eval_only:
-        return
-    if rollout.staleness_limit and config.objective.tis_c is None:
-        yield "--partial_rollouts trains on older weights' tokens, which --tis_c None leaves uncorrected. Set --tis_c."
-    if rollout.staleness_limit and config.sampler.sync_params_every > 1:
-        yield "--sync_params_every would take --partial_rollouts past --max_staleness. Remove one of the two."
-    if rollout.num_samples == 1 and rollout.prompt_selection == "history":
-        yield "A group of 1 never varies, so --prompt_selection history would skip every prompt. Raise --num_samples."
 
 
 def _reward_conflicts(config: Config) -> Iterator[str]:

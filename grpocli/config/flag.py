@@ -17,6 +17,10 @@ class OnResume(Enum):
     FIXED = "fixed"  # the checkpoint would be misread
 
 
+def is_plugin(value: str) -> bool:
+    return ":" in value
+
+
 def flag(default: Any, help: str, **details: Any) -> Any:
     """Declare a section's field as a flag; `details` are the optional fields of `Flag`."""
     return field(default=default, metadata={"help": help, **details})
@@ -35,6 +39,7 @@ class Flag:
     above: float | None = None
     at_most: float | None = None
     below: float | None = None
+    takes_plugin: bool = False  # file.py:name, beside its choices
 
     @property
     def optional(self) -> bool:
@@ -56,7 +61,11 @@ class Flag:
     def value_hint(self) -> str:
         if self.kind is bool:
             return ""
-        return "|".join(map(str, self.choices)) or {int: "N", float: "X"}.get(self.kind, "TEXT")
+        return "|".join(self._spelt_choices) or {int: "N", float: "X"}.get(self.kind, "TEXT")
+
+    @property
+    def _spelt_choices(self) -> list[str]:
+        return [*map(str, self.choices), *(["file.py:name"] if self.takes_plugin else [])]
 
     def parse(self, value: Any) -> Any:
         """The checked value for command-line text, or for a value given from Python."""
@@ -64,11 +73,13 @@ class Flag:
             return (value,) if isinstance(value, str) else tuple(value)
         if self.optional and value in (None, "None", "none", ""):
             return None
+        if self.takes_plugin and is_plugin(str(value)):
+            return str(value)
         if self.choices:
             for choice in self.choices:
                 if str(choice) == str(value):
                     return choice
-            raise UserError(f"--{self.name} is {value!r}; choose one of {', '.join(map(str, self.choices))}.")
+            raise UserError(f"--{self.name} is {value!r}; choose one of {', '.join(self._spelt_choices)}.")
         if self.kind is bool:
             if not isinstance(value, bool):
                 raise UserError(f"--{self.name} is a switch; give True or False, not {value!r}.")

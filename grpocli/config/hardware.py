@@ -35,13 +35,18 @@ def _check(config: Config, ranks: int) -> None:
         raise UserError("--sync_params_every needs --sampler vllm: the torch sampler shares the learner's weights.")
     if sampler.sampler == "torch" and replica > 1:
         raise UserError("--num_gpus_per_actor needs --sampler vllm: the torch sampler is not tensor-parallel.")
-    rollout = config.rollout
-    renormalises = sampler.sampler == "vllm" and (rollout.top_p < 1 or rollout.top_k > 0)
-    if renormalises and rollout.staleness_limit and not config.mode.eval_only:
-        raise UserError(
-            "--partial_rollouts corrects each token by the sampler's log-prob, which vLLM renormalises under --top_p"
-            " and --top_k. Remove those, or use --sampler torch."
-        )
+    rollout, objective = config.rollout, config.objective
+    if sampler.sampler == "vllm" and rollout.truncates and not (rollout.renormalise or config.mode.eval_only):
+        uses_q = {
+            "partial_rollouts": rollout.staleness_limit,
+            "sampler_correction": objective.sampler_correction != "token_truncate",
+            "surrogate": objective.surrogate == "dppo",
+        }
+        for name in (name for name, is_on in uses_q.items() if is_on):
+            raise UserError(
+                f"This --{name} needs the sampler's log-probs, which vLLM renormalises under --top_p and --top_k."
+                " Add --renormalise, so that the learner does too."
+            )
     if ranks % replica:
         raise UserError(f"--num_gpus_per_actor {replica} does not divide the {ranks} ranks. Change it or --gpus.")
     own_precision = {"bfloat16": "bf16", "float16": "fp16"}.get(config.dtype_name, "fp32")

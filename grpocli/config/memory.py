@@ -63,8 +63,10 @@ def cache_bytes(config: Config, capacity: float) -> float:
     return GIB if config.cluster.device == "cpu" else capacity / 4
 
 
-def estimate(config: Config, shape: ModelShape, ranks: int, capacity: float) -> dict[str, dict[str, float]]:
-    """Bytes by phase and by part, for a device with `capacity` bytes."""
+def estimate(
+    config: Config, shape: ModelShape, ranks: int, capacity: float, teacher_parameters: float = 0
+) -> dict[str, dict[str, float]]:
+    """Bytes by phase and by part, for a device with `capacity` bytes. A teacher counts under the reference."""
     engine = config.engine
     objective = config.objective
     on_gpu = config.cluster.device == "cuda"
@@ -78,7 +80,8 @@ def estimate(config: Config, shape: ModelShape, ranks: int, capacity: float) -> 
         gradients += min(trained, REDUCTION_BUCKET["cuda"]) * (2 * width + 4)  # two buckets, and one in float32
     is_sharded = engine.zero_stage == 3
     has_own_reference = objective.has_reference and not config.reference_is_the_base
-    reference = whole * has_own_reference / (ranks if is_sharded else 1)
+    frozen = whole * has_own_reference + width * teacher_parameters
+    reference = frozen / (ranks if is_sharded else 1)
     per_layer = (10 * shape.hidden + 4 * shape.intermediate) * width
     per_token = shape.layers * per_layer
     if config.model.gradient_checkpointing:
@@ -111,8 +114,10 @@ def estimate(config: Config, shape: ModelShape, ranks: int, capacity: float) -> 
     }
 
 
-def memory_lines(config: Config, shape: ModelShape, ranks: int, capacity: float) -> Iterator[tuple[str, str]]:
-    for phase, parts in estimate(config, shape, ranks, capacity).items():
+def memory_lines(
+    config: Config, shape: ModelShape, ranks: int, capacity: float, teacher_parameters: float = 0
+) -> Iterator[tuple[str, str]]:
+    for phase, parts in estimate(config, shape, ranks, capacity, teacher_parameters).items():
         total = sum(parts.values())
         yield f"Memory: {phase}", f"about {total / GIB:.1f} GiB per device of {capacity / GIB:.0f} ({_in_gib(parts)})"
         if total > 0.95 * capacity:
@@ -140,7 +145,7 @@ def _untried(config: Config, phase: str) -> list[str]:
             "lower --max_tokens_per_device": True,
         },
     }[phase] | {
-        "add --ref_offload": on_gpu and has_own_reference and not engine.ref_offload,
+        "add --ref_offload": on_gpu and (has_own_reference or config.objective.teacher) and not engine.ref_offload,
         "add --adam_offload": on_gpu and not engine.adam_offload,
         "use --zero_stage 3": on_gpu and engine.zero_stage != 3,
         "set --lora_rank": not config.model.lora_rank,

@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 from grpocli.config.config import FLAGS, Config
+from grpocli.config.flag import is_plugin
 from grpocli.config.presets import PRESETS, USUAL_VALUES, expand
 
 _TRAINING_SECTIONS = ("objective", "optimiser", "engine", "rollout")
-_USED_BY_EVALUATION = {"seed", "rnd_seed", "stop"}
+_USED_BY_EVALUATION = {"seed", "rnd_seed", "stop", "thinking_budget"}
 _USED_BY_GRADE_FILE = {"grade_file", "answer_format", "prompt_template", "grader_timeout"}
 USED_BY_CHECK_CLUSTER = {
     *"check_cluster save_path bf16 fp16 flash_attn compile fp32_head".split(),
@@ -38,6 +39,8 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
     mode, model, objective, output = config.mode, config.model, config.objective, config.output
     on_cpu = config.cluster.device == "cpu"
     with_vllm = config.sampler.sampler == "vllm"
+    has_band = objective.sampler_correction in ("token_mask", "geometric_mask")
+    only_distils = objective.outcome_weight == 0 and objective.teacher is not None
     training = " ".join(_in_sections(*_TRAINING_SECTIONS) - _USED_BY_EVALUATION) + (
         " num_prompt_epoch data_weights lora_rank save_best"
         " ref_pretrain critic_pretrain gradient_checkpointing process_reward max_silent_steps overlong_buffer"
@@ -48,7 +51,7 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
         training += " prompt_data train_split input_key output_key max_train dedup prompt_max_length"
     made_up = " ".join(_in_sections("data", "evaluation", "reward") - {"prompt_max_length"})
     made_up += " max_steps save_steps save_ckpt dynamic_sampling checkpoint_minutes"
-    made_up += " partial_rollouts max_staleness prompt_selection retire_above save_best"
+    made_up += " partial_rollouts max_staleness prompt_selection retire_above save_best thinking_budget"
     return [
         (mode.grade_file is not None, " ".join(config.given - _USED_BY_GRADE_FILE), "--grade_file only grades"),
         (mode.compare is not None, " ".join(config.given - {"compare"}), "--compare only reads finished steps"),
@@ -71,8 +74,13 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
         (with_vllm and not on_cpu, "sampler_cache_gib", "--vllm_gpu_ratio sizes vLLM's cache"),
         ("max_tokens_per_device" in config.given, "train_batch_size_per_device", "the token budget is given"),
         (model.lora_rank == 0, "lora_alpha lora_dropout target_modules", "--lora_rank is 0"),
-        (not objective.has_reference, "ref_pretrain ref_offload kl_estimator", "no KL term, so no reference model"),
-        (config.reference_is_the_base, "ref_offload", "the reference is the model with its adapter off"),
+        (not objective.has_reference, "ref_pretrain kl_estimator", "no KL term, so no reference model"),
+        (not (objective.has_reference or objective.teacher), "ref_offload", "no reference model, and no teacher"),
+        (
+            config.reference_is_the_base and not objective.teacher,
+            "ref_offload",
+            "the reference is the model with its adapter off",
+        ),
         (objective.beta == 0, "kl_estimator", "--beta is 0"),
         (
             not objective.has_critic,
@@ -81,6 +89,19 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
         ),
         (objective.surrogate == "reinforce", "epsilon epsilon_high", "REINFORCE does not clip"),
         (objective.surrogate == "cispo" and objective.epsilon_high is not None, "epsilon", "CISPO has no lower clip"),
+        (objective.surrogate == "sapo", "epsilon epsilon_high", "SAPO has a smooth gate and no clip"),
+        (objective.surrogate == "dppo", "tis_c", "DPPO divides by the sampler's probability itself"),
+        (has_band, "tis_c", f"{objective.sampler_correction} takes --correction_band"),
+        (not has_band, "correction_band", "only token_mask and geometric_mask have a band"),
+        (
+            objective.advantage != "pass_at_k" and not is_plugin(objective.advantage),
+            "pass_k",
+            "no --advantage pass_at_k",
+        ),
+        (not objective.teacher, "distill_coef", "no --teacher"),
+        (only_distils, "advantage critic_type remove_std_bias", "only the teacher gives advantages here"),
+        (not config.rollout.truncates, "renormalise", "neither --top_p nor --top_k removes a token"),
+        (config.optimiser.lr_warmup_steps is not None, "lr_warmup_ratio", "--lr_warmup_steps is set"),
         (config.reward.process_reward is None, "process_reward_weight process_separator", "no --process_reward"),
         (config.rollout.dynamic_sampling == "off", "resample_cap", "--dynamic_sampling is off"),
         (not config.rollout.partial_rollouts, "max_staleness", "no --partial_rollouts"),
@@ -132,8 +153,15 @@ def _surprises(config: Config, ranks: int) -> Iterator[str]:
     for name, value in derived.items():
         if getattr(rollout, name) not in (None, value):
             yield f"--{name} {getattr(rollout, name)} has no effect: with {ranks} rank(s) it is {value:g}."
-    if config.updates_per_step == 1 and objective.surrogate != "reinforce":
+    has_ratio_of_1 = config.updates_per_step == 1 and objective.surrogate != "dppo"
+    if has_ratio_of_1 and objective.surrogate in ("clipped", "cispo"):
         yield "With one update per rollout the ratio is 1: clipping never acts, and GSPO equals GRPO."
+    if has_ratio_of_1 and (objective.dual_clip or objective.surrogate == "sapo"):
+        yield "With one update per rollout the ratio is 1: neither --dual_clip nor SAPO's gate ever acts."
+    if objective.teacher and objective.outcome_weight and rollout.num_samples == 1 and not objective.has_critic:
+        yield "A group of 1 has no advantage from its reward, so only the teacher is learned from."
+    if rollout.renormalise and rollout.truncates and "top_k" not in config.given:
+        yield f"--renormalise needs a bound on the tokens kept, so --top_k is {rollout.top_k}."
     chooses_prompts = rollout.prompt_selection == "history" or rollout.retire_above is not None
     if chooses_prompts and config.data.num_prompt_epoch == 1 and not config.mode.dry_run:
         yield "A prompt's history matters from its second visit, and --num_prompt_epoch is 1."
@@ -141,5 +169,5 @@ def _surprises(config: Config, ranks: int) -> Iterator[str]:
         yield "--zero_stage 0 runs as stage 1: in half precision DeepSpeed's stage 0 cannot sum gradients in float32."
     if config.evaluation.eval_n > 1 and config.evaluation.eval_temperature == 0:
         yield "Greedy evaluation repeats one response --eval_n times; raise --eval_temperature for a useful pass@k."
-    if config.sampler.sampler == "vllm" and objective.tis_c and (rollout.top_p < 1 or rollout.top_k > 0):
-        yield "--tis_c is off: vLLM reports log-probs renormalised by --top_p or --top_k, which would bias it."
+    if config.sampler.sampler == "vllm" and objective.tis_c and rollout.truncates and not rollout.renormalise:
+        yield "--tis_c is off: vLLM reports log-probs renormalised by --top_p or --top_k. --renormalise restores it."

@@ -6,6 +6,8 @@ from grpocli.errors import UserError
 
 Values = dict[str, Any]
 
+_PLAIN: Values = {"beta": 0.0, "learning_rate": 1e-6, "lr_scheduler": "constant"}
+
 PRESETS: dict[str, Values] = {
     "drgrpo": {
         "critic_type": "drgrpo",
@@ -34,6 +36,29 @@ PRESETS: dict[str, Values] = {
     "cispo": {"critic_type": "grpo", "loss_aggregation": "token", "surrogate": "cispo", "beta": 0.0},
     "rloo": {"advantage": "leave_one_out", "loss_aggregation": "constant", "surrogate": "reinforce"},
     "ppo": {"critic_type": "ppo"},
+    "scalerl": {
+        "surrogate": "cispo",
+        "epsilon_high": 4.0,
+        "loss_aggregation": "prompt",
+        "advantage": "batch_standardised",
+        "beta": 0.0,
+        "dynamic_sampling": "filter",
+        "fp32_head": True,
+        "retire_above": 0.9,
+        "incorrect_reward": -1.0,
+        "rollout_batch_size": 384,
+        "num_samples": 16,
+        "steps_per_generation": 8,
+        "learning_rate": 5e-7,
+        "lr_scheduler": "constant",
+        "lr_warmup_steps": 100,
+        "adam_eps": 1e-15,
+        "l2": 0.01,
+    },
+    "sapo": _PLAIN | {"critic_type": "grpo", "surrogate": "sapo", "num_samples": 8, "steps_per_generation": 4},
+    "maxrl": _PLAIN | {"advantage": "maxrl", "loss_aggregation": "token", "num_samples": 16, "steps_per_generation": 1},
+    "distill": _PLAIN
+    | {"outcome_weight": 0.0, "loss_aggregation": "token", "num_samples": 1, "steps_per_generation": 1},
 }
 
 DAPO_OVERLONG_SHARE = 0.2

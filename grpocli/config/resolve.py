@@ -20,6 +20,7 @@ from grpocli.config.presets import (
 from grpocli.errors import UserError
 
 _ALIASES = {flag.alias: name for name, flag in FLAGS.items() if flag.alias}
+_TOP_K_TO_RENORMALISE = 256  # the learner remembers this many ids for each token
 _SETS_ANOTHER = {
     "steps_per_generation": "train_batch_size",
     "seed": "rnd_seed",
@@ -78,6 +79,10 @@ def _derive(values: Values, given: Values) -> None:
     values["train_batch_size"] = _train_batch_size(values, given)
     if values["preset"] == "dapo" and "overlong_buffer" not in given:
         values["overlong_buffer"] = int(values["generate_max_length"] * DAPO_OVERLONG_SHARE)
+    if values["renormalise"] and values["top_p"] < 1 and values["top_k"] <= 0:
+        values["top_k"] = _TOP_K_TO_RENORMALISE
+    if values["advantage"] == "pass_at_k" and values["pass_k"] is None:
+        values["pass_k"] = max(1, values["num_samples"] // 2)
     if values["prompt_template"] == "r1" and "answer_format" not in given:
         values["answer_format"] = "answer_tags"
     if values["demo"] and "eval_data" not in given and "prompt_data" in given:

@@ -8,6 +8,9 @@ from grpocli.config.flag import OnResume, flag
 FREE, FIXED = OnResume.FREE, OnResume.FIXED
 _HUGE = 1e30  # bounds that meet float32 tensors must fit one
 
+Preset = Literal["drgrpo", "grpo", "gspo", "dapo", "cispo", "rloo", "ppo", "scalerl", "sapo", "maxrl", "distill"]
+AdvantageName = Literal["centred", "standardised", "leave_one_out", "gae", "batch_standardised", "maxrl", "pass_at_k"]
+Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "geometric_mask"]
 AnswerFormat = Literal["boxed", "answer_tags", "hashes", "answer_line", "last_number"]
 
 
@@ -93,7 +96,7 @@ class EngineConfig:
     zero_stage: Literal[0, 1, 2, 3] = flag(2, "DeepSpeed's ZeRO stage.")
     adam_offload: bool = flag(False, "Keep the optimiser on the CPU.")
     swap_optimizer: bool = flag(False, "Move optimiser state to the CPU only while generating.")
-    ref_offload: bool = flag(False, "Keep the reference model on the CPU between its passes.")
+    ref_offload: bool = flag(False, "Keep the reference and the teacher on the CPU between their passes.")
     grad_accum_dtype: Literal["fp32", "bf16", "fp16"] = flag("fp32", "Precision in which gradients are summed.")
     train_batch_size_per_device: int = flag(1, "Sets the token budget to N sequences of full length.", at_least=1)
     max_tokens_per_device: int = flag(0, "The token budget of one forward pass; 0 derives it.", at_least=0)
@@ -146,6 +149,12 @@ class RolloutConfig:
     retire_above: float | None = flag(
         None, "Stop sampling a problem once a visit reaches this pass rate.", above=0, at_most=1
     )
+    thinking_budget: int | None = flag(None, "Close a response's thinking for it after N tokens.", at_least=1)
+    renormalise: bool = flag(False, "Train the policy as sampled: normalised over what --top_k and --top_p keep.")
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_p < 1 or self.top_k > 0
 
     @property
     def staleness_limit(self) -> int:
@@ -178,22 +187,26 @@ class RewardConfig:
     accuracy_from: str | None = flag(None, "What counts as correct: math, or a --reward_fn's name; math if unset.")
     reward_inputs: Literal["text", "messages"] = flag("text", "How plug-ins get prompts and completions.")
 
+    @property
+    def pass_mark(self) -> float:
+        return (self.correct_reward + self.incorrect_reward) / 2
+
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
     """Objective"""
 
-    preset: Literal["drgrpo", "grpo", "gspo", "dapo", "cispo", "rloo", "ppo"] | None = flag(
-        None, "A paper's settings; other flags override them."
-    )
+    preset: Preset | None = flag(None, "A paper's settings; other flags override them.")
     critic_type: Literal["drgrpo", "grpo", "ppo"] = flag("drgrpo", "Sets --advantage and --loss_aggregation.")
-    advantage: Literal["centred", "standardised", "leave_one_out", "gae"] = flag(
-        "centred", "How rewards become advantages; gae trains a value model."
+    advantage: AdvantageName = flag(
+        "centred", "How rewards become advantages; gae trains a value model.", takes_plugin=True
     )
-    loss_aggregation: Literal["sequence", "constant", "token"] = flag(
-        "constant", "Divide by each response's length, the length limit, or all tokens."
+    loss_aggregation: Literal["sequence", "constant", "token", "prompt"] = flag(
+        "constant", "Divide by each response's length, the length limit, all tokens, or each group's."
     )
-    surrogate: Literal["clipped", "cispo", "reinforce"] = flag("clipped", "The per-token policy objective.")
+    surrogate: Literal["clipped", "cispo", "reinforce", "sapo", "dppo"] = flag(
+        "clipped", "The per-token policy objective.", takes_plugin=True
+    )
     importance_sampling_level: Literal["token", "sequence"] = flag("token", "One ratio per token or per response.")
     epsilon: float = flag(0.2, "The ratio is clipped below 1 - epsilon.", alias="cliprange", at_least=0, at_most=_HUGE)
     epsilon_high: float | None = flag(
@@ -218,6 +231,17 @@ class ObjectiveConfig:
     max_logprob_gap: float | None = flag(
         None, "Stop above this mean sampler-learner gap; set by precision if unset.", above=0, on_resume=FREE
     )
+    sampler_correction: Correction = flag("token_truncate", "How learner/sampler ratios are capped or masked.")
+    correction_band: str | None = flag(
+        None, "LOW,HIGH: 0.5,5 for token_mask and 0.99,1.01 for geometric_mask if unset."
+    )
+    entropy_coef: float = flag(0.0, "Weight of the entropy bonus.", at_least=0, at_most=_HUGE)
+    dual_clip: float | None = flag(
+        None, "Bound a negative advantage's ratio at this; usually 3.", above=1, at_most=_HUGE
+    )
+    pass_k: int | None = flag(None, "The k of --advantage pass_at_k; half of --num_samples if unset.", at_least=1)
+    teacher: str | None = flag(None, "Hub id or folder of a model to distil from, on the policy's own samples.")
+    distill_coef: float = flag(1.0, "Weight of the teacher's log-ratio in each token's advantage.", above=0)
 
     @property
     def upper_epsilon(self) -> float:
@@ -253,6 +277,8 @@ class OptimiserConfig:
     max_norm: float = flag(1.0, "Clip the gradient to this norm; 0 is off.", at_least=0)
     seed: int = flag(42, "Seeds the data order, the samples and new weights.", at_least=0, below=2**32, on_resume=FIXED)
     rnd_seed: bool = flag(False, "Draw the seed once and record it.", on_resume=FREE)
+    adam_eps: float = flag(1e-8, "AdamW's epsilon.", at_least=1e-30)
+    lr_warmup_steps: int | None = flag(None, "Updates that warm up, under any schedule; else the ratio.", at_least=0)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import math
 import os
 from typing import Any
 
-from grpocli.config.sections import DataConfig
+from grpocli.config.sections import DataConfig, ObjectiveConfig
 from grpocli.errors import UserError
 
 # The engine's arguments that a run depends on, and the flag that sets each, if one does.
@@ -68,6 +68,14 @@ def source_shares(data: DataConfig) -> list[float] | None:
             f"--data_weights is {data.data_weights!r}; give a positive number for each of the {sources} sources."
         )
     return [weight / sum(weights) for weight in weights]
+
+
+def correction_band(objective: ObjectiveConfig) -> tuple[float, float]:
+    default = "0.99,1.01" if objective.sampler_correction == "geometric_mask" else "0.5,5"
+    bounds = [_number(text) for text in (objective.correction_band or default).replace(",", " ").split()]
+    if len(bounds) != 2 or not 0 <= bounds[0] < 1 < bounds[1] < math.inf:
+        raise UserError(f"--correction_band is {objective.correction_band!r}; give LOW,HIGH around 1, such as 0.5,5.")
+    return bounds[0], bounds[1]
 
 
 def _number(text: str) -> float:

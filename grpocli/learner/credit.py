@@ -1,4 +1,4 @@
-"""Give tokens their advantages, from outcomes, step rewards, the KL penalty and the critic.
+"""Give tokens their advantages, from outcomes, step rewards, the KL penalty, the critic and the teacher.
 
 A rank makes them only for the responses that it trains on. What a group or the rollout shares travels as a few numbers.
 """
@@ -12,7 +12,14 @@ from torch import Tensor
 
 from grpocli import old_names
 from grpocli.config.sections import ObjectiveConfig
-from grpocli.objective.advantages import GROUP_ADVANTAGES, STD_EPSILON, generalised_advantages, process_advantages
+from grpocli.objective.advantages import (
+    ADVANTAGES,
+    STD_EPSILON,
+    AdvantageInputs,
+    AdvantageResult,
+    generalised_advantages,
+    process_advantages,
+)
 from grpocli.records import Group, Response
 
 Gather = Callable[[Any], list[Any]]  # every rank's value
@@ -24,6 +31,17 @@ class FrozenScores:
 
     log_ratio_to_reference: Tensor
     values: Tensor
+    teachers_lead: Tensor | None = None  # log π_teacher - log π_old
+    is_sampled: Tensor | None = None  # None if all are; the log-ratios are 0 for the others
+
+    def of_sampled(self, values: Tensor) -> Tensor:
+        return values if self.is_sampled is None else values[self.is_sampled]
+
+    def spread(self, values: Tensor) -> Tensor:
+        """The inverse, with zeros for the inserted tokens."""
+        if self.is_sampled is None:
+            return values
+        return values.new_zeros(len(self.is_sampled)).masked_scatter(self.is_sampled, values)
 
 
 @dataclass(frozen=True)
@@ -34,13 +52,32 @@ class Credit:
 
 def needs_evidence(config: ObjectiveConfig) -> bool:
     """Whether advantages depend on the frozen models' scores."""
-    return config.has_critic or config.kl_penalty_coef > 0
+    return config.has_critic or config.kl_penalty_coef > 0 or config.teacher is not None
 
 
-def outcome_advantages(groups: Sequence[Group], config: ObjectiveConfig, penalties: Tensor | float = 0.0) -> Tensor:
-    """[responses], in the order of the groups. Not for a critic's method."""
-    rewards = torch.tensor([each.score.reward for each in _responses(groups)], dtype=torch.float64) - penalties
-    return GROUP_ADVANTAGES[config.advantage](rewards.view(len(groups), -1)).flatten()
+def outcome_advantages(
+    groups: Sequence[Group], config: ObjectiveConfig, penalties: Tensor | float = 0.0, pass_mark: float = 0.5
+) -> AdvantageResult:
+    """Not for a critic's method. `penalties` is [responses], in the order of the groups."""
+    responses, shape = _responses(groups), (len(groups), -1)
+    rewards = torch.tensor([each.score.reward for each in responses], dtype=torch.float64)
+    inputs = AdvantageInputs(
+        rewards=(rewards - penalties).view(shape),
+        lengths=torch.tensor([each.completion.live_tokens for each in responses]).view(shape),
+        truncated=torch.tensor([each.completion.truncated for each in responses]).view(shape),
+        passed=(rewards > pass_mark).view(shape),
+        pass_k=config.pass_k,
+    )
+    return ADVANTAGES[config.advantage](inputs)
+
+
+def kl_penalties(scores: Mapping[int, FrozenScores], count: int, config: ObjectiveConfig, gather: Gather) -> Tensor:
+    """[responses]. A collective."""
+    sums = torch.zeros(count, dtype=torch.float64)
+    if config.kl_penalty_coef:
+        for share in gather({key: each.log_ratio_to_reference.sum().item() for key, each in scores.items()}):
+            sums[list(share)] = sums.new_tensor(list(share.values()))
+    return config.kl_penalty_coef * sums
 
 
 def assign_credit(
@@ -58,14 +95,15 @@ def credit_for(
     config: ObjectiveConfig,
     scores: Mapping[int, FrozenScores],
     gather: Gather,
+    outcomes: AdvantageResult | None = None,
 ) -> dict[int, Credit]:
     """For the responses at those places in the rollout. A collective where `needs_evidence`, which needs `scores`."""
     responses, size = _responses(groups), len(groups[0].responses)
     if config.has_critic:
         outcome = _critic_credit(responses, scores, config, gather)
     else:
-        penalties = config.kl_penalty_coef * _summed_log_ratios(scores, len(responses), config, gather)
-        advantages = outcome_advantages(groups, config, penalties)
+        outcomes = outcomes or outcome_advantages(groups, config, kl_penalties(scores, len(responses), config, gather))
+        advantages = outcomes.advantages.flatten()
         outcome = {key: Credit(advantages[key].expand(responses[key].completion.length)) for key in keys}
     credit = {}
     for key in keys:
@@ -76,6 +114,8 @@ def credit_for(
                 [each.steps for each in members], [each.completion.length for each in members]
             )
             total = total + config.process_reward_weight * by_member[key % size]
+        if config.teacher and (lead := scores[key].teachers_lead) is not None:
+            total = total + config.distill_coef * lead
         credit[key] = Credit(total.float(), outcome[key].returns)
     return credit
 
@@ -84,28 +124,20 @@ def _responses(groups: Sequence[Group]) -> list[Response]:
     return [response for group in groups for response in group.responses]
 
 
-def _summed_log_ratios(
-    scores: Mapping[int, FrozenScores], count: int, config: ObjectiveConfig, gather: Gather
-) -> Tensor:
-    sums = torch.zeros(count, dtype=torch.float64)
-    if config.kl_penalty_coef:
-        for share in gather({key: each.log_ratio_to_reference.sum().item() for key, each in scores.items()}):
-            sums[list(share)] = sums.new_tensor(list(share.values()))
-    return sums
-
-
 def _critic_credit(
     responses: list[Response], scores: Mapping[int, FrozenScores], config: ObjectiveConfig, gather: Gather
 ) -> dict[int, Credit]:
+    """Over the sampled tokens alone: inserted ones are part of the state, and no actions."""
     advantages = {}
     for key, each in scores.items():
-        rewards = -config.kl_penalty_coef * each.log_ratio_to_reference.double()
+        rewards = -config.kl_penalty_coef * each.of_sampled(each.log_ratio_to_reference).double()
         rewards[-1] += responses[key].score.reward
-        advantages[key] = generalised_advantages(rewards, each.values.double(), config.gamma, config.lam)
-    returns = {key: (advantages[key] + each.values).float() for key, each in scores.items()}
+        values = each.of_sampled(each.values).double()
+        advantages[key] = generalised_advantages(rewards, values, config.gamma, config.lam)
+    returns = {key: (each.spread(advantages[key]) + each.values).float() for key, each in scores.items()}
     if config.whiten_adv:
         advantages = _whitened(advantages, gather)
-    return {key: Credit(advantages[key], returns[key]) for key in scores}
+    return {key: Credit(each.spread(advantages[key]), returns[key]) for key, each in scores.items()}
 
 
 def _whitened(advantages: dict[int, Tensor], gather: Gather) -> dict[int, Tensor]:

@@ -116,7 +116,7 @@ class Engine:
             by_decay.setdefault(config.l2 if is_matrix else 0.0, []).append(parameter)
         groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in by_decay.items()]
         kind = torch.optim.AdamW if self.stage else _GuardedAdamW
-        adam = kind(groups, lr=0.0, betas=(config.adam_beta_1, config.adam_beta_2), fused=True)
+        adam = kind(groups, lr=0.0, betas=(config.adam_beta_1, config.adam_beta_2), eps=config.adam_eps, fused=True)
         if isinstance(adam, _GuardedAdamW):
             adam.max_norm = config.max_norm
         return adam

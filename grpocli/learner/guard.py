@@ -56,7 +56,7 @@ class Guard:
         rollout, limit, slack = config.rollout, _LIMITS[config.dtype_name], 0.0
         if config.cluster.device == "cuda":
             limit = max(limit, _FLOAT32_LIMIT_ON_CUDA)
-        if config.sampler.sampler == "vllm":
+        if config.sampler.sampler == "vllm" and not rollout.renormalise:
             top_k = min(rollout.top_k, vocabulary_size) if rollout.top_k > 0 else vocabulary_size
             slack = math.log(vocabulary_size / top_k / rollout.top_p)
         return cls(config.objective.max_logprob_gap or limit / min(1.0, rollout.temperature), slack)
@@ -79,6 +79,7 @@ class Guard:
             "train/kl_sample_train_v1": sum(each.lift_sum for each in ranks) / tokens,
             "train/sampler_learner_prob_diff_max": max(each.largest_difference for each in ranks),
             "train/sampler_learner_logprob_gap": sum(each.gap_sum for each in ranks) / tokens,
+            "train/sampler_learner_logprob_gap_fresh": gap,
             "train/sampler_learner_logprob_gap_max": max(each.largest_gap for each in ranks),
         }
 

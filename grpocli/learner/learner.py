@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
 from itertools import product
 from typing import Any
@@ -16,14 +16,19 @@ from grpocli.cluster.resources import return_free_memory
 from grpocli.cluster.world import World
 from grpocli.config.views import LearnerConfig
 from grpocli.errors import RunError
-from grpocli.learner.credit import Credit, credit_for, needs_evidence, outcome_advantages
+from grpocli.learner.credit import Credit, FrozenScores, credit_for, kl_penalties, needs_evidence, outcome_advantages
 from grpocli.learner.guard import Guard
 from grpocli.learner.models import Models
+from grpocli.learner.reference import Scoring
 from grpocli.learner.schedule import learning_rate_factor
 from grpocli.learner.tally import Tally, advantage_figures
 from grpocli.learner.updates import Pack, Packer, Update, plan_updates
+from grpocli.model.kept import KeptTokens
 from grpocli.model.loading import set_training
+from grpocli.objective.advantages import AdvantageResult
 from grpocli.objective.losses import Targets, policy_loss, value_loss
+from grpocli.objective.plugins import enter_plugins
+from grpocli.objective.surrogates import SURROGATES
 from grpocli.records import Group, Metrics, Progress, no_progress
 
 log = logging.getLogger(__name__)
@@ -44,6 +49,12 @@ class TrainResult:
     advantages: list[float]  # each response's mean, in the order of the groups
 
 
+def _only_outcomes_teach(config: LearnerConfig) -> bool:
+    objective = config.objective
+    others = (objective.has_reference, objective.has_critic, objective.teacher, objective.entropy_coef)
+    return SURROGATES[objective.surrogate].skips_zero_advantages and not (any(others) or config.reward.process_reward)
+
+
 class Learner:
     def __init__(self, config: LearnerConfig, models: Models, world: World, total_steps: int) -> None:
         self.models = models
@@ -56,11 +67,12 @@ class Learner:
         # A renormalised q is not the probability that the correction assumes.
         self._objective = replace(config.objective, tis_c=None) if self._guard.slack else config.objective
         has_dropout = config.model.lora_rank > 0 and config.model.lora_dropout > 0
+        self._renormalises = config.rollout.renormalise and config.rollout.truncates
         # The first update meets the old policy itself, so its own forward pass can give the old log-probs.
-        self._reuses_first_forward = not has_dropout and not needs_evidence(config.objective)
-        self.skips_zero_advantages = not (
-            config.objective.has_reference or config.objective.has_critic or config.reward.process_reward
-        )
+        self._reuses_first_forward = not (has_dropout or needs_evidence(config.objective) or self._renormalises)
+        enter_plugins(config.objective, again=False)
+        self.skips_zero_advantages = _only_outcomes_teach(config)
+        self._pass_mark = config.reward.reward_scale * config.reward.pass_mark
         self.updates_begun = 0  # those that changed a weight, or failed and may have
 
     def state_dict(self) -> dict[str, Any]:
@@ -77,21 +89,22 @@ class Learner:
         """A collective: every rank passes the same groups. Steps count from 1."""
         seeds = np.random.SeedSequence([self._optimiser.seed, step])
         torch.manual_seed(int(seeds.generate_state(1)[0]) + self._world.rank)  # for LoRA's dropout
-        outcomes = self._known_advantages(groups)
-        updates = self._plan(groups, outcomes, step, np.random.default_rng(seeds))
+        outcomes = self._outcomes(groups, {}) if self.skips_zero_advantages else None
+        known = (self._objective.outcome_weight * outcomes.advantages.flatten()).float() if outcomes else None
+        updates = self._plan(groups, known, step, np.random.default_rng(seeds))
         packs = [pack for update in updates for pack in update.packs]
         live = [update for update in updates if update.live_tokens]
         if len(live) < len(updates):
             log.warning(f"Skipped {len(updates) - len(live)} update(s) in which --ignore_no_eos masked every response.")
 
         self._score_frozen(packs, without_old=live[0].packs if live and self._reuses_first_forward else [])
-        credit = self._assign_credit(groups, packs)
+        credit, credit_metrics = self._assign_credit(groups, packs, outcomes)
         if live:
             metrics = self._optimise(live, packs, credit, step, sampler_is_fresh, progress)
         else:
             metrics = self._guard.check(packs, self._world, enforce=sampler_is_fresh)
-        means, figures = advantage_figures(credit, outcomes, self._world)
-        return TrainResult(metrics | figures, means)
+        means, figures = advantage_figures(credit, known, self._world)
+        return TrainResult(credit_metrics | metrics | figures, means)
 
     def audit(self, group: Group, *, sampler_is_fresh: bool, weights_step: int | None = None) -> Metrics:
         """Only guard the sampler: spoiled weights are one reason why a step has nothing to train on."""
@@ -99,11 +112,10 @@ class Learner:
         self._score_frozen(packs, without_old=[])
         return self._guard.check(packs, self._world, enforce=sampler_is_fresh)
 
-    def _known_advantages(self, groups: Sequence[Group]) -> Tensor | None:
-        """Each response's, where rewards alone decide them. Only then can zero ones be skipped."""
-        if not self.skips_zero_advantages:
-            return None
-        return (self._objective.outcome_weight * outcome_advantages(groups, self._objective)).float()
+    def _outcomes(self, groups: Sequence[Group], scores: dict[int, FrozenScores]) -> AdvantageResult:
+        count = sum(len(group.responses) for group in groups)
+        penalties = kl_penalties(scores, count, self._objective, self._world.gather)
+        return outcome_advantages(groups, self._objective, penalties, self._pass_mark)
 
     def _packer(self, groups: Sequence[Group], weights_step: int | None = None) -> Packer:
         return Packer(groups, self._world, self._budget, shared=self.models.all_packed, weights_step=weights_step)
@@ -120,23 +132,38 @@ class Learner:
         """On the very packs that will be trained on, so that rounding cannot look like a policy change."""
         models, temperature = self.models, self._rollout.temperature
         for pack in packs:
+            if self._renormalises:
+                pack.kept = KeptTokens(self._rollout.top_k, self._rollout.top_p)
             if pack not in without_old:
-                pack.old_logprobs = models.engine(pack.samples, temperature)[0]
+                pack.old_logprobs = models.engine(pack.samples, temperature, pack.kept)[0]
             if models.critic is not None:
                 pack.old_values = models.engines["critic"](pack.samples)
             self._world.pulse.beat()
         if models.reference is not None:
-            with models.reference_on_device() as reference:
-                for pack in packs:
-                    pack.reference_logprobs = reference(pack.samples, temperature)[0]
-                    self._world.pulse.beat()
+            for pack, logprobs in self._scored_by(models.reference_on_device(), packs):
+                pack.reference_logprobs = logprobs
+        if models.teacher is not None:
+            for pack, logprobs in self._scored_by(models.teacher.on_device(), packs):
+                pack.teacher_logprobs = logprobs
 
-    def _assign_credit(self, groups: Sequence[Group], packs: list[Pack]) -> dict[int, Credit]:
+    def _scored_by(self, frozen: AbstractContextManager[Scoring], packs: list[Pack]) -> Iterator[tuple[Pack, Tensor]]:
+        with frozen as model:
+            for pack in packs:
+                yield pack, model(pack.samples, self._rollout.temperature, pack.kept)[0]
+                self._world.pulse.beat()
+
+    def _assign_credit(
+        self, groups: Sequence[Group], packs: list[Pack], outcomes: AdvantageResult | None
+    ) -> tuple[dict[int, Credit], Metrics]:
         scores = {}
         if needs_evidence(self._objective):
             scores = {key: each for pack in packs for key, each in pack.frozen_scores().items()}
+        if outcomes is None and not self._objective.has_critic:
+            outcomes = self._outcomes(groups, scores)
         keys = [key for pack in packs for key in pack.keys]
-        return credit_for(keys, groups, self._objective, scores, self._world.gather)
+        credit = credit_for(keys, groups, self._objective, scores, self._world.gather, outcomes)
+        own = outcomes.metrics if outcomes else {}
+        return credit, {f"train/{name}": torch.as_tensor(value).double().mean().item() for name, value in own.items()}
 
     def _optimise(
         self,
@@ -187,14 +214,16 @@ class Learner:
             set_training(model, False)
 
     def _backward(self, pack: Pack, credit: dict[int, Credit], tally: Tally, pass_number: int) -> None:
-        logprobs, entropy = self.models.engine(pack.samples, self._rollout.temperature)
+        logprobs, entropy = self.models.engine(pack.samples, self._rollout.temperature, pack.kept)
         if pack.old_logprobs is None:
             pack.old_logprobs = logprobs.detach()
         advantages = pack.per_token([credit[key].advantages for key in pack.keys])
         targets = Targets(
             pack.lengths, pack.weights, advantages, pack.old_logprobs, pack.sampler_logprobs, pack.reference_logprobs
         )
-        loss = policy_loss(logprobs, targets, self._objective)
+        loss = policy_loss(logprobs, targets, self._objective, entropy)
+        if pack.teacher_logprobs is not None:
+            loss = replace(loss, metrics={**loss.metrics, "teacher_kl": pack.old_logprobs - pack.teacher_logprobs})
         self.models.engine.backward(loss.total)
         tally.add_policy(pass_number, loss, entropy, pack.weights != 0)
         if pack.old_values is not None:

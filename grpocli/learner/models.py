@@ -28,12 +28,19 @@ def _build_engine(decoder: Decoder, config: ModelsConfig, world: World) -> Engin
     return Engine(decoder, config.engine, config.optimiser, world)
 
 
+def _load_frozen(name: str, role: str, config: ModelsConfig, loader: ModelLoader, world: World) -> FrozenModel:
+    offloads = config.engine.ref_offload
+    sharding = Zero3Sharding(world, on_host=offloads) if loader.sharding else None
+    policy = replace(loader, sharding=sharding).frozen(name, role)
+    return FrozenModel(policy, world.device, sharding, offloads)
+
+
 class Models:
     def __init__(self, config: ModelsConfig, loader: ModelLoader, world: World) -> None:
         torch.manual_seed(config.optimiser.seed)  # the adapters' first values
         if config.engine.zero_stage == 3:
             loader = replace(loader, sharding=Zero3Sharding(world))
-        self.policy, self.adapters = loader.policy()
+        self.policy, self.adapters = loader.policy(trains_entropy=config.objective.entropy_coef > 0)
         self.engine = _build_engine(self.policy, config, world)
         self.weights = Weights(self.policy, self.engine.gathered)
         self.engines = {"policy": self.engine}
@@ -42,15 +49,14 @@ class Models:
             self.engines["critic"] = _build_engine(self.critic, config, world)
         self._reference = self._load_reference(config, loader, world) if config.objective.has_reference else None
         self._reference_changes = config.objective.ref_update_steps > 0
+        teacher = config.objective.teacher
+        self.teacher = _load_frozen(teacher, "teacher", config, loader, world) if teacher else None
 
     def _load_reference(self, config: ModelsConfig, loader: ModelLoader, world: World) -> AdapterOff | FrozenModel:
         if config.reference_is_the_base and self.policy.origin.source.adapter is None:
             return AdapterOff(self.policy, self.engine, self.adapters)
-        offloads = config.engine.ref_offload
-        sharding = Zero3Sharding(world, on_host=offloads) if loader.sharding else None
         name = config.model.ref_pretrain or config.model.pretrain
-        policy = replace(loader, sharding=sharding).frozen(name, "reference model")
-        return FrozenModel(policy, world.device, sharding, offloads)
+        return _load_frozen(name, "reference model", config, loader, world)
 
     @property
     def reference(self) -> Policy | None:
@@ -58,7 +64,8 @@ class Models:
 
     @property
     def all_packed(self) -> bool:
-        return all(model.path.packed for model in (self.policy, self.critic, self.reference) if model is not None)
+        models = (self.policy, self.critic, self.reference, self.teacher.policy if self.teacher else None)
+        return all(model.path.packed for model in models if model is not None)
 
     def reference_on_device(self) -> AbstractContextManager[Scoring]:
         assert self._reference is not None

@@ -1,6 +1,6 @@
 """The reference policy of the KL terms: a frozen model, or the trained one with its adapter off."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +14,8 @@ from grpocli.model.decoder import Policy
 from grpocli.model.origin import NamedTensors
 from grpocli.model.parts import tower_parameters
 from grpocli.model.weights import Gather, Weights
-from grpocli.records import Sample
 
-Scoring = Callable[[Sequence[Sample], float], tuple[Tensor, Tensor]]
+Scoring = Callable[..., tuple[Tensor, Tensor]]  # as `Policy.forward`
 
 
 @dataclass(frozen=True)

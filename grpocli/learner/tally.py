@@ -16,7 +16,7 @@ from grpocli.records import Metrics
 class Tally:
     def __init__(self) -> None:
         self._sums: dict[tuple[int, str], Tensor] = {}
-        self._surrogates_own: set[str] = set()
+        self._own_metrics: set[str] = set()
 
     def add(self, pass_number: int, **values: Tensor) -> None:
         for name, value in values.items():
@@ -24,7 +24,7 @@ class Tally:
 
     def add_policy(self, pass_number: int, loss: PolicyLoss, entropy: Tensor, live: Tensor) -> None:
         per_token = {"ratio": loss.ratio, "clipped": loss.is_clipped, "kl": loss.kl, "entropy": entropy, **loss.metrics}
-        self._surrogates_own.update(loss.metrics)
+        self._own_metrics.update(loss.metrics)
         masked = {name: torch.where(live, values, 0) for name, values in per_token.items()}
         self.add(pass_number, tokens=live, surrogate=loss.surrogate, **masked)
 
@@ -44,7 +44,7 @@ class Tally:
             "train/kl3": totals["kl"] / computed,
             "train/frac_tokens_skipped": 1 - totals["tokens"] / (passes * live_tokens),
         }
-        metrics |= {f"train/{name}": totals[name] / computed for name in self._surrogates_own}
+        metrics |= {f"train/{name}": totals[name] / computed for name in self._own_metrics}
         if "value_loss" in totals:
             metrics["train/critic_loss"] = totals["value_loss"] / (passes * len(updates))
         for number in numbers:

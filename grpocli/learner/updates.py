@@ -14,6 +14,7 @@ from grpocli.cluster.world import World
 from grpocli.config.sections import ObjectiveConfig
 from grpocli.learner.credit import FrozenScores
 from grpocli.learner.packing import plan_packs
+from grpocli.model.kept import KeptTokens
 from grpocli.objective.losses import token_weights
 from grpocli.records import Completion, Group, Outline, Sample
 
@@ -36,6 +37,9 @@ class Pack:
     reference_logprobs: Tensor | None = None
     old_values: Tensor | None = None
     is_fresh: Tensor | None = None  # drawn from the weights that the learner has; None if all are
+    is_sampled: Tensor | None = None  # and not inserted; None if all are
+    teacher_logprobs: Tensor | None = None
+    kept: KeptTokens | None = None
 
     def per_token(self, parts: Sequence[Tensor | None]) -> Tensor:
         """Join one tensor for each key, on the pack's device. A filler gets zeros."""
@@ -49,8 +53,14 @@ class Pack:
         zeros = torch.zeros_like(self.old_logprobs)
         log_ratio = zeros if self.reference_logprobs is None else self.old_logprobs - self.reference_logprobs
         values = zeros if self.old_values is None else self.old_values
-        parts = torch.stack([log_ratio, values]).cpu().split([len(each.response) for each in self.samples], dim=1)
-        return {key: FrozenScores(*part) for key, part in zip(self.keys, parts, strict=True)}
+        lead = zeros if self.teacher_logprobs is None else self.teacher_logprobs - self.old_logprobs
+        is_sampled = torch.ones_like(zeros) if self.is_sampled is None else self.is_sampled.float()
+        rows = torch.stack([log_ratio * is_sampled, values, lead * is_sampled, is_sampled]).cpu()
+        parts = rows.split([len(each.response) for each in self.samples], dim=1)
+        return {
+            key: FrozenScores(part[0], part[1], part[2], part[3].bool())
+            for key, part in zip(self.keys, parts, strict=True)
+        }
 
 
 @dataclass(frozen=True)
@@ -109,11 +119,13 @@ class Packer:
         samples = [Sample(self._prompts[key], completions[key].token_ids) for key in keys] or [FILLER]
         lengths = [each.length for each in members]
         w = np.repeat([weights[key] for key in keys] or [0.0], lengths).astype(np.float32)
-        w *= np.concatenate([_loss_mask(each) for each in members])
+        is_sampled = np.concatenate([_loss_mask(each) for each in members])
         logprobs = np.concatenate([each.logprobs for each in members])
         is_fresh = np.concatenate([self._freshness(each) for each in members])
         on_device = partial(torch.as_tensor, device=self._world.device)
-        return Pack(keys, samples, on_device(lengths), on_device(w), on_device(logprobs), is_fresh=on_device(is_fresh))
+        pack = Pack(keys, samples, on_device(lengths), on_device(w * is_sampled), on_device(logprobs))
+        pack.is_fresh, pack.is_sampled = on_device(is_fresh), on_device(is_sampled)
+        return pack
 
     def _freshness(self, completion: Completion) -> np.ndarray:
         if completion.weight_steps is None or self._weights_step is None:
@@ -135,11 +147,14 @@ def plan_updates(
 ) -> list[Update]:
     """A collective. Given each response's `advantages`, those with none are left out of the packs."""
     updates = []
+    lengths = torch.tensor([each.live_tokens for each in packer.outlines], dtype=torch.float64)
+    size = len(packer.groups[0].responses)
+    group_means = lengths.view(-1, size).mean(dim=1).repeat_interleave(size)
     for keys in split_into_updates(packer.groups, batch_size, rng):
         outlines = [packer.outlines[key] for key in keys]
-        lengths = torch.tensor([each.length for each in outlines])
         live_tokens = [0 if objective.ignore_no_eos and each.truncated else each.live_tokens for each in outlines]
-        w = token_weights(objective.loss_aggregation, lengths, length_limit) * torch.tensor(live_tokens).bool()
+        w = token_weights(objective.loss_aggregation, lengths[keys], length_limit, group_means[keys])
+        w = w * torch.tensor(live_tokens).bool()
         weights = dict(zip(keys, w.tolist(), strict=True))
         if advantages is not None:
             # They stay in w's denominator. One is kept, so that the guard always has tokens to compare.

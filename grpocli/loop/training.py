@@ -7,6 +7,7 @@ import torch
 
 from grpocli.cluster.resources import return_free_memory
 from grpocli.cluster.world import World
+from grpocli.config.flag import is_plugin
 from grpocli.learner.guard import check_for_nan
 from grpocli.learner.learner import TrainResult
 from grpocli.loop.clock import Clock
@@ -38,7 +39,7 @@ class Run(Session):
         self.scheduler = wiring.build_scheduler(config, problems, self._labeller, world) if problems else None
         self.stream = self.scheduler.stream if self.scheduler else None
         super().__init__(checked, world, console, stop)
-        self._advisor = Advisor(config.rollout)
+        self._advisor = Advisor(config.rollout, config.objective)
         self._source_names = source_names(problems.sources if problems else [])
         if self.reporter and self.scheduler and problems:
             self.reporter.add_sink("problems.jsonl", ProblemsFile(self.claim.path, problems, self.scheduler.history))
@@ -152,7 +153,7 @@ class Run(Session):
         self._advance(collected, sampled | sampler_health | result.metrics | timings | schedule)
         if self.reporter:
             self.reporter.trained(self.clock.metrics, rollout, result.advantages)
-            self._advisor.observe(rollout)
+            self._advisor.observe(rollout, [*self.reporter.metrics.history, self.clock.metrics])
 
     def _audit(self, rollout: Rollout) -> TrainResult:
         """The last group is the likeliest to hold fresh tokens, which alone can fail the guard."""
@@ -164,10 +165,16 @@ class Run(Session):
         self.clock.tick()
         if self.scheduler:
             self.scheduler.commit(collected)
-        has_critic = self.config.objective.has_critic
-        self.watchdog.count(has_signal=self._labeller.finds_signal(collected.rollout.kept, with_critic=has_critic))
+        self.watchdog.count(has_signal=self._has_signal(collected.rollout, metrics))
         self.clock.metrics = self._counters() | metrics
         self.saver.mark_whole_step()
+
+    def _has_signal(self, rollout: Rollout, metrics: Metrics) -> bool:
+        objective = self.config.objective
+        if objective.teacher or objective.advantage == "pass_at_k" or is_plugin(objective.advantage):
+            # Whether the rewards vary says little of these advantages.
+            return bool(metrics.get("train/adv_min") or metrics.get("train/adv_max"))
+        return self._labeller.finds_signal(rollout.kept, with_critic=objective.has_critic)
 
     def _counters(self) -> Metrics:
         epoch = self.stream.epoch if self.stream else 0

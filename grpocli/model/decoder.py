@@ -12,7 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from grpocli import old_names
 from grpocli.model.attention import Attend, SegmentAttention
 from grpocli.model.compiler import Compiler
-from grpocli.model.head import target_logprobs
+from grpocli.model.head import logit_chunks, target_logprobs
+from grpocli.model.kept import KeptTokens, without_the_rest
 from grpocli.model.layout import Slots, lay_out
 from grpocli.model.origin import Origin
 from grpocli.model.parts import text_backbone
@@ -72,29 +73,62 @@ def _predicting_slots(samples: Sequence[Sample], paths: Sequence[Slots]) -> Slot
 class Policy(Decoder):
     origin: Origin
     float32_head = False
+    trains_entropy = False
 
-    def forward(self, samples: Sequence[Sample], temperature: float) -> tuple[Tensor, Tensor]:
-        """Float32 log-probs and entropies of all the response tokens, in order: both [tokens]."""
+    def forward(
+        self, samples: Sequence[Sample], temperature: float, kept: KeptTokens | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Float32 log-probs and entropies of all the response tokens, in order: both [tokens].
+
+        With `kept` they are normalised over those tokens, which the first call chooses.
+        """
         targets = np.concatenate([sample.response for sample in samples])
         if not self.path.chunked_head:
-            return self._stock_forward(samples, self.tensor(targets), temperature)
+            return self._stock_forward(samples, self.tensor(targets), temperature, kept)
         hidden, slots = self.hidden_states(samples)
         # Responses with a common start make the same predictions; each is scored once.
-        distinct, copies = np.unique(np.stack([slots, targets]), axis=1, return_inverse=True)
+        distinct, firsts, copies = np.unique(np.stack([slots, targets]), axis=1, return_index=True, return_inverse=True)
         hidden = hidden.index_select(0, self.tensor(distinct[0]))
-        scores = self.score(hidden, self.tensor(distinct[1]), temperature)
-        logprobs, entropy = (each.index_select(0, self.tensor(copies.reshape(-1))) for each in scores)
+        distinct_targets, copy_of = self.tensor(distinct[1]), self.tensor(copies.reshape(-1))
+        kept_ids = None
+        if kept is not None:
+            if kept.ids is None:
+                chunks = logit_chunks(hidden, self.model.get_output_embeddings(), float32=self.float32_head)
+                kept.ids = kept.chosen_from(chunks, distinct_targets, temperature)[copy_of]
+            kept_ids = kept.ids[self.tensor(firsts)]
+        scores = self.score(hidden, distinct_targets, temperature, kept_ids)
+        logprobs, entropy = (each.index_select(0, copy_of) for each in scores)
         return logprobs, entropy
 
-    def score(self, hidden: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        head = self.model.get_output_embeddings()
-        return target_logprobs(hidden, head, targets, temperature, float32=self.float32_head, compiler=self.compiler)
+    def score(
+        self, hidden: Tensor, targets: Tensor, temperature: float, kept_ids: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        return target_logprobs(
+            hidden,
+            self.model.get_output_embeddings(),
+            targets,
+            temperature,
+            float32=self.float32_head,
+            compiler=self.compiler,
+            trains_entropy=self.trains_entropy,
+            kept_ids=kept_ids,
+        )
 
-    def _stock_forward(self, samples: Sequence[Sample], targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def _stock_forward(
+        self, samples: Sequence[Sample], targets: Tensor, temperature: float, kept: KeptTokens | None
+    ) -> tuple[Tensor, Tensor]:
         token_ids, slots = self._padded(samples)
         logits = self.model(input_ids=token_ids, use_cache=False).logits.flatten(0, 1)
-        logprobs = (logits.index_select(0, self.tensor(slots)).float() / temperature).log_softmax(dim=-1)
-        entropy = torch.special.entr(logprobs.detach().exp()).sum(dim=-1)
+        logits = logits.index_select(0, self.tensor(slots)).float()
+        if kept is not None:
+            if kept.ids is None:
+                kept.ids = kept.chosen_from([logits], targets, temperature)
+            logits = without_the_rest(logits, kept.ids)
+        logprobs = (logits / temperature).log_softmax(dim=-1)
+        if self.trains_entropy:
+            entropy = -(logprobs.exp() * logprobs.clamp(min=torch.finfo(torch.float32).min)).sum(dim=-1)
+        else:
+            entropy = torch.special.entr(logprobs.detach().exp()).sum(dim=-1)
         return logprobs.gather(1, targets[:, None]).squeeze(1), entropy
 
 

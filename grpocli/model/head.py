@@ -4,6 +4,8 @@ Slicing the vocabulary, and not the tokens, reads the weight once and writes eac
 Every per-token tensor in here is a column, [tokens, 1].
 """
 
+import operator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grpocli.model.compiler import Compiler, Tensors
+from grpocli.model.kept import without_the_rest
 from grpocli.model.kernels import linear, weight_gradient
 
 LOGITS_PER_CHUNK = {"cpu": 2**21, "cuda": 2**27}
@@ -86,6 +89,23 @@ def head_gradient(
     return ((probabilities.neg_().add_(is_target) * scale).to(like.dtype),)
 
 
+def head_gradient_with_entropy(
+    logits: Tensor,
+    columns: Tensor,
+    coldness: Tensor,
+    log_mass: Tensor,
+    scale: Tensor,
+    entropy: Tensor,
+    entropy_scale: Tensor,
+    like: Tensor,
+) -> Tensors:
+    """scale · (one-hot - p) - entropy_scale · p · (log p + H)."""
+    logprobs = _shifted(logits, coldness, log_mass)
+    is_target = torch.arange(logits.shape[1], device=logits.device) == columns
+    pull = logprobs.exp().mul_(torch.addcmul(scale, entropy_scale, logprobs.add_(entropy)))
+    return ((scale * is_target).sub_(pull).to(like.dtype),)
+
+
 def _plain_gradient(probabilities: Tensor, columns: Tensor, scale: Tensor) -> Tensor:
     """The same in place, with a scatter that saves two passes where nothing is fused."""
     nearest, is_target = _inside(columns, probabilities.shape[1])
@@ -98,6 +118,8 @@ class _Options:
     keep: int  # exponentials
     float32: bool
     compiler: Compiler | None
+    trains_entropy: bool = False
+    kept_ids: Tensor | None = None  # [tokens, k]: the only ones that have any probability
 
     def chunks(self, hidden: Tensor, size: int) -> list[slice]:
         width = chunk_width(len(hidden), "cpu" if hidden.is_cpu else "cuda", compiled=self.compiler is not None)
@@ -105,7 +127,8 @@ class _Options:
 
     def logits(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, chunk: slice) -> Tensor:
         product = float32_logits if self.float32 else linear
-        return product(hidden, weight[chunk], None if bias is None else bias[chunk])
+        logits = product(hidden, weight[chunk], None if bias is None else bias[chunk])
+        return logits if self.kept_ids is None else without_the_rest(logits, self.kept_ids - chunk.start)
 
 
 class _ChunkedHead(torch.autograd.Function):
@@ -127,14 +150,15 @@ class _ChunkedHead(torch.autograd.Function):
             if room >= 0:
                 ctx.kept[chunk.start] = exponentials, peak
         log_mass = peak + mass.log()
-        ctx.save_for_backward(hidden, weight, bias, targets, coldness, log_mass)
         entropy = mass.log() - moment / mass
-        ctx.mark_non_differentiable(entropy)
+        ctx.save_for_backward(hidden, weight, bias, targets, coldness, log_mass, entropy)
+        if not options.trains_entropy:
+            ctx.mark_non_differentiable(entropy)
         return target - peak - mass.log(), entropy
 
     @staticmethod
-    def backward(ctx: Any, logprob_grad: Tensor, _entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, coldness, log_mass = ctx.saved_tensors
+    def backward(ctx: Any, logprob_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, targets, coldness, log_mass, entropy = ctx.saved_tensors
         options, (_, for_weight, for_bias, *_) = ctx.options, ctx.needs_input_grad
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if for_weight else None
@@ -143,7 +167,12 @@ class _ChunkedHead(torch.autograd.Function):
         scale = (logprob_grad * coldness).clone(memory_format=torch.contiguous_format)
         for chunk in options.chunks(hidden, len(weight)):
             columns = targets - chunk.start
-            if chunk.start in ctx.kept:
+            if options.trains_entropy:
+                entropy_scale = (entropy_grad * coldness).clone(memory_format=torch.contiguous_format)
+                inputs = (options.logits(hidden, weight, bias, chunk), columns, coldness, log_mass, scale)
+                run: Any = options.compiler or operator.call
+                (logits_grad,) = run(head_gradient_with_entropy, *inputs, entropy, entropy_scale, weight.new_empty(()))
+            elif chunk.start in ctx.kept:
                 exponentials, peak = ctx.kept.pop(chunk.start)
                 logits_grad = _plain_gradient(exponentials.mul_((peak - log_mass).exp()), columns, scale)
             elif options.compiler:
@@ -170,11 +199,20 @@ def target_logprobs(
     *,
     float32: bool = False,
     compiler: Compiler | None = None,
+    trains_entropy: bool = False,
+    kept_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Float32 log-probs of `targets`, and entropies, both [tokens]; `hidden` is [tokens, dim].
 
     Without `float32` the logits are first rounded to the model's precision, as transformers' are.
     """
-    options = _Options(temperature, KEPT_EXPONENTIALS if torch.is_grad_enabled() else 0, float32, compiler)
+    keeps = torch.is_grad_enabled() and not trains_entropy  # whose gradient needs the log-probs themselves
+    options = _Options(temperature, KEPT_EXPONENTIALS if keeps else 0, float32, compiler, trains_entropy, kept_ids)
     logprobs, entropy = _ChunkedHead.apply(hidden, head.weight, head.bias, targets[:, None], options)
     return logprobs.squeeze(1), entropy.squeeze(1)
+
+
+def logit_chunks(hidden: Tensor, head: Any, *, float32: bool) -> Iterator[Tensor]:
+    options = _Options(1.0, 0, float32, None)
+    for chunk in options.chunks(hidden, len(head.weight)):
+        yield options.logits(hidden, head.weight, head.bias, chunk)

@@ -90,9 +90,10 @@ class ModelLoader:
         self._prepare(policy.requires_grad_(False), role)
         return policy
 
-    def policy(self) -> tuple[Policy, Any]:
+    def policy(self, *, trains_entropy: bool = False) -> tuple[Policy, Any]:
         """The trainable model, and its peft wrapper if it has adapters."""
         policy, adapters = self._load_policy(self.config.pretrain, with_lora=True)
+        policy.trains_entropy = trains_entropy
         freeze_towers(policy.model)
         self._prepare(policy, "model")
         return policy, adapters

@@ -1,23 +1,58 @@
-"""From rewards to advantages. A new group advantage is one function under `@group_advantage`."""
+"""From rewards to advantages. A new kind is one function under `@advantage`, and its name in the flag's choices."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from math import comb, sqrt
 
 import torch
 from torch import Tensor
 
+from grpocli.errors import RunError
 from grpocli.records import StepReward
 
 STD_EPSILON = 1e-6
 _GAE_BLOCK = 128
 
+
+@dataclass(frozen=True)
+class AdvantageInputs:
+    """A step's responses over all ranks. Tensors are [groups, samples]."""
+
+    rewards: Tensor  # float64
+    lengths: Tensor
+    truncated: Tensor
+    passed: Tensor  # whether the reward is nearer to a correct answer's than to a wrong one's
+    pass_k: int | None
+
+
+@dataclass(frozen=True)
+class AdvantageResult:
+    advantages: Tensor  # [groups, samples]
+    metrics: Mapping[str, Tensor | float] = field(default_factory=dict)  # each one's mean is logged as train/<name>
+
+
+AdvantageFunction = Callable[[AdvantageInputs], AdvantageResult]
 GroupAdvantage = Callable[[Tensor], Tensor]
+ADVANTAGES: dict[str, AdvantageFunction] = {}
 GROUP_ADVANTAGES: dict[str, GroupAdvantage] = {}
-DESCRIPTIONS = {"gae": "GAE from a value model"}  # for the plan
+DESCRIPTIONS = {"gae": "GAE from a value model"}  # for the plan; one may name {k}
+
+
+def advantage(description: str) -> Callable[[AdvantageFunction], AdvantageFunction]:
+    def enter(function: AdvantageFunction) -> AdvantageFunction:
+        ADVANTAGES[function.__name__] = function
+        DESCRIPTIONS[function.__name__] = description
+        return function
+
+    return enter
 
 
 def group_advantage(description: str) -> Callable[[GroupAdvantage], GroupAdvantage]:
+    """For one that needs the rewards alone."""
+
     def enter(function: GroupAdvantage) -> GroupAdvantage:
         GROUP_ADVANTAGES[function.__name__] = function
+        ADVANTAGES[function.__name__] = lambda inputs: AdvantageResult(function(inputs.rewards))
         DESCRIPTIONS[function.__name__] = description
         return function
 
@@ -44,7 +79,34 @@ def standardised(rewards: Tensor) -> Tensor:
 def leave_one_out(rewards: Tensor) -> Tensor:
     """Each reward minus the mean of the others in its group."""
     size = rewards.shape[-1]
-    return centred(rewards) * size / (size - 1)
+    return centred(rewards) * size / max(1, size - 1)
+
+
+@advantage("reward minus the group's mean, over the standard deviation of those across the step")
+def batch_standardised(inputs: AdvantageInputs) -> AdvantageResult:
+    advantages = centred(inputs.rewards)
+    spread = advantages.std().item() if advantages.numel() > 1 else 0.0
+    return AdvantageResult(advantages / (spread + STD_EPSILON), {"adv_batch_std": spread})
+
+
+@advantage("reward minus the group's mean, over that mean")
+def maxrl(inputs: AdvantageInputs) -> AdvantageResult:
+    if (lowest := inputs.rewards.min().item()) < 0:
+        raise RunError(f"--advantage maxrl divides by the mean reward, and one is {lowest:g}. Shift --reward_fn up.")
+    return AdvantageResult(centred(inputs.rewards) / (inputs.rewards.mean(dim=-1, keepdim=True) + STD_EPSILON))
+
+
+@advantage("each response's part in the group's pass@{k}")
+def pass_at_k(inputs: AdvantageInputs) -> AdvantageResult:
+    size, k = inputs.passed.shape[-1], inputs.pass_k or 1
+    rows = []
+    for failures in (~inputs.passed).sum(dim=-1).tolist():
+        all_fail = comb(failures, k) / comb(size, k)
+        others_fail = comb(max(0, failures - 1), k - 1) / comb(size - 1, k - 1)
+        spread = sqrt(all_fail * (1 - all_fail)) + STD_EPSILON
+        rows.append((all_fail / spread, (all_fail - others_fail) / spread, 1 - all_fail))
+    if_right, if_wrong, chance = inputs.rewards.new_tensor(rows).split(1, dim=-1)
+    return AdvantageResult(torch.where(inputs.passed, if_right, if_wrong), {"pass_at_k": chance})
 
 
 def process_advantages(steps: Sequence[Sequence[StepReward]], lengths: Sequence[int]) -> list[Tensor]:

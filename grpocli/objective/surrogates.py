@@ -6,6 +6,9 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+_SAPO_TAU_RAISING, _SAPO_TAU_LOWERING = 1.0, 1.05
+_NONE = torch.zeros(0)
+
 
 @dataclass(frozen=True)
 class SurrogateInputs:
@@ -16,12 +19,16 @@ class SurrogateInputs:
     advantages: Tensor
     epsilon_low: float
     epsilon_high: float
+    old_logprobs: Tensor = _NONE
+    sampler_logprobs: Tensor = _NONE  # the old ones where it gave none
+    lengths: Tensor = _NONE  # [responses], each whole in the pack
+    is_live: Tensor = _NONE  # False for the tokens that carry no loss
 
 
 @dataclass(frozen=True)
 class SurrogateResult:
     objective: Tensor  # to be raised
-    is_clipped: Tensor
+    is_clipped: Tensor | None = None
     metrics: Mapping[str, Tensor] = field(default_factory=dict)  # per token; each mean is logged as train/<name>
 
 
@@ -32,14 +39,16 @@ SurrogateFunction = Callable[[SurrogateInputs], SurrogateResult]
 class Surrogate:
     function: SurrogateFunction
     description: str  # for the plan; it may name {level}, {lowest} and {highest}
+    takes_correction: bool = True
+    skips_zero_advantages: bool = True  # it has no gradient where the advantage is 0
 
 
 SURROGATES: dict[str, Surrogate] = {}
 
 
-def surrogate(description: str) -> Callable[[SurrogateFunction], SurrogateFunction]:
+def surrogate(description: str, *, takes_correction: bool = True) -> Callable[[SurrogateFunction], SurrogateFunction]:
     def enter(function: SurrogateFunction) -> SurrogateFunction:
-        SURROGATES[function.__name__] = Surrogate(function, description)
+        SURROGATES[function.__name__] = Surrogate(function, description, takes_correction)
         return function
 
     return enter
@@ -64,3 +73,28 @@ def cispo(inputs: SurrogateInputs) -> SurrogateResult:
 def reinforce(inputs: SurrogateInputs) -> SurrogateResult:
     never = torch.zeros_like(inputs.ratio, dtype=torch.bool)
     return SurrogateResult(inputs.advantages * inputs.logprobs, never)
+
+
+@surrogate("{level} ratio through SAPO's smooth gate")
+def sapo(inputs: SurrogateInputs) -> SurrogateResult:
+    tau = torch.where(inputs.advantages > 0, _SAPO_TAU_RAISING, _SAPO_TAU_LOWERING)
+    gate = (tau * (inputs.ratio - 1)).sigmoid()
+    return SurrogateResult(inputs.advantages * 4 / tau * gate, metrics={"sapo_gate": 4 * gate * (1 - gate)})
+
+
+@surrogate("ratio to the sampler, dropped once a probability has moved by epsilon", takes_correction=False)
+def dppo(inputs: SurrogateInputs) -> SurrogateResult:
+    moved = inputs.logprobs.detach().exp() - inputs.sampler_logprobs.exp()
+    is_raised = (inputs.advantages > 0) & (moved > inputs.epsilon_high)
+    is_lowered = (inputs.advantages < 0) & (moved < -inputs.epsilon_low)
+    is_dropped = is_raised | is_lowered
+    log_ratio = (inputs.logprobs - inputs.sampler_logprobs).masked_fill(is_dropped, -torch.inf)
+    return SurrogateResult(inputs.advantages * log_ratio.exp(), is_dropped)
+
+
+def dual_clipped(result: SurrogateResult, advantages: Tensor, bound: float) -> SurrogateResult:
+    """Where the advantage is negative, the objective is at least `bound` times it."""
+    floor = bound * advantages
+    is_floored = (advantages < 0) & (result.objective < floor)
+    objective = torch.where(is_floored, floor, result.objective)
+    return SurrogateResult(objective, result.is_clipped, {**result.metrics, "dual_clipfrac": is_floored})

@@ -108,11 +108,13 @@ class Console(logging.Handler):
     def step(self, metrics: Metrics, total_steps: int, seconds_left: float | None = None) -> None:
         """Led by what shows whether the model learns. The loss does not: on policy it is near 0."""
         useful = metrics["dyn/frac_outcome_variation"] + metrics["dyn/frac_process_only"]
+        teacher_kl = metrics.get("train/teacher_kl")
+        signal = f"useful groups {useful:4.0%}" if teacher_kl is None else f"teacher KL {teacher_kl:.3f}"
         norm = metrics.get("train/policy_grad_norm")
         self.line(
             f"step {metrics['step']:>{len(str(total_steps))}}/{total_steps}"
             f"  reward {metrics['actor/rewards']:.3f}"
-            f"  useful groups {useful:4.0%}"
+            f"  {signal}"
             f"  truncated {metrics['actor/no_eos_count'] / metrics['actor/num_data']:4.0%}"
             f"  grad norm {'-' if norm is None else format(norm, '.3g'):>5}"
             f"  length {metrics['actor/response_tok_len']:.0f}"

@@ -71,7 +71,7 @@ def rollout_rows(rollout: Rollout, advantages: Sequence[float]) -> Iterator[dict
                 "reason": response.score.reason.value,
                 "reward": response.score.reward,
                 "advantage": trained.get(response, 0.0),
-                "tokens": response.completion.length,
+                "tokens": response.completion.live_tokens,
                 "label": label.value,
                 "kept": response in trained,
                 "problem_id": group.prompt.problem_id,

@@ -26,6 +26,7 @@ _CHARTS: dict[str, dict[str, str] | str] = {
     "Reward by source": r"source/(.+)/rewards",
     "Response length": {"tokens": "actor/response_tok_len"},
     "Entropy": {"nats per token": "train/entropy"},
+    "KL to the teacher": {"nats per token": "train/teacher_kl"},
     "Reward reasons": {reason.value: f"reward/frac_{reason}" for reason in Reason},
     "Group labels": {name: f"dyn/frac_{name}" for name in ("outcome_variation", "silent", "all_max", "process_only")},
     "Sampler": {"occupancy": "perf/sampler_occupancy", "stale tokens": "rollout/frac_stale_tokens"},

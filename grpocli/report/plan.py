@@ -11,6 +11,7 @@ _AGGREGATIONS = {
     "sequence": "averaged within each response",
     "constant": "divided by the length limit",
     "token": "averaged over all tokens",
+    "prompt": "averaged over each group's tokens",
 }
 
 
@@ -40,7 +41,8 @@ def plan_lines(config: Config, ranks: int, prompts: int | None) -> Iterator[tupl
         yield "Steps", _steps(config, prompts)
     yield "Advantage", _advantage(config)
     yield "Loss", _loss(config)
-    yield "Learning rate", f"{optimiser.learning_rate:g}, {optimiser.lr_scheduler}"
+    warm_up = f" after {_counted(optimiser.lr_warmup_steps, 'update')} of warm-up" if optimiser.lr_warmup_steps else ""
+    yield "Learning rate", f"{optimiser.learning_rate:g}, {optimiser.lr_scheduler}{warm_up}"
 
 
 def _counted(number: int, noun: str) -> str:
@@ -53,6 +55,8 @@ def _schedule(rollout: RolloutConfig) -> str:
         parts.append(f"unfinished groups are carried for up to {_counted(rollout.max_staleness, 'step')}")
     if rollout.prompt_selection == "history":
         parts.append("prompts that keep giving no signal are mostly skipped")
+    if rollout.thinking_budget:
+        parts.append(f"thinking is closed after {rollout.thinking_budget:,} tokens")
     if rollout.retire_above is not None:
         parts.append(f"problems retire at a pass rate of {rollout.retire_above:g}")
     return "; ".join(parts)
@@ -72,7 +76,9 @@ def _steps(config: Config, prompts: int | None) -> str:
 def _advantage(config: Config) -> str:
     objective, parts = config.objective, []
     if objective.outcome_weight:
-        parts.append(advantages.DESCRIPTIONS[objective.advantage])
+        parts.append(advantages.DESCRIPTIONS[objective.advantage].replace("{k}", str(objective.pass_k)))
+    if objective.teacher:
+        parts.append(f"{objective.distill_coef:g} × the log-ratio of {objective.teacher} to the policy")
     if config.reward.process_reward:
         parts.append(f"{objective.process_reward_weight:g} × the step rewards to come")
     if objective.kl_penalty_coef:
@@ -88,4 +94,13 @@ def _loss(config: Config) -> str:
         level=objective.importance_sampling_level, lowest=1 - objective.epsilon, highest=1 + objective.upper_epsilon
     )
     kl = f"KL ({objective.kl_estimator}) × {objective.beta:g}" if objective.beta else "no KL term"
-    return f"{surrogate}, {_AGGREGATIONS[objective.loss_aggregation]}; {kl}"
+    parts = [f"{surrogate}, {_AGGREGATIONS[objective.loss_aggregation]}", kl]
+    if objective.dual_clip:
+        parts.append(f"dual clip at {objective.dual_clip:g}")
+    if objective.sampler_correction != "token_truncate":
+        parts.append(f"sampler corrected by {objective.sampler_correction}")
+    if objective.entropy_coef:
+        parts.append(f"entropy bonus × {objective.entropy_coef:g}")
+    if config.rollout.renormalise and config.rollout.truncates:
+        parts.append("normalised over the tokens that sampling keeps")
+    return "; ".join(parts)

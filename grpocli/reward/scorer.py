@@ -83,7 +83,7 @@ class Scorer:
     def submit(self, prompt: Prompt, completion: Completion, text: str, *, training: bool) -> Submission:
         """Start what can be graded of one response while generation goes on."""
         verdict = None
-        is_graded = self.uses_built_in or (prompt.answers and not self._judge)
+        is_graded = prompt.answers and (self.uses_built_in or not self._judge)
         if is_graded and not (training and completion.truncated):
             verdict = self.grader.submit(text, prompt.answers)
         submission = Submission(prompt, completion, text, verdict)
@@ -133,7 +133,7 @@ class Scorer:
             value = rewards[self._judge]
             if value is None:
                 return Verdict(Reason.ERROR, extracted, f"--accuracy_from {self._judge} returned None")
-            is_correct = value > (config.correct_reward + config.incorrect_reward) / 2
+            is_correct = value > config.pass_mark
         elif graded:
             return graded
         else:
@@ -148,4 +148,4 @@ class Scorer:
             if config.non_stop_fixed_reward is not None:
                 reward = config.non_stop_fixed_reward
             reward -= abs(config.non_stop_penalty)
-        return reward - overlong_penalty(len(completion.token_ids), self._length_limit, config.overlong_buffer)
+        return reward - overlong_penalty(completion.live_tokens, self._length_limit, config.overlong_buffer)

@@ -31,7 +31,7 @@ class Rollout:
 
     @property
     def sampled_tokens(self) -> int:
-        return sum(each.completion.length for group in self.groups for each in group.responses)
+        return sum(each.completion.live_tokens for group in self.groups for each in group.responses)
 
     @property
     def useful_groups(self) -> int:
@@ -50,6 +50,9 @@ class Rollout:
             "actor/formatted": fmean(each.score.extracted is not None for each in responses),
             "actor/response_tok_len": self.sampled_tokens / len(responses),
             "actor/no_eos_count": sum(each.completion.truncated for each in responses),
+            "actor/frac_thinking_closed": fmean(
+                each.completion.live_tokens < each.completion.length for each in responses
+            ),
             "actor/num_data": len(responses),
             "actor/generate_time": self.generate_seconds,
             "actor/verify_time": self.verify_seconds,

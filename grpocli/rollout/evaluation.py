@@ -87,7 +87,7 @@ def _benchmark_metrics(groups: Sequence[Group], same: Same) -> Metrics:
         "accuracy_low": low,
         "accuracy_high": high,
         "score": fmean(each.score.reward for each in responses),
-        "response_tok_len": fmean(each.completion.length for each in responses),
+        "response_tok_len": fmean(each.completion.live_tokens for each in responses),
         "frac_truncated": fmean(each.completion.truncated for each in responses),
         "frac_ungraded": fmean(each.score.reason in (Reason.TIMEOUT, Reason.ERROR) for each in responses),
         "eval_count": len(groups),

@@ -40,7 +40,8 @@ class InFlight:
         for name, dtype in _PER_TOKEN.items():
             parts = [getattr(each, name) for each in completions]
             arrays[f"in_flight/{name}"] = np.concatenate([np.zeros(0, dtype), *parts])
-        return arrays
+        masks = [np.ones(each.length, bool) if each.loss_mask is None else each.loss_mask for each in completions]
+        return arrays | {"in_flight/loss_mask": np.concatenate([np.zeros(0, bool), *masks])}
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, replicas: Replicas) -> "InFlight":
@@ -57,7 +58,10 @@ class InFlight:
         start = 0
         for key, sample, length, is_finished, truncated in rows:
             if key in our_keys:
-                parts = {name: arrays[f"in_flight/{name}"][start : start + length].copy() for name in _PER_TOKEN}
+                parts = {
+                    name: arrays[f"in_flight/{name}"][start : start + length].copy()
+                    for name in (*_PER_TOKEN, "loss_mask")
+                }
                 responses = ours.finished if is_finished else ours.unfinished
                 responses[key, sample] = Completion(truncated=bool(truncated), **parts)
             start += length

@@ -1,5 +1,6 @@
 """What the rest of the program knows of a sampler."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -10,6 +11,8 @@ import numpy as np
 from grpocli.model.metadata import Vocabulary
 from grpocli.model.weights import Weights
 from grpocli.records import Completion, Prompt, TokenIds
+
+_NEVER = 2**62
 
 
 @dataclass(frozen=True)
@@ -23,13 +26,17 @@ class Sampling:
     seed: tuple[int, ...] = (0,)  # the run's seed, the step, and whether this is an evaluation
     to_the_limit: bool = False  # no token ends a response, as a dry run needs
     weights_step: int = 0  # the step that the sampler's weights come from
+    renormalised: bool = False  # the log-probs are those after top-k and top-p, as vLLM's always are
+    thinking_budget: int | None = None
+    closing_ids: tuple[int, ...] = ()  # inserted into a response that is still thinking then
 
-    def seed_for(self, prompt: Prompt, index: int) -> int:
-        """Independent of ranks and batches, so that a sample is too."""
-        return int(np.random.SeedSequence([*self.seed, prompt.key, index]).generate_state(1, np.uint64)[0] >> 1)
+    def seed_for(self, prompt: Prompt, index: int, start: int = 0) -> int:
+        """Independent of ranks and batches, so that a sample is too. One that goes on from `start` gets another."""
+        entropy = [*self.seed, prompt.key, index, *([start] if start else [])]
+        return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0] >> 1)
 
     def limit_for(self, prompt: Prompt, context: int) -> int:
-        return min(self.max_tokens, context - len(prompt.token_ids))
+        return min(self.max_tokens, context - len(prompt.token_ids) - len(self.closing_ids))
 
     @property
     def stop_reach(self) -> int:
@@ -55,15 +62,26 @@ class Draft:
     logprobs: list[float] = field(default_factory=list)
     weight_steps: list[int] = field(default_factory=list)
     stopped: bool = False
-    quota: int = 2**62  # the length that this round must bring it to
+    quota: int = _NEVER  # the length that this round must bring it to
+    pause_at: int = _NEVER  # the length at which its batch hands it back
+    inserted: range = range(0)  # the places of the tokens that were not sampled
+
+    @property
+    def length(self) -> int:
+        """In sampled tokens."""
+        return len(self.tokens) - len(self.inserted)
+
+    @property
+    def room(self) -> int:
+        return min(self.limit, self.pause_at) - self.length
 
     @property
     def done(self) -> bool:
-        return self.stopped or len(self.tokens) >= self.limit
+        return self.stopped or self.room <= 0
 
     @property
     def is_behind(self) -> bool:
-        return len(self.tokens) < self.quota and not self.done
+        return self.length < self.quota and not self.done
 
     @property
     def position(self) -> int:
@@ -84,16 +102,27 @@ class Draft:
         self.tokens = earlier.token_ids.tolist()
         self.logprobs = earlier.logprobs.tolist()
         self.weight_steps = earlier.weight_steps.tolist()
+        if earlier.loss_mask is not None and len(places := np.flatnonzero(~earlier.loss_mask)):
+            self.inserted = range(int(places[0]), int(places[-1]) + 1)
+
+    def insert(self, tokens: Sequence[int]) -> None:
+        self.inserted = range(len(self.tokens), len(self.tokens) + len(tokens))
+        for token in tokens:
+            self.append(token, math.nan, self.weight_steps[-1])
 
     def cut(self, length: int) -> None:
-        if length < len(self.tokens):
-            del self.tokens[length:], self.logprobs[length:], self.weight_steps[length:]
+        if length < self.length:
+            if length < self.inserted.start:
+                self.inserted = range(0)
+            end = length + len(self.inserted)
+            del self.tokens[end:], self.logprobs[end:], self.weight_steps[end:]
             self.stopped = False
 
     def completion(self) -> Completion:
         token_ids = np.array(self.tokens, np.int32)
         logprobs = np.array(self.logprobs, np.float32)
-        return Completion(token_ids, logprobs, not self.stopped, np.array(self.weight_steps, np.int32))
+        loss_mask = np.isin(np.arange(len(token_ids)), self.inserted, invert=True) if self.inserted else None
+        return Completion(token_ids, logprobs, not self.stopped, np.array(self.weight_steps, np.int32), loss_mask)
 
 
 class Finished(NamedTuple):
@@ -120,7 +149,7 @@ class Batch(Protocol):
     def add(self, drafts: Sequence[Draft]) -> None: ...
 
     def advance(self, stop: Callable[[], bool]) -> Iterator[Draft]:
-        """Decode until no draft is behind, or `stop()` is true, and yield those that end.
+        """Decode until no draft is behind, or `stop()` is true, and yield those that are done. The caller may add more.
 
         While some wait for room, the others run past their quotas: pausing them would cost their cache.
         """

@@ -31,9 +31,10 @@ _ROUNDS_PER_RESPONSE = 8
 _SHORTEST_ROUND, _LONGEST_ROUND = 2, 256  # in tokens
 _FEWEST_FREE = 0.05  # filling a smaller share of the slots would only unbalance the replicas
 # What responses in flight were drawn under, and what their deadlines rest on.
-_SETTINGS = (
-    "partial_rollouts max_staleness rollout_batch_size num_samples temperature top_p top_k generate_max_length stop"
-).split()
+_SETTINGS = """
+    partial_rollouts max_staleness rollout_batch_size num_samples temperature top_p top_k renormalise
+    generate_max_length thinking_budget stop
+""".split()
 
 
 @dataclass(frozen=True)

@@ -50,8 +50,8 @@ class Share:
         for (key, sample), completion in sorted(carried.unfinished.items()):
             drafts.append(draft := self._draft(prompts[key], sample))
             draft.take_up(completion)
-            draft.quota = completion.length
-            self._sampled -= completion.length
+            draft.quota = completion.live_tokens
+            self._sampled -= completion.live_tokens
         self._add(drafts)
         self._newly_whole = list({key for key, _ in carried.finished} - prompts.keys())
 
@@ -69,7 +69,7 @@ class Share:
             on_finish()
         still_open = []
         for draft in self._open:
-            if draft.done and len(draft.tokens) <= draft.quota:
+            if draft.done and draft.length <= draft.quota:
                 self._close(draft)
             else:
                 still_open.append(draft)
@@ -94,10 +94,10 @@ class Share:
 
     @property
     def sampled_tokens(self) -> int:
-        return self._sampled + sum(len(draft.tokens) for draft in self._open)
+        return self._sampled + sum(draft.length for draft in self._open)
 
     def pause(self) -> Carried:
-        ahead = sum(len(draft.tokens) - draft.quota for draft in self._open)
+        ahead = sum(draft.length - draft.quota for draft in self._open)
         self.ran_ahead = ahead > _MOST_DROPPED * self.sampled_tokens
         carried = Carried(dict(self._finished))
         for draft in self._open:
@@ -124,7 +124,7 @@ class Share:
     def _close(self, draft: Draft) -> None:
         submission = self._submissions.get(_key(draft))
         self._finished[_key(draft)] = submission.completion if submission else draft.completion()
-        self._sampled += len(draft.tokens)
+        self._sampled += draft.length
         self._open_in_group[draft.prompt_index] -= 1
         if not self._open_in_group[draft.prompt_index]:
             self._newly_whole.append(draft.prompt_index)

@@ -14,13 +14,14 @@ _STEPS_BETWEEN_STOP_CHECKS = 16
 @dataclass(frozen=True)
 class _Request:
     draft: Draft
-    inherited: int  # tokens from earlier steps, which vLLM takes for part of the prompt
+    inherited: int  # tokens from earlier requests, which vLLM takes for part of the prompt
     # Read from here once a round: streaming would build an output object for every token.
     state: Any
 
     @property
     def is_behind(self) -> bool:
-        return self.inherited + self.state.detokenizer.num_output_tokens() < self.draft.quota
+        sampled = self.inherited - len(self.draft.inserted) + self.state.detokenizer.num_output_tokens()
+        return sampled < self.draft.quota
 
 
 class VllmBatch:

@@ -27,6 +27,7 @@ from grpocli.model.source import locate
 from grpocli.model.weights import Weights
 from grpocli.records import Prompt
 from grpocli.rollout.sampler import Batch, Draft, Finished, Sampling, generate_whole
+from grpocli.rollout.thinking import with_thinking_budget
 from grpocli.rollout.vllm_batch import VllmBatch
 from grpocli.rollout.vllm_inputs import LORA_RANKS, engine_arguments, sleep_level, write_adapter
 
@@ -238,7 +239,8 @@ class VllmSampler:
     def open_batch(self, sampling: Sampling, slots: int | None = None) -> Batch:
         assert self not in _sleeping, "wake the sampler first"
         request = partial(self._request, sampling)
-        return VllmBatch(self.llm.llm_engine, request, self._replica_agrees, sampling, self._vocabulary)
+        batch = VllmBatch(self.llm.llm_engine, request, self._replica_agrees, sampling, self._vocabulary)
+        return with_thinking_budget(batch, sampling, self._vocabulary)
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, stop: Callable[[], bool]) -> Iterator[Finished]:
         return generate_whole(self.open_batch(sampling), prompts, sampling, self._context, stop)
@@ -259,8 +261,8 @@ class VllmSampler:
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=max(0, sampling.top_k),
-            max_tokens=draft.limit - len(draft.tokens),
-            seed=sampling.seed_for(draft.prompt, draft.sample),
+            max_tokens=draft.room,
+            seed=sampling.seed_for(draft.prompt, draft.sample, draft.length),
             stop=list(sampling.stop_strings),
             stop_token_ids=[] if sampling.to_the_limit else sorted(self._vocabulary.stop_ids),
             ignore_eos=sampling.to_the_limit,

@@ -27,7 +27,7 @@ def content_digests(model: ModelConfig, models: dict[str, str], inputs: Inputs, 
         digests["reward_fn"] = _digest(weights, *(_plugin_digest(plugin, inputs) for plugin, _ in plugins))
     if isinstance(inputs.step_source, PluginSource):
         digests["process_reward"] = _plugin_digest(inputs.step_source.plugin, inputs)
-    return digests
+    return digests | {flag: _digest(source) for flag, source in inputs.objective_sources.items()}
 
 
 def _model_files(flag: str, name: str) -> list[Path]:

@@ -46,14 +46,15 @@ def _rewards(config: RewardConfig) -> str:
 
 def _correctness(config: RewardConfig, inputs: Inputs | None) -> str:
     if config.accuracy_from not in (None, BUILT_IN):
-        return f"{config.accuracy_from} gives over {(config.correct_reward + config.incorrect_reward) / 2:g}"
+        return f"{config.accuracy_from} gives over {config.pass_mark:g}"
     by_grader = f"the built-in grader finds the gold in the {config.answer_format} answer"
+    sets = [each for each in (inputs.problems, *inputs.benchmarks.values()) if each] if inputs else []
+    has_gaps = any(each.without_gold for each in sets)
     if uses_built_in(config) or config.accuracy_from:
-        return by_grader
+        return by_grader + ("; a row without a gold is never correct" if has_gaps else "")
     by_sum = f"the summed reward reaches --correct_reward {config.correct_reward:g} (see --accuracy_from)"
     if inputs:
-        sets = [each for each in (inputs.problems, *inputs.benchmarks.values()) if each]
-        if not any(each.without_gold for each in sets):
+        if not has_gaps:
             return by_grader
         if all(each.without_gold >= len(each) for each in sets):
             return f"there are no gold answers, so: {by_sum}"

@@ -1,7 +1,7 @@
 """Read and check everything that a run needs but the weights, so that bad input fails in seconds."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from grpocli.answers.extraction import FORMATS
@@ -11,6 +11,7 @@ from grpocli.config.values import stop_strings
 from grpocli.errors import UserError
 from grpocli.model import metadata
 from grpocli.model.reward_model import check_reward_model
+from grpocli.objective.plugins import enter_plugins
 from grpocli.prompts.loading import VALIDATION, hold_out_validation, load_benchmarks, load_training
 from grpocli.prompts.problems import Problems
 from grpocli.prompts.templates import STOP_STRINGS, PromptEncoder
@@ -18,7 +19,8 @@ from grpocli.reward.process import PluginSource, StepSource, arithmetic_source, 
 from grpocli.reward.scorer import Scorer
 from grpocli.rollout.dry_run import DRY_RUN_STEPS
 from grpocli.rollout.evaluation import best_metric
-from grpocli.startup.models import check_models
+from grpocli.rollout.thinking import CLOSING
+from grpocli.startup.models import check_models, check_teachers_tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -39,17 +41,26 @@ class Inputs:
     total_steps: int
     template_text: str = ""
     prompt_format: str = ""  # a prompt as rendered, around the word {question}
+    objective_sources: dict[str, bytes] = field(default_factory=dict)  # the text of its plug-ins, by flag
+    closing_ids: tuple[int, ...] = ()  # what --thinking_budget inserts
 
 
 def load_inputs(config: Config, grader_workers: int) -> Inputs:
     mode, data, rollout = config.mode, config.data, config.rollout
+    objective_sources = {} if mode.eval_only else enter_plugins(config.objective)
     scorer = Scorer(config.reward, rollout.generate_max_length, grader_workers)
     step_source = _step_source(config.reward, config.model.trust_remote_code)
     model_config, context = check_models(config)
     vocabulary_size = model_config.get_text_config().vocab_size
     tokenizer = _load_tokenizer(config.model, vocabulary_size)
+    closing_ids = tuple(tokenizer(CLOSING, add_special_tokens=False).input_ids) if rollout.thinking_budget else ()
+    context -= len(closing_ids)
+    if config.objective.teacher and not mode.eval_only:
+        check_teachers_tokenizer(config.objective.teacher, tokenizer, config.model.trust_remote_code)
     encoder = PromptEncoder(data, tokenizer, chosen="prompt_template" in config.given)
-    needs = {"needs_answer": scorer.needs_golds, "keeps_columns": bool(config.reward.reward_fn or step_source)}
+    # A teacher needs no gold answers, though they are graded where there are some.
+    needs_golds = scorer.needs_golds and not (config.objective.teacher and not config.reward.reward_fn)
+    needs = {"needs_answer": needs_golds, "keeps_columns": bool(config.reward.reward_fn or step_source)}
 
     benchmarks = {}
     if config.evaluates and config.evaluation.eval_data:
@@ -76,6 +87,10 @@ def load_inputs(config: Config, grader_workers: int) -> Inputs:
     examples = problems or next(iter(benchmarks.values()), None)
     if scorer.uses_built_in and examples:
         _check_perfect_responses(config.reward.answer_format, examples, scorer)
+    if problems and problems.without_gold and scorer.uses_built_in and config.objective.outcome_weight:
+        log.warning(f"{problems.without_gold:,} training rows have no gold answer, so only the teacher teaches there.")
+    if examples and rollout.thinking_budget:
+        _check_thinking(examples.prompt(0, 0).text, tokenizer)
 
     scorer.trainer_state.max_steps = max(1, total_steps)
     scorer.trainer_state.num_train_epochs = data.num_prompt_epoch
@@ -88,11 +103,20 @@ def load_inputs(config: Config, grader_workers: int) -> Inputs:
         scorer=scorer,
         step_source=step_source,
         stop_strings=stop_strings(rollout.stop) + template_stops,
-        context=longest,
+        context=longest + len(closing_ids),
+        closing_ids=closing_ids,
+        objective_sources=objective_sources,
         total_steps=total_steps,
         template_text=encoder.template_text + "".join(template_stops),
         prompt_format=_prompt_format(examples),
     )
+
+
+def _check_thinking(prompt: str, tokenizer: Any) -> None:
+    if prompt.rstrip().endswith("</think>"):
+        raise UserError("The prompts end with </think>, so responses do not think. Remove --thinking_budget.")
+    if "<think>" not in prompt and "</think>" not in tokenizer.get_vocab():
+        log.warning("Neither the prompts nor the tokenizer know <think>, so --thinking_budget may interrupt answers.")
 
 
 def _prompt_format(problems: Problems | None) -> str:
@@ -209,6 +233,7 @@ def _check_benchmark(config: EvalConfig, name: str, rows: Problems, training: Pr
 def _check_perfect_responses(answer_format: str, problems: Problems, scorer: Scorer) -> None:
     """A response that states the gold in the chosen format must score, and the prompt should ask for that format."""
     prompts = [problems.prompt(index, index) for index in range(min(len(problems), _PERFECT_RESPONSES))]
+    prompts = [prompt for prompt in prompts if prompt.answers]
     failed = []
     for prompt in prompts:
         reasoning = "Let me see.\n</think>\n" if prompt.text.rstrip().endswith("<think>") else "Let me see.\n"
@@ -224,5 +249,5 @@ def _check_perfect_responses(answer_format: str, problems: Problems, scorer: Sco
             raise UserError(message)
         log.warning(message)
     asked = [name for name, hint in _FORMAT_HINTS.items() if all(hint in prompt.text for prompt in prompts)]
-    if asked and answer_format not in (*asked, "last_number"):
+    if prompts and asked and answer_format not in (*asked, "last_number"):
         log.warning(f"The prompts suggest --answer_format {asked[0]}, but responses are graded as {answer_format}.")

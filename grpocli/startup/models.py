@@ -24,6 +24,7 @@ def model_names(config: Config) -> dict[str, str]:
         "pretrain": model.pretrain,
         "ref_pretrain": trains and config.objective.has_reference and model.ref_pretrain,
         "critic_pretrain": trains and config.objective.has_critic and model.critic_pretrain,
+        "teacher": trains and config.objective.teacher,
         "process_reward": trains and names_a_model(reward_model) and reward_model,
     }
     return {flag: name for flag, name in names.items() if name}
@@ -73,8 +74,9 @@ def check_models(config: Config) -> tuple[Any, int]:
         if note := coverage_note(skeleton, model):
             log.info(note)
     context = metadata.context_length(policy)
-    for flag in sorted(model_names(config).keys() & {"ref_pretrain", "critic_pretrain"}):
-        other = _skeleton(flag, getattr(model, flag), trusted)
+    names = model_names(config)
+    for flag in sorted(names.keys() & {"ref_pretrain", "critic_pretrain", "teacher"}):
+        other = _skeleton(flag, names[flag], trusted)
         if other.config.get_text_config().vocab_size < policy.get_text_config().vocab_size:
             raise UserError(f"--{flag} has a smaller vocabulary than --pretrain. Choose a model with the same one.")
         is_overwritten = flag == "ref_pretrain" and config.objective.ref_update_steps
@@ -84,3 +86,14 @@ def check_models(config: Config) -> tuple[Any, int]:
     if (config.sampler.max_model_len or 0) > context:
         raise UserError(f"--max_model_len {config.sampler.max_model_len} exceeds the model's {context}. Lower it.")
     return policy, config.sampler.max_model_len or context
+
+
+def check_teachers_tokenizer(teacher: str, tokenizer: Any, trusted: bool) -> None:
+    """It may have further tokens, but it must read the policy's as the policy means them."""
+    theirs = metadata.load_tokenizer("teacher", teacher, trusted).get_vocab()
+    differing = sorted((index, token) for token, index in tokenizer.get_vocab().items() if theirs.get(token) != index)
+    if differing:
+        raise UserError(
+            f"The tokenizer of --teacher differs from the policy's in {len(differing):,} tokens, such as"
+            f" {differing[0][1]!r}. Choose a teacher of the same family."
+        )

@@ -88,6 +88,9 @@ def training_sampling(config: Config, inputs: Inputs, step: int, weights_step: i
         stop_strings=inputs.stop_strings,
         seed=(config.optimiser.seed, step, 0),
         weights_step=step - 1 if weights_step is None else weights_step,
+        renormalised=flags.renormalise,
+        thinking_budget=flags.thinking_budget,
+        closing_ids=inputs.closing_ids,
     )
 
 
@@ -107,9 +110,12 @@ def evaluation_sampling(config: Config, inputs: Inputs, step: int) -> Sampling:
         stop_strings=inputs.stop_strings,
         seed=(config.optimiser.seed, step, 1),
         weights_step=step,
+        thinking_budget=config.rollout.thinking_budget,
+        closing_ids=inputs.closing_ids,
     )
 
 
 def group_labeller(config: Config, inputs: Inputs) -> Labeller:
     process_weight = config.objective.process_reward_weight if config.reward.process_reward else None
-    return Labeller(inputs.scorer.highest_outcome, process_weight, counts_outcomes=config.objective.outcome_weight > 0)
+    counts_outcomes = config.objective.outcome_weight > 0 or not config.reward.process_reward
+    return Labeller(inputs.scorer.highest_outcome, process_weight, counts_outcomes)

@@ -26,7 +26,7 @@ def _numbered(first: str) -> Iterator[Path]:
 
 def _tagged_stem(config: Config) -> str:
     """The runs of a study differ in these."""
-    tags = [config.objective.preset] if config.objective.preset else []
+    tags: list[str] = [config.objective.preset] if config.objective.preset else []
     if "seed" in config.given and not config.optimiser.rnd_seed:
         tags.append(f"seed{config.optimiser.seed}")
     return "_".join([str(_stem(config)), *tags])

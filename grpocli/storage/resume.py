@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 _CONTENTS = {
     "prompt_data": "the training data",
     "prompt_template": "the text of --prompt_template",
+    "advantage": "the file in --advantage",
+    "surrogate": "the file in --surrogate",
     "tokenizer": "the tokenizer",
     "reward_fn": "a file in --reward_fn, or a column that it reads,",
     "process_reward": "--process_reward, or a column that it reads,",

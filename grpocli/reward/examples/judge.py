@@ -48,7 +48,7 @@ async def judge(completions: list[Any], answer: list[Any]) -> list[float | None]
 def _ask(response: str, gold: Any) -> float | None:
     work = f"Reference answer: {gold}\n\nThe student's work:\n{response.rpartition('</think>')[2]}"
     messages = [{"role": "system", "content": INSTRUCTION}, {"role": "user", "content": work}]
-    body = {"model": MODEL, "messages": messages, "temperature": 0}
+    body: dict[str, Any] = {"model": MODEL, "messages": messages, "temperature": 0}
     reply = _session.post(URL, json=body, headers=HEADERS, timeout=SECONDS)
     reply.raise_for_status()
     content = reply.json()["choices"][0]["message"]["content"] or ""

@@ -16,12 +16,12 @@ from grpocli.rollout.sampler import Draft, Usage
 _MAX_ROWS = {"cpu": 128, "cuda": 512}
 _PREFILL_TOKENS = 4096
 
-_Context = tuple[int, int]
+_Context = tuple[int, int, int]
 
 
 def _context(row: Draft) -> _Context:
     """The same for the rows of a prompt that have no tokens yet, which share one prefill."""
-    return row.prompt_index, row.sample if row.tokens else -1
+    return row.prompt_index, row.sample if row.tokens else -1, len(row.tokens)
 
 
 class PackedBatch:
@@ -38,7 +38,7 @@ class PackedBatch:
     @torch.no_grad()
     def add(self, drafts: Sequence[Draft]) -> None:
         self._waiting.extend(drafts)
-        if any(len(row.prompt.token_ids) + row.limit > self._width for row in drafts):
+        if any(self._longest(row) > self._width for row in drafts):
             self._allocate()
 
     @torch.no_grad()
@@ -53,12 +53,16 @@ class PackedBatch:
                 hidden.append(self._admit(cache))
             self._picker.extend(active, head(torch.cat(hidden)))
             self.usage.count(len(active))
-            yield from (row for row in active if row.done)
+            done = [row for row in active if row.done]
             _close_gaps(active, cache)
+            yield from done
 
     def close(self) -> None:
         self._cache = None
         self._ready.clear()
+
+    def _longest(self, row: Draft) -> int:
+        return len(row.prompt.token_ids) + row.limit + len(self._picker.sampling.closing_ids)
 
     def _allocate(self) -> None:
         """Rows in a cache that has proved too narrow are prefilled again."""
@@ -67,7 +71,7 @@ class PackedBatch:
         self.close()
         rows = self._waiting
         (shapes,) = prefill(self._policy, [rows[0].prompt.token_ids[:1]])
-        self._width = max(len(row.prompt.token_ids) + row.limit for row in rows)
+        self._width = max(map(self._longest, rows))
         if self._slots:  # longer prompts are likely to come
             self._width += max(len(row.prompt.token_ids) for row in rows) // 2
         wanted = self._slots or min(len(rows), _MAX_ROWS["cpu" if shapes.hidden.is_cpu else "cuda"])

@@ -9,21 +9,20 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grpocli.errors import RunError
+from grpocli.model.kept import is_past_top_p
 from grpocli.model.metadata import Vocabulary
 from grpocli.rollout.sampler import Draft, Sampling
 
 
 class Picker:
-    """A draft's stream follows from the sampling's seed, so one that a later step takes up gets a new stream."""
-
     def __init__(self, sampling: Sampling, vocabulary: Vocabulary) -> None:
-        self._sampling, self._vocabulary = sampling, vocabulary
+        self.sampling, self._vocabulary = sampling, vocabulary
         self._stop_ids = frozenset() if sampling.to_the_limit else vocabulary.stop_ids
         self._streams: dict[Draft, np.random.Generator] = {}
 
     def extend(self, rows: Sequence[Draft], logits: Tensor) -> None:
         """Give each row its next token, and see whether that ends it."""
-        sampling = self._sampling
+        sampling = self.sampling
         tokens, logprobs = pick(logits, sampling, [self._stream(row) for row in rows])
         for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
             row.append(token, logprob, sampling.weights_step)
@@ -33,21 +32,24 @@ class Picker:
 
     def _stream(self, row: Draft) -> np.random.Generator:
         if row not in self._streams:
-            self._streams[row] = np.random.default_rng(self._sampling.seed_for(row.prompt, row.sample))
+            self._streams[row] = np.random.default_rng(self.sampling.seed_for(row.prompt, row.sample, row.length))
         return self._streams[row]
 
 
 def pick(logits: Tensor, sampling: Sampling, streams: Sequence[np.random.Generator]) -> tuple[list[int], list[float]]:
     """Tokens and their log-probs for `logits` [rows, vocabulary].
 
-    The log-probs are taken before top-k and top-p, as the learner's are, so their ratio has no bias from those.
+    The log-probs are taken before or after top-k and top-p as the learner's are, so their ratio has no bias.
     """
     logits = logits.float()
     probabilities = (logits if sampling.temperature in (0, 1) else logits / sampling.temperature).softmax(dim=-1)
     if sampling.temperature == 0:
         tokens = logits.argmax(dim=-1)
     else:
-        tokens = _draw(_truncate(probabilities, sampling.top_k, sampling.top_p), streams)
+        kept = _truncate(probabilities, sampling.top_k, sampling.top_p)
+        tokens = _draw(kept, streams)
+        if sampling.renormalised:
+            probabilities = kept / kept.sum(dim=-1, keepdim=True)
     logprobs = probabilities.gather(1, tokens[:, None]).squeeze(1).log().tolist()
     if not all(map(math.isfinite, logprobs)):
         raise RunError("The model's logits are not finite. Check its weights, lower --learning_rate, or avoid --fp16.")
@@ -60,8 +62,7 @@ def _truncate(probabilities: Tensor, top_k: int, top_p: float) -> Tensor:
     size = probabilities.shape[1]
     ranked, tokens = probabilities.topk(min(top_k, size) if top_k > 0 else size)
     if top_p < 1:
-        mass_above = ranked.cumsum(dim=-1) - ranked
-        ranked = ranked.masked_fill(mass_above >= top_p * ranked.sum(dim=-1, keepdim=True), 0.0)
+        ranked = ranked.masked_fill(is_past_top_p(ranked, top_p), 0.0)
     return torch.zeros_like(probabilities).scatter_(1, tokens, ranked)
 
 

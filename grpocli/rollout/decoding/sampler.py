@@ -11,6 +11,7 @@ from grpocli.records import Prompt
 from grpocli.rollout.decoding.batches import PackedBatch, StockBatch
 from grpocli.rollout.decoding.picking import Picker
 from grpocli.rollout.sampler import Batch, Finished, Sampling, generate_whole
+from grpocli.rollout.thinking import with_thinking_budget
 
 
 class TorchSampler:
@@ -38,8 +39,10 @@ class TorchSampler:
         assert self._policy is not None, "wake the sampler first"
         picker = Picker(sampling, self._vocabulary)
         if self._policy.path.packed:
-            return PackedBatch(self._policy, picker, self._cache_bytes, slots)
-        return StockBatch(self._policy, picker)
+            batch: Batch = PackedBatch(self._policy, picker, self._cache_bytes, slots)
+        else:
+            batch = StockBatch(self._policy, picker)
+        return with_thinking_budget(batch, sampling, self._vocabulary)
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, stop: Callable[[], bool]) -> Iterator[Finished]:
         return generate_whole(self.open_batch(sampling), prompts, sampling, self._context, stop)

@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# On-policy distillation of a larger model of the same family. The gold answers serve only to report accuracy.
+set -euo pipefail
+export MODEL=${MODEL:-Qwen/Qwen3-1.7B} TEMPLATE=${TEMPLATE:-qwen3}
+exec bash "$(dirname "$0")/math_rl.sh" \
+  --preset distill \
+  --teacher "${TEACHER:-Qwen/Qwen3-8B}" \
+  --rollout_batch_size 512 \
+  --rollout_batch_size_per_device None \
+  --pi_buffer_maxlen_per_device None \
+  "$@"
