@@ -76,6 +76,9 @@ class Rank:
     def submit(self, prompt: Prompt, completion: Completion, *, training: bool) -> Submission:
         return Submission(prompt, completion, "", None)
 
+    def start_if_whole(self, *_: Any) -> None:
+        """No reward here is slow."""
+
     def grade(self, submissions: dict[Key, Submission], *, training: bool) -> dict[Key, Response]:
         ours = {}
         for key, each in submissions.items():

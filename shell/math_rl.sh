@@ -54,7 +54,7 @@ exec grpo-train \
   --save_steps -1 \
   $(method train_batch_size 128) \
   --train_batch_size_per_device 1 \
-  --rollout_batch_size 128 \
+  $(method rollout_batch_size 128) \
   --rollout_batch_size_per_device 16 \
   --pi_buffer_maxlen_per_device 128 \
   --eval_batch_size 200 \

@@ -29,4 +29,4 @@ fi
 preset=${presets[SLURM_ARRAY_TASK_ID / ${#seeds[@]}]}
 seed=${seeds[SLURM_ARRAY_TASK_ID % ${#seeds[@]}]}
 exec bash shell/math_rl.sbatch --preset "$preset" --seed "$seed" --no-rnd_seed \
-  --save_path "runs/study_$SLURM_ARRAY_JOB_ID" "$@"
+  --wb_run_name "${preset}_seed$seed" --save_path "runs/study_$SLURM_ARRAY_JOB_ID" "$@"

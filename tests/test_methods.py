@@ -294,7 +294,9 @@ def gradients_and_metrics(world, **flags):
     return {name: each.numpy() for name, each in gradients[0].items()}, metrics
 
 
-@pytest.mark.parametrize(("name", "skips"), [("reinforce", False), ("declared", True)])
+@pytest.mark.parametrize(
+    ("name", "skips"), [pytest.param("reinforce", False, marks=pytest.mark.slow), ("declared", True)]
+)
 def test_plugins_give_the_built_in_gradient_with_their_metrics(world, models, plugins, name, skips):
     expected, _ = gradients_and_metrics(world, pretrain=models(), surrogate="reinforce")
     own = {"pretrain": models(), "advantage": f"{plugins}:centred", "surrogate": f"{plugins}:{name}"}

@@ -106,6 +106,7 @@ def test_every_preset_trains_with_evaluation_in_between(world, flags, tmp_path, 
     assert metrics_of(flags["run_dir"])[-1]["rollout/frac_stale_tokens"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "cache"), [("llama", 1e-4), ("hybrid", None)])
 def test_a_sampler_that_cannot_hold_every_response_says_so_and_resumes_exactly(
     world, flags, models, tmp_path, capsys, kind, cache
@@ -118,6 +119,7 @@ def test_a_sampler_that_cannot_hold_every_response_says_so_and_resumes_exactly(
     assert_same_run(tmp_path / "unbroken", flags["run_dir"])
 
 
+@pytest.mark.slow
 def test_a_checkpoint_with_responses_in_flight_moves_between_one_and_two_ranks(world, flags, tmp_path):
     flags |= {"save_ckpt": True, "prompt_selection": "history", "reward_fn": f"{REWARDS}:has_seven"}
     train(world, flags, max_steps=6, run_dir=tmp_path / "unbroken")

@@ -70,7 +70,7 @@ def _with_inherited(given: Values) -> Values:
     decided |= {switch for switch, (name, _) in SHORTHANDS.items() if name in decided}
     decided |= {other for name, other in _SETS_ANOTHER.items() if name in decided}
     inherited = _parse(inherited)
-    if "advantage" in decided and "critic_type" in inherited:  # its other half may still hold
+    if decided & {"advantage", "loss_aggregation"} and "critic_type" in inherited:  # its other half may still hold
         inherited = CRITIC_TYPES[inherited.pop("critic_type")] | inherited
     return {name: value for name, value in inherited.items() if name not in decided} | given
 

@@ -25,7 +25,9 @@ def _numbered(first: str) -> Iterator[Path]:
 
 
 def _tagged_stem(config: Config) -> str:
-    """The runs of a study differ in these."""
+    """The runs of a study differ in these. A name that the user chose stays as it is."""
+    if config.output.wb_run_name:
+        return str(_stem(config))
     tags: list[str] = [config.objective.preset] if config.objective.preset else []
     if "seed" in config.given and not config.optimiser.rnd_seed:
         tags.append(f"seed{config.optimiser.seed}")
