@@ -1,15 +1,18 @@
 """Grades per second beside plain math-verify's, from a cold cache: python benchmarks/grading.py [--data SOURCE]
 
 Each group has 8 responses to one problem: 4 state the gold, 3 state two other problems' answers, and 1 has no box.
+With --labelled FILE, whose rows hold `response`, `answer` and `correct`, it gives both graders' accuracy instead.
 """
 
 import argparse
+import json
 import random
 import time
+from pathlib import Path
 
 from math_verify import parse, verify
 
-from grpocli.answers.golds import gold_answers
+from grpocli.answers.golds import UnusableGold, gold_answers
 from grpocli.answers.grader import Grader
 from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, ColumnSpec, cell
 from grpocli.prompts.sources import open_source
@@ -31,11 +34,36 @@ def stored_golds(source: str, split: str | None) -> list[str]:
     return [gold_answers(cell(row, path))[0] for row in rows]
 
 
+def accuracy(path: Path) -> dict[str, dict[str, int]]:
+    rows = [json.loads(line) for line in path.read_text().splitlines()]
+    with Grader(workers=1) as grader:
+
+        def ours(response: str, gold: str) -> bool:
+            try:
+                return grader.grade(response, gold_answers(gold)).correct
+            except UnusableGold:
+                return False
+
+        def theirs(response: str, gold: str) -> bool:
+            return verify(parse(gold if "$" in gold else f"${gold}$"), parse(response))
+
+        scores = {}
+        for name, grade in (("grpo-train", ours), ("math-verify", theirs)):
+            verdicts = [(grade(row["response"], row["answer"]), row["correct"]) for row in rows]
+            right = sum(verdict == label for verdict, label in verdicts)
+            scores[name] = {"rows": len(rows), "right": right, "wrongly_rewarded": verdicts.count((True, False))}
+    return scores
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="a source of golds, such as HuggingFaceH4/MATH-500; generated if unset")
     parser.add_argument("--split")
+    parser.add_argument("--labelled", type=Path)
     options, rng = parser.parse_args(), random.Random(0)
+    if options.labelled:
+        print(json.dumps(accuracy(options.labelled)))
+        return
     golds = stored_golds(options.data, options.split) if options.data else generated_golds(500, rng)
     cases = []
     for gold in golds:

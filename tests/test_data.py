@@ -210,3 +210,125 @@ def test_loading_is_linear_in_time_and_small_in_memory():
     small, large = map(json.loads, subprocess.run(script, capture_output=True, check=True).stdout.splitlines())
     assert large["seconds"] < 15 * small["seconds"]
     assert large["gib"] - small["gib"] < 0.2
+
+
+SYMBOLS = [
+    "½ × ¾ ÷ 2?",
+    "√2 × π ≈ ?",
+    "∑∫∂∇≤≥≠→⇒∈∉⊂∪∩",
+    "Größe über Äpfel",
+    "“5 €” – ¿y?",
+    "二加二等于几？",
+    "😀+😀?",
+    "2 + 3?",
+]
+ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-be cp1252".split()
+
+
+@given(st.lists(st.sampled_from(SYMBOLS), min_size=1, max_size=12), st.sampled_from(ENCODINGS))
+def test_text_full_of_symbols_is_decoded_as_it_was_saved(tmp_path_factory, questions, encoding):
+    rows = "".join(json.dumps({"problem": each, "answer": 1}, ensure_ascii=False) + "\n" for each in questions)
+    data = rows.encode(encoding, "ignore")
+    assert textfiles.read_text(saved(tmp_path_factory.mktemp("text"), "a.jsonl", data)) == data.decode(encoding)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("ascii_characters", [2**19 - 2, 2**20 - 2, 2**20 - 1, 3 * 2**20])
+def test_an_accent_late_in_a_large_file_survives(tmp_path, encoding, ascii_characters):
+    text = ("Add the numbers.\n" * 2**18)[:ascii_characters] + "€ for a café\n"
+    assert textfiles.read_text(saved(tmp_path, "a.txt", text.encode(encoding))) == text
+
+
+@pytest.mark.parametrize(
+    ("data", "hint"),
+    [
+        ("```json\n" + JSONL + "```\n", "line 6.*Markdown fence"),
+        (json.dumps(ROWS) + "\n```", "Markdown fence"),
+        ('[{"problem": "q", "answer": 1},]', "Remove the comma"),
+        (JSONL + '{"problem": "q", "answer": 1, }', "line 5.*Remove the comma"),
+        (JSONL + '{"problem": "\\sqrt 4", "answer": 2}', "backslashes doubled"),
+        (JSONL + "{'problem': 'q'}", "double quotes"),
+        (JSONL + '{"problem": "q", "answer"', "cut off"),
+        ('"problem": "q", "answer": "1"}\n["r", "2"]\n' + JSONL, "line 1: .*Line 2 is broken too"),
+    ],
+)
+def test_the_hint_for_bad_json_fits_its_cause(tmp_path, data, hint):
+    with pytest.raises(UserError, match=hint) as refusal:
+        load(saved(tmp_path, "a.jsonl", data))
+    assert ("backslashes" in str(refusal.value)) == ("backslashes" in hint)
+
+
+@pytest.mark.parametrize("filling", [b"\n", b"\0", b" ", b"\xe9", b'{"problem": "q", "answer": 1}\n'])
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.gz", "a.csv.gz"])
+def test_a_gzip_bomb_under_the_file_limit_is_refused_early(tmp_path, name, filling):
+    bomb = gzip.compress(filling * (2**22 // len(filling))) * 2**11
+    with pytest.raises(UserError, match="expands beyond 200 times"):
+        load(saved(tmp_path, name, gzip.compress("é\n".encode()) + bomb))
+
+
+@pytest.mark.parametrize(
+    ("names", "source"),
+    [
+        ("part-00000.parquet part-00001.parquet", ""),
+        ("part-00000-1f3a-c000.snappy.parquet part-00001-1f3a-c000.snappy.parquet", ""),
+        ("data/train-00000-of-00002.parquet data/train-00001-of-00002.parquet", ""),
+        ("train/0000.parquet train/0001.parquet", ""),
+        ("sums_001.parquet sums_002.parquet", ""),
+        ("a.parquet b.parquet", "*.parquet"),
+        ("one/a.parquet two/a.parquet", "**/a.parquet"),
+    ],
+)
+def test_shards_and_globs_are_read_whole(tmp_path, names, source):
+    saved(tmp_path, "_SUCCESS", "")
+    for name, rows in zip(names.split(), (ROWS[:1], ROWS[1:]), strict=True):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / name)
+    assert contents(load(tmp_path / source)) == EXPECTED
+
+
+def test_years_in_file_names_are_no_shard_numbers(tmp_path):
+    for name in ("aime_2024.csv", "aime_2025.csv"):
+        saved(tmp_path, name, CSV)
+    found = load_benchmarks(EvalConfig(eval_data=str(tmp_path)), encoder(), needs_answer=True, keeps_columns=False)
+    assert list(found) == ["aime_2024", "aime_2025"]
+
+
+def prompt_of(tmp_path, row, **flags):
+    config = DataConfig(prompt_data=str(saved(tmp_path, "a.jsonl", json.dumps(row | {"answer": 9}))), **flags)
+    prompts = PromptEncoder(config, TOKENIZER, chosen="prompt_template" in flags)
+    return load_training(config, prompts, room=2000, needs_answer=True, keeps_columns=True).prompt(0, 0).text
+
+
+def test_text_parts_are_joined_and_an_image_is_not_dropped_silently(tmp_path, caplog):
+    parts = [{"type": "text", "text": "Double 3."}, {"type": "text", "text": "Box it."}]
+    row = {"messages": [{"role": "user", "content": parts}]}
+    assert prompt_of(tmp_path, row) == "<s>[user]Double 3.\nBox it.[assistant]"
+    parts.append({"type": "image", "url": "figure.png"})
+    with pytest.raises(UserError, match="No usable"):
+        prompt_of(tmp_path, row)
+    assert "an image" in caplog.text
+
+
+def test_parts_of_a_prompt_are_used_or_noted(tmp_path, caplog):
+    messages = [{"role": "user", "content": "3 and 6"}, {"role": "assistant", "content": "The sum is"}]
+    row = {"system": "Be brief.", "instruction": "Add.", "messages": messages}
+    assert prompt_of(tmp_path, row) == "<s>[user]3 and 6[assistant]"
+    for advice in ("--system_key system", "--instruction_key instruction", "--continue_final_message"):
+        assert advice in caplog.text
+
+    caplog.clear()
+    flags = {"system_key": "system", "instruction_key": "instruction", "continue_final_message": True}
+    assert prompt_of(tmp_path, row, **flags) == "<s>[system]Be brief.[user]Add.\n\n3 and 6[assistant]The sum is"
+    assert "left out" not in caplog.text
+    assert prompt_of(tmp_path, row, prompt_template="r1", continue_final_message=True).endswith("<think>The sum is")
+    with pytest.raises(UserError, match="Correct or remove --system_key"):
+        prompt_of(tmp_path, row, system_key="sytsem")
+
+
+def test_golds_that_no_rule_can_grade_are_shown_and_can_be_dropped(tmp_path, caplog):
+    prose = "It grows until the tank is full and then stays level"
+    rows = [{"problem": "a", "answer": "3"}, {"problem": "b", "answer": prose}, {"problem": "c", "answer": "Yes"}]
+    path = saved(tmp_path, "a.json", json.dumps(rows))
+    assert len(load(path)) == 3
+    assert f"1 gold(s) would match only their very words, such as {prose!r}. --drop_unreliable_golds" in caplog.text
+    assert [question for question, _ in contents(load(path, drop_unreliable_golds=True))] == ["a", "c"]

@@ -1,4 +1,4 @@
-"""The built-in grader. grading_cases.jsonl and the pairs below are model-labelled."""
+"""The built-in grader. grading_cases.jsonl, grading_kinds.jsonl and the pairs below are model-labelled."""
 
 import json
 import os
@@ -27,7 +27,7 @@ from grpocli.answers.grader import Grader, exact_match
 from grpocli.answers.normalise import normalise
 from grpocli.records import Reason
 
-CASES = read_jsonl(ROOT / "tests" / "grading_cases.jsonl")
+CASES = [case for name in ("cases", "kinds") for case in read_jsonl(ROOT / "tests" / f"grading_{name}.jsonl")]
 
 
 def pairs(text):
@@ -112,6 +112,71 @@ EQUAL = pairs(r"""
     2e - 1 | -1 + 2e
     2^{\mathbf{10}} | 1024
     f(x) = x^2 | x^2
+    3^4 = 81 | 81
+    2 + 3 \cdot 4 = 2 + 12 = 14 | 14
+    (x+1)^2 = x^2 + 2x + 1 | 1 + 2x + x^2
+    x = \frac{22}{7} \approx 3.14 | \frac{22}{7}
+    -\sqrt{2} \approx -1.414 | -\sqrt2
+    2\pi \approx 6.28 | 6.28
+    \frac{2}{3} \approx 66.7\% | \frac23
+    \frac{1}{3} = 33\frac13\% | \frac13
+    e^2 \approx 7.39 | e^2
+    x \approx 3.5 | 3.5
+    \frac{10}{4} = 2.5 \text{ cm} | 2.5
+    1,200 + 300 = 1,500 | 1500
+    1 - 3^{-5000} | \frac{3^{5000} - 1}{3^{5000}}
+    \frac{GMm}{R^2} | \frac{m M G}{R^{2}}
+    \gcd(n, m) + 0 | \gcd(n, m)
+    \gcd(12, 18) | 6
+    7 \text{ red balloons} | 7
+    3 \text{ cups of flour} | 3
+    9 \text{ children} | 9
+    1 \text{ apple} | 1
+    4 \text{ quux} | 4 \text{ quux in all}
+    12 \text{ square units} | 12
+    7 \text{ goats and } 4 \text{ hens} | 4, 7
+    \sin 30^\circ | \frac12
+    \cos 20^\circ | \sin 70^\circ
+    \frac{\pi}{4} | 45^\circ
+    b = 2, a = 1 | (1, 2)
+    (y, x) = (2, 1) | x = 1, y = 2
+    [2, 5) | \{t : 2 \le t < 5\}
+    x > 0 | \{x \in \mathbb{R} \mid x > 0\}
+    5 \ge x > 1 | (1, 5]
+    x > 1 \text{ and } x < 3 | (1, 3)
+    x \le -1 \text{ or } x \ge 4 | x \geq 4 \text{ or } x \leq -1
+    \mathbb{R} \setminus \{2\} | x \neq 2
+    (0, 1) \cup (1, \infty) | x > 0 \text{ and } x \ne 1
+    (-\infty, \infty) | \mathbb{R}
+    f(n) = n + 1 \text{ for all } n \in \mathbb{N} | f(x) = x + 1
+    f(x) = x^2 \quad \forall x \in \mathbb{R} | f(x) = x^2
+    f(x) = cx, \text{ where } c \text{ is a constant} | f(x) = cx
+    x = \frac{\pi}{2} + n\pi, n \in \mathbb{Z} | k\pi + \frac{\pi}{2}
+    g(y) = \sin y | g(x) = \sin x
+    \text{Yes, it is possible.} | Yes
+    \text{no} | No, it cannot be done.
+    \frac12 | 0.5 \text{ (or } \frac{1}{2})
+    32 | 2^5 = 32
+    12 | The maximum value of $n$ is $12$.
+    \frac{3}{4} | The answer is 3/4.
+    2, 5 | The solutions are $2$ and $5$.
+    \text{The answer is } 9 | 9
+    \pm 2, \pm 3 | -3, -2, 2, 3
+    (\pm 1, \mp 2) | (1, -2), (-1, 2)
+    x = \pm 4 | 4, -4
+    \frac{-1 \pm \sqrt5}{2} | \frac{-1 + \sqrt5}{2}, \frac{-1 - \sqrt5}{2}
+    1,\!234,\!567 | 1234567
+    \text{Area} = 24 | 24
+    60 | \angle ABC = 60^\circ
+    a_{n} = 2^n | a_n = 2^{n}
+    \langle 1, 2 \rangle | (1, 2)
+    1 : 2 | 3:6
+    \text{no solution} | \emptyset
+    x > 3 | 3 < x
+    x + y \le 4 | 2x + 2y \le 8
+    > | >
+    \lt | &lt;
+    x < 2 | x &lt; 2
 """)
 DIFFERENT = pairs(r"""
     0 | 0.5
@@ -179,6 +244,78 @@ DIFFERENT = pairs(r"""
     \sqrt{x^2} | x
     5_{3} x | 5x + 1
     2e - 1 | 0.2
+    2 + 2 = 5 | 5
+    2 + 2 = 5 | 4
+    x = 3 \cdot 4 = 13 | 13
+    2^{10} = 1000 = 10^3 | 1000
+    \sqrt{16} = 5 | 5
+    e^2 = 7 | 7
+    \max(3, 4) = 5 | 5
+    (x+1)^2 = x^2 + 1 | x^2 + 1
+    3 \approx 7.5 | 3
+    3 \approx 7.5 | 7.5
+    6 \approx 7 | 7
+    2 \cdot 3 \approx 7 | 7
+    \sqrt2 \approx 1.5 | \sqrt2
+    \pi \approx 3.2 | 3.2
+    0 \approx 0.9 | 0.9
+    1 - 3^{-5000} | 1
+    \sqrt{2} + 10^{-400} | \sqrt{2}
+    x + 2^{-900} | x
+    \frac{r}{R} | \frac{R}{r}
+    N | n
+    2R | 2r
+    R + r | 2r
+    mn | \operatorname{lcm}(m, n)
+    5 \text{ is impossible} | 5
+    5 \text{ doubled} | 5
+    5 \text{ fails} | 5
+    5 \text{ cubed} | 5
+    5 \text{ reversed} | 5
+    5 \text{ negated} | 5
+    5 \text{ excluded} | 5
+    5 \text{ apples are wrong} | 5
+    5 \text{ or more apples} | 5
+    5 \text{ tens} | 5
+    5 \text{ times two} | 5
+    \sin 20 | \sin 20^\circ
+    \cos 20^\circ | \cos 20
+    90^\circ | \pi
+    \pi^\circ | \pi \text{ radians}
+    y = 1, x = 2 | (1, 2)
+    (y, x) = (1, 2) | (1, 2)
+    (2, 1) | x = 1, y = 2
+    1 \text{ or } 2 | (1, 2)
+    \{1, 2\} | (1, 2)
+    \{4, 9\} | 4 < x < 9
+    x = 4, y = 9 | 4 < x < 9
+    x > 1 \text{ or } x < 3 | (1, 3)
+    y > 3 | x > 3
+    (-\infty, 8) | x \ne 8
+    8 | x \ne 8
+    x \ne 9 | 9
+    f(x) = x \text{ for all even } x | f(x) = x
+    f(x) = x \text{ for all } x \ne 0 | f(x) = x
+    f(x) = x \text{ for all } x \text{ or } 2x | f(x) = x
+    f(t) = x + t | f(x) = 2x
+    g(x) = x | f(x) = x
+    \text{No solution} | No
+    \text{Yes, or no} | Yes
+    \text{No, yes} | No
+    \text{Yes, 5} | Yes, 6
+    \text{Yes} | Yes, at 6 points.
+    3 | 3 \text{ or } 4
+    0 | 5x - 7y + 4 = 0
+    12 | The answer is not 12.
+    12 | The sum is less than 12.
+    \text{The wrong answer is } 9 | 9
+    \text{Not} = 9 | 9
+    (\pm 1, \pm 2) | (1, -2), (-1, 2)
+    1:10 | 4:40
+    3:2 | 2:3
+    x + y \ge 4 | x + y \le 4
+    -x - y \le -4 | x + y \le 4
+    < | >
 """)
 
 
@@ -259,6 +396,14 @@ assert not seen, seen
     [
         ("boxed", "x</think>\\boxed{4}", "4"),
         ("boxed", "\\boxed{1} then \\boxed{\\{2\\}", None),
+        ("boxed", "$x = \\boxed{3}$, $y = \\boxed{5}$.", "x = 3, y = 5"),
+        ("boxed", "\\[ \\boxed{1} \\quad \\text{or} \\quad \\boxed{2} \\]", "1 \\text{ or } 2"),
+        ("boxed", "The maximum is $\\boxed{3}$ and the minimum is $\\boxed{1}$.", "3, 1"),
+        ("boxed", "\\boxed{1}, no wait, \\boxed{2}", "2"),
+        ("boxed", "\\boxed{1}, and the correct one is \\boxed{2}", "2"),
+        ("boxed", "\\boxed{1}.\n\n\\boxed{2}", "2"),
+        ("boxed", "\\boxed{7}\n\\boxed{7}", "7"),
+        ("boxed", "\\boxed{\\boxed{7}}", "7"),
         ("answer_tags", "</think>\n\n<answer> \\boxed{72} </answer>", "72"),
         ("answer_tags", "<answer>1</answer><answer>2", None),
         ("hashes", "6 * 12\n#### 72\nNext question", "72"),
@@ -282,6 +427,11 @@ def test_answer_formats(answer_format, response, expected):
         ("We get $\\boxed 2$.", ("2",)),
         ("['\\\\frac{1}{2}', '0.5']", ("\\frac{1}{2}", "0.5")),
         ("[1, 2]", ("[1, 2]",)),
+        ("2 \times \frac{1}{3}", ("2 \\times \\frac{1}{3}",)),
+        ("\text{a} \neq \beta", ("\\text{a} \\neq \\beta",)),
+        ("\boxed{4}", ("4",)),
+        ("\\\\frac{\\\\pi}{2}", ("\\frac{\\pi}{2}",)),
+        ("3\tcm", ("3\tcm",)),
     ],
 )
 def test_gold_cells(cell, expected):
@@ -367,6 +517,85 @@ def test_real_golds_match_themselves_and_no_other(grader):
     for _ in range(2000):
         first, second = (gold_answers(rng.choice(rng.choice(splits))) for _ in range(2))
         assert plain(first[0]) in map(plain, second) or not is_correct(grader, first[0], list(second)), (first, second)
+
+
+@pytest.mark.skipif(not SHARED_DATA.exists(), reason="the labelled answers are not beside the checkout")
+@pytest.mark.slow
+def test_real_answers_are_mostly_right_and_no_wrong_one_is_rewarded(grader):
+    rows = read_jsonl(SHARED_DATA / "real_answers.jsonl")
+    verdicts = [(grader.grade(row["response"], gold_answers(row["answer"])), row["correct"]) for row in rows]
+    assert not [verdict for verdict, label in verdicts if verdict.correct > label or verdict.reason is Reason.ERROR]
+    assert sum(verdict.correct == label for verdict, label in verdicts) >= 436
+
+
+RESPELLINGS = [
+    lambda gold: f"\\displaystyle {gold}",
+    lambda gold: f"{gold}.",
+    lambda gold: gold.replace("\\frac", "\\dfrac"),
+    lambda gold: re.sub(r"\\left|\\right(?!arrow)", "", gold),
+    lambda gold: re.sub(r"(?<!\\left)\(([^()]*)(?<!\\right)\)", r"\\left(\1\\right)", gold),
+    lambda gold: re.sub(r"(?<![eE])([-+=])", r" \1 ", gold),
+    lambda gold: re.sub(r"\\frac\{(\d+)\}\{(\d+)\}$", lambda m: f"\\frac{{{m[1]}0}}{{{m[2]}0}}", gold),
+    lambda gold: re.sub(r"\\sqrt\{(\d+)\}", r"\\sqrt{\1.0}", gold),
+    lambda gold: re.sub(r"\^\{(\d)\}(?!\d)", r"^\1", gold),
+    lambda gold: re.sub(r"^(-?\d+)$", r"\1.0", gold),
+    lambda gold: re.sub(r"^(-?[\d.]+)$", r"x = \1", gold),
+    lambda gold: gold.replace("\\pi", "π").replace("\\infty", "∞").replace("-", "−"),
+]
+
+
+@pytest.fixture(scope="module")
+def suite_golds():
+    import datasets
+
+    if not SHARED_DATA.exists():
+        pytest.skip("oat's evaluation suite is not beside the checkout")
+    suite = datasets.load_from_disk(SHARED_DATA / "evaluation_suite").values()
+    return sorted({gold_answers(cell)[0] for split in suite for cell in split["answer"]})
+
+
+@pytest.mark.slow
+def test_harmless_respellings_match_each_gold_of_the_suite(grader, suite_golds):
+    rng, verdicts = random.Random(0), {}
+    for gold in suite_golds:
+        for _ in range(4):
+            answer = gold.replace("$", "")
+            for respell in rng.sample(RESPELLINGS, 5):
+                answer = respell(answer)
+            verdicts[answer, gold] = grader.grade(f"\\boxed{{{answer}}}", (gold,)).reason
+    missed = [pair for pair, reason in verdicts.items() if reason is not Reason.CORRECT]
+    assert len(missed) < 0.01 * len(verdicts), missed
+    assert Reason.ERROR not in verdicts.values()
+
+
+@pytest.mark.slow
+def test_no_gold_of_the_suite_matches_once_a_value_in_it_changes(grader, suite_golds):
+    rng, verdicts = random.Random(0), {}
+    for gold in suite_golds:
+        plain = gold.replace("$", "")
+        digits = [match.start() for match in re.finditer(r"\d", plain)]
+        changed = [f"{plain} + 1", f"{plain} \\text{{ or }} 123456", f"\\text{{not }} {plain}"]
+        for at in rng.sample(digits, min(3, len(digits))):
+            changed.append(plain[:at] + rng.choice("23456789".replace(plain[at], "")) + plain[at + 1 :])
+        for answer in changed:
+            verdicts[answer, gold] = grader.grade(f"\\boxed{{{answer}}}", (gold,)).reason
+    assert [pair for pair, reason in verdicts.items() if reason in (Reason.CORRECT, Reason.ERROR)] == []
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "why"),
+    [
+        ("6 \\cdot 7 = 44", "44", "does not hold"),
+        ("(1, 2, 3)", "(1, 2, 3, 4)", "a tuple of 3, and the gold a tuple of 4"),
+        ("5 \\text{ cm}", "5 \\text{ kg}", "the number 5 in cm, and the gold the number 5 in kg"),
+        ("x + 1", "x + 2", "each is an expression"),
+    ],
+)
+def test_grade_file_says_why_two_answers_differ(tmp_path, capsys, answer, gold, why):
+    (tmp_path / "a.jsonl").write_text(json.dumps({"response": f"\\boxed{{{answer}}}", "answer": gold}))
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--grade_file", str(tmp_path / "a.jsonl"), "--explain"])
+    assert why in json.loads(capsys.readouterr().out)["why"]
 
 
 def test_grade_file_prints_one_line_per_row(tmp_path, capsys):

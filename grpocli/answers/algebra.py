@@ -7,21 +7,23 @@ from functools import lru_cache
 from typing import Any
 
 import sympy
-from latex2sympy2_extended.latex2sympy2 import NormalizationConfig, _Latex2Sympy
-from math_verify import LatexExtractionConfig, parse, verify
+from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, _Latex2Sympy, latex2sympy
+from math_verify import verify
 
-# Only LaTeX is parsed: math-verify's plain-expression reader evaluates text with parse_expr.
-# Its unit stripping is off too, since it reads 5m as 5 and 2ab as 2.
-_LATEX_ONLY = [
-    LatexExtractionConfig(
-        boxed_match_priority=0,
-        normalization_config=NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="last"),
-    )
-]
-# The parser takes any integer beside a rational for a mixed number, so 2(3) would be 5.
-_JUXTAPOSED = re.compile(r"((?<![\w^.])\d+|\)) ?(?=[(\[][\d\\]|\\(?:binom|sqrt|lfloor|lceil|log|ln|sin|cos|tan|gcd))")
-# It also reads the e of 1.5e-3 as Euler's. Only a form such as 2e-1 may really mean that.
-_E_NOTATION = re.compile(r"(?<![\w.])(\d*\.\d+|1|\d+(?=[eE]\d))[eE]([-+]?\d+)")
+# Unit stripping is off, since it reads 5m as 5 and 2ab as 2.
+_SPELLING = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
+_READING = ConversionConfig(lowercase_symbols=False)
+_REWRITES = {
+    # The parser takes any integer beside a rational for a mixed number, so 2(3) would be 5.
+    r"((?<![\w^.])\d+|\)) ?(?=[(\[][\d\\]|\\(?:binom|sqrt|lfloor|lceil|log|ln|sin|cos|tan|gcd))": r"\1 \\cdot ",
+    # It reads the e of 1.5e-3 as Euler's. Only a form such as 2e-1 may really mean that.
+    r"(?<![\w.])(\d*\.\d+|1|\d+(?=[eE]\d))[eE]([-+]?\d+)": r"(\1 \\cdot 10^{\2})",
+    # It drops a degree sign, and finds any two letters coprime, so their gcd gets a name of no meaning.
+    r"([\d.]+|[a-z])\^\\circ": r"(\\frac{\1 \\pi}{180})",
+    r"\\(?:operatorname\{)?gcd\}?(?= ?\([^()]*[a-z])": "f_{901}",
+    r"\\(?:operatorname\{)?lcm\}?(?= ?\([^()]*[a-z])": "f_{902}",
+}
+_DIGITS = 1500  # to which two values must agree before algebra is asked
 
 
 def _exact_number(_parser: Any, text: str) -> Any:
@@ -36,44 +38,61 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
 def symbolically_equal(answer: str, gold: str) -> bool:
-    ours = _parse(answer)
-    theirs = _parse(gold)
-    if ours is None or theirs is None or _differ_numerically(ours, theirs):
+    """Of two expressions, or of two relations with one sign."""
+    try:
+        ours, theirs = _parse(answer), _parse(gold)
+        if _is_scalar(ours) and _is_scalar(theirs):
+            return _same_expression(ours, theirs)
+        if isinstance(ours, sympy.Rel) and type(ours) is type(theirs):
+            factor = sympy.simplify((ours.lhs - ours.rhs) / (theirs.lhs - theirs.rhs))
+            is_symmetric = isinstance(ours, sympy.Eq | sympy.Ne)
+            return bool(factor.is_number and factor.is_finite and (factor != 0 if is_symmetric else factor.is_positive))
         return False
-    return verify(theirs, ours, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True)
+    except (MemoryError, OverflowError, RecursionError):
+        raise
+    except Exception:  # the parser raises bare ones for what it does not understand, and that is never rewarded
+        return False
 
 
 @lru_cache(maxsize=4096)
 def _parse(latex: str) -> Any:
-    latex = _E_NOTATION.sub(r"(\1 \\cdot 10^{\2})", latex)
-    boxed = "\\boxed{" + _JUXTAPOSED.sub(r"\1 \\cdot ", latex) + "}"
-    found = parse(boxed, _LATEX_ONLY, "no_fallback", "first_match", parsing_timeout=0)
-    if not found or not _is_scalar(found[0]):
-        return found[0] if found else None
-    # Whether symbols are real is guessed from each side's spelling, and i is left a mere letter.
-    unified = {s: sympy.I if str(s) == "i" else sympy.Symbol(str(s), real=True) for s in found[0].free_symbols}
-    return found[0].xreplace({old: new for old, new in unified.items() if old != new})
+    for pattern, replacement in _REWRITES.items():
+        latex = re.sub(pattern, replacement, latex)
+    parsed = latex2sympy(latex, normalization_config=_SPELLING, conversion_config=_READING)
+    # The parser leaves i a mere letter.
+    unified = {s: sympy.I if str(s) == "i" else sympy.Symbol(str(s), real=True) for s in parsed.free_symbols}
+    with sympy.evaluate(False):
+        return parsed.xreplace({old: new for old, new in unified.items() if old != new})
 
 
 def _is_scalar(parsed: Any) -> bool:
     return isinstance(parsed, sympy.Expr) and not parsed.is_Matrix
 
 
-def _differ_numerically(first: Any, second: Any) -> bool:
-    """Whether two expressions provably differ at one point.
-
-    Far quicker than failing to simplify their difference, and it tells apart the tiny values that math-verify
-    rounds to zero.
-    """
-    if not (_is_scalar(first) and _is_scalar(second)):
+def _same_expression(ours: Any, theirs: Any) -> bool:
+    if ours == theirs:
+        return True
+    if _differ_numerically(ours, theirs):
         return False
+    ours, theirs = ours.doit(), theirs.doit()
+    if (difference := ours - theirs).is_Rational:  # math-verify would round a tiny one to zero
+        return difference == 0
+    if ours.free_symbols != theirs.free_symbols and sympy.simplify(difference) != 0:
+        return False  # math-verify takes M for m
+    return verify(theirs, ours, timeout_seconds=None, raise_on_error=True)
+
+
+def _differ_numerically(first: Any, second: Any) -> bool:
+    """Whether two expressions provably differ at one point, which is far quicker than failing to simplify."""
     symbols = first.free_symbols | second.free_symbols
     names = sorted({str(symbol) for symbol in symbols})
     if any(each.has(sympy.Sum, sympy.Product, sympy.Integral, sympy.Limit) for each in (first, second)):
         return False
     point = {symbol: sympy.Rational(37 + 11 * names.index(str(symbol)), 29) for symbol in symbols}
     try:
-        gap = (first - second).evalf(20, subs=point, strict=True)
+        gap = sympy.Add(first, -second, evaluate=False).evalf(
+            20, subs=point, maxn=100 if symbols else _DIGITS, strict=True
+        )
     except (ArithmeticError, TypeError, ValueError):
         return False  # indistinguishable from zero, or not a number there: algebra decides
     return any(part.is_Float and part != 0 and part._prec > 50 for part in gap.as_real_imag())

@@ -6,6 +6,15 @@ from collections.abc import Callable
 
 _BOX_OPENING = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+_MOST_BOXES = 32
+_BOX_NAME = re.compile(r"(?<![\w\\])[A-Za-z](?:_\{?\w\}?)? ?= ?$")
+_SPACING = r"(?:[\s$*]|\\[][(),; ]|\\q?quad|\\text\{|\}){0,12}+"
+_JOINT = re.compile(
+    rf"{_SPACING}[,;]?{_SPACING}"
+    r"(?:or(?: (?:maybe|perhaps|possibly|else))?"
+    r"|and(?: the (?!correct|final|answer|actual|real|right|true)[a-z ]{1,30} is)?)?"
+    rf"{_SPACING}(?:[A-Za-z](?:_\{{?\w\}}?)? ?=)?{_SPACING}"
+)
 _ANSWER_LABEL = re.compile(r"\banswer\*{0,2} ?:\*{0,2}", re.IGNORECASE)
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−])?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|[eE][-+]?\d+)?")
 
@@ -14,21 +23,44 @@ def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
     return next(iter(deque(pattern.finditer(text), maxlen=1)), None)
 
 
-def last_box(text: str) -> str | None:
-    """What the last box holds; None if there is none or it never closes."""
-    opening = _last(_BOX_OPENING, text)
-    if opening is None:
-        return None
+def _box_end(text: str, opening: re.Match[str]) -> int | None:
     depth = 1
     for brace in _BRACE.finditer(text, opening.end()):
         depth += {"{": 1, "}": -1}.get(brace.group(), 0)
         if depth == 0:
-            return text[opening.end() : brace.start()]
+            return brace.start()
     return None
 
 
+def last_box(text: str) -> str | None:
+    """What the last box holds; None if there is none or it never closes."""
+    opening = _last(_BOX_OPENING, text)
+    end = opening and _box_end(text, opening)
+    return text[opening.end() : end] if opening and end else None
+
+
+def closing_boxes(text: str) -> str | None:
+    """The last box that holds anything, with those that form one list with it. Any other earlier box is corrected."""
+    items: list[tuple[str, str]] = []  # names and contents, the last first
+    joint, list_start = ", ", 0
+    for opening in reversed(deque(_BOX_OPENING.finditer(text), maxlen=_MOST_BOXES)):
+        end = _box_end(text, opening)
+        if end is None or (items and not (end < list_start and _JOINT.fullmatch(text, end + 1, list_start))):
+            break
+        if items and re.search(r"\bor\b", text[end:list_start]):
+            joint = " \\text{ or } "
+        if content := text[opening.end() : end].strip():
+            name = _BOX_NAME.search(text, max(0, opening.start() - 12), opening.start())
+            items.append((name[0], content) if name else ("", content))
+            list_start = opening.start()
+    contents = {content for _, content in items}
+    if len(contents) == 1 and len({name for name, _ in items} - {""}) < 2:
+        return items[0][1]
+    return joint.join(name + content for name, content in reversed(items)) or None
+
+
 def _unboxed(text: str) -> str | None:
-    return last_box(text) if _BOX_OPENING.search(text) else text
+    return closing_boxes(text) if _BOX_OPENING.search(text) else text
 
 
 def _first_line(text: str) -> str | None:
@@ -58,7 +90,7 @@ def _last_number(text: str) -> str | None:
 
 # For each --answer_format: its reader, and how a perfect response states an answer.
 FORMATS: dict[str, tuple[Callable[[str], str | None], str]] = {
-    "boxed": (last_box, "\\boxed{%s}"),
+    "boxed": (closing_boxes, "\\boxed{%s}"),
     "answer_tags": (_answer_tags, "<answer>%s</answer>"),
     "hashes": (after_hashes, "#### %s"),
     "answer_line": (_answer_line, "Answer: %s"),

@@ -3,7 +3,10 @@
 import re
 from typing import Any
 
-from grpocli.answers.extraction import after_hashes, last_box
+from grpocli.answers.extraction import after_hashes, closing_boxes, last_box
+from grpocli.answers.normalise import normalise, unwrap_text
+from grpocli.answers.prose import in_other_words, without_clause
+from grpocli.answers.syntax import items_of
 
 MAX_GOLD_LENGTH = 500
 _MAX_WORDS = 30
@@ -11,6 +14,30 @@ _PLACEHOLDERS = {"", "nan", "null", "n/a", "#n/a"}
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_QUOTED})(?:\s*,?\s*(?:{_QUOTED}))*\s*\]")
 _BRACELESS_BOX = re.compile(r"\\boxed\s+([^\s${}]+)")
+# What is left of a command whose backslash and first letter were read as an escape.
+_AFTER_ESCAPE = {
+    "\f": ("f", "rac|orall|box"),
+    "\t": ("t", "ext|imes|heta|frac|riangle|an\\b|au\\b"),
+    "\b": ("b", "[a-z]"),
+    "\r": ("r", "ight|floor|ceil|angle|ho\\b"),
+    "\n": ("n", "eq\\b|otin|abla"),
+    "\a": ("a", "[a-z]"),
+    "\v": ("v", "[a-z]"),
+}
+_LOST = re.compile(
+    "|".join(f"{escape}(?={rest})" for escape, (_, rest) in _AFTER_ESCAPE.items()) + r"|(?<![\w\\\f])(?=rac ?\{)"
+)
+_MARKUP = {
+    "&lt;": "<",
+    "&gt;": ">",
+    "&le;": "≤",
+    "&ge;": "≥",
+    "<sup>": "^{",
+    "</sup>": "}",
+    "<sub>": "_{",
+    "</sub>": "}",
+}
+_MOST_WORDS_IN_A_NAME = 3
 
 
 class UnusableGold(ValueError):
@@ -34,6 +61,26 @@ def gold_answers(cell: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(golds))
 
 
+def is_reliable(gold: str) -> bool:
+    """False for prose and for cases, which only the very same words would match."""
+    if "cases}" in gold:
+        return False
+    if len(re.findall("[A-Za-z]{3,}", gold)) <= _MOST_WORDS_IN_A_NAME:
+        return True
+    text = without_clause(normalise(gold))
+    text = unwrap_text(in_other_words(text, is_gold=True) or text)
+    is_verdict = re.match(r"(?i)(?:yes|no)[,.]\D*$", text)
+    words = [len(re.findall(r"(?<![\\A-Za-z{])[a-z]{3,}\b", item.lower())) for item in items_of(text)]
+    return bool(is_verdict) or sum(words) <= _MOST_WORDS_IN_A_NAME or max(words) < _MOST_WORDS_IN_A_NAME
+
+
+def _repaired(text: str) -> str:
+    text = _LOST.sub(lambda match: "\\" + (_AFTER_ESCAPE[match[0]][0] if match[0] else "f"), text)
+    if "\\begin" not in text:  # where two backslashes end a row
+        text = re.sub(r"\\\\(?=[A-Za-z]{2}|[{}])", r"\\", text)
+    return re.sub("|".join(_MARKUP), lambda match: _MARKUP[match[0]], text)
+
+
 def _unescape(escape: re.Match[str]) -> str:
     return "\n" if escape[1] == "n" else "\\"
 
@@ -41,16 +88,16 @@ def _unescape(escape: re.Match[str]) -> str:
 def _gold(value: Any) -> str:
     if isinstance(value, dict | list | bytes):
         raise UnusableGold("answer is nested; name its field with a dotted --output_key")
-    text = "" if value is None else str(value).strip()
+    text = "" if value is None else _repaired(str(value)).strip()
     if "####" in text:
         text = after_hashes(text) or ""
     elif "\\boxed" in text or "\\fbox" in text:
-        boxed = last_box(_BRACELESS_BOX.sub(r"\\boxed{\1}", text))
+        boxed = closing_boxes(_BRACELESS_BOX.sub(r"\\boxed{\1}", text))
         if boxed is None:
-            raise UnusableGold("unclosed box")
+            raise UnusableGold("unclosed or empty box")
         text = boxed
     text = text.strip()
-    if text.lower() in _PLACEHOLDERS or not re.search(r"[^\W_]|[∅∞]|\\\{", text):
+    if text.lower() in _PLACEHOLDERS or not re.search(r"[^\W_]|[∅∞<>=≤≥≠]|\\\{", text):
         raise UnusableGold("empty answer")
     if len(text) > MAX_GOLD_LENGTH or len(re.findall(r"(?<![\\\w])[A-Za-z]{2,}", text)) > _MAX_WORDS:
         raise UnusableGold("worked solution without a box or ####")

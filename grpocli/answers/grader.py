@@ -5,9 +5,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Self
 
-from grpocli.answers.equivalence import matches_any
+from grpocli.answers.equivalence import MAX_ANSWER_LENGTH, Comparison, matches_any
 from grpocli.answers.extraction import extract_answer
+from grpocli.answers.normalise import normalise
 from grpocli.answers.pool import Judgement, WorkerPool
+from grpocli.answers.syntax import SIGNS, split
+from grpocli.answers.values import Relation, Token, describe
 from grpocli.records import Reason
 
 _CACHE_SIZE = 2**16
@@ -73,6 +76,24 @@ class Grader:
 
     def same(self, answer: str, other: str) -> bool:
         return PendingVerdict(answer, self._judge(answer, (other,))).result().correct
+
+    def explain(self, answer: str, gold: str) -> str:
+        """Why two answers that differ do."""
+        if len(answer) > MAX_ANSWER_LENGTH:
+            return f"the answer has over {MAX_ANSWER_LENGTH:,} characters"
+        answer, gold = normalise(answer), normalise(gold)
+        comparison = Comparison(self.same, gold)
+        ours, theirs = comparison.read(answer, False), comparison.read(gold, True)
+        pairs = [(a, b) for a in ours for b in theirs if type(a) is type(b) and not isinstance(a, Token)]
+        signs = set(split(answer, SIGNS)[1])
+        if not pairs and signs and signs <= {"=", "\\approx"} and all(isinstance(each, Relation) for each in ours):
+            return "an equality or an approximation in the answer does not hold"
+        if not (ours and theirs):
+            return f"the {'gold' if ours else 'answer'} cannot be read as a value, and the texts differ"
+        mine, yours = pairs[0] if pairs else (ours[-1], theirs[-1])
+        if describe(mine) == describe(yours):
+            return f"each is {describe(mine)}, and they differ"
+        return f"the answer is {describe(mine)}, and the gold {describe(yours)}"
 
     def close(self) -> None:
         self._pool.close()

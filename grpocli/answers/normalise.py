@@ -30,9 +30,11 @@ _SCRIPTS = re.compile("(?P<raised>[⁰¹²³⁴-⁹⁺⁻ⁿ]+)|[₀-₉]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 _RADICAL = re.compile(r"√ ?(?:(\d+(?:\.\d+)?)|\(([^()]*)\))")
 _TOKEN = re.compile(r"\\(?:left|right)\.|\\[a-zA-Z]+|\\.|[{}$%~]|[^\\{}$%~]+|\\", re.DOTALL)
-_UPRIGHT_CONSTANT = re.compile(r"\\(?:mathrm|text)\{([eid])\}")
-_BARE_FRACTION = re.compile(r"\\frac ?(\d|\{[^{}]{1,40}\}) ?(\d|\{[^{}]{1,40}\})")
+_UPRIGHT_NAME = re.compile(r"\\(?:mathrm|text|operatorname)\{(?:([eid])|((?:arc)?(?:sin|cos|tan|cot)|log|ln|exp))\}")
+_TIGHT_COMMA = re.compile(r",\\! ?")
+_BARE_FRACTION = re.compile(r"\\frac ?(\d|\{[^{}]{1,40}\}) ?([\dA-Za-z]|\{[^{}]{1,40}\})")
 _RAISED_ORDINAL = re.compile(r"(?<=\d)\^(?:\{\\text\{(?:st|nd|rd|th)\}\}|(?:\\text)?\{(?:st|nd|rd|th)\})")
+_LAST_WORD_JOINS = re.compile(r"(?<=[a-z]),? (and|or) ?\}")  # as in 7 \text{ goats and } 4
 _IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
 
 _RESPELLED = {
@@ -43,6 +45,11 @@ _RESPELLED = {
     **dict.fromkeys(r"\dbinom \tbinom".split(), r"\binom"),
     **dict.fromkeys(r"\textbf \textit \textrm \textsf \texttt \textnormal \mathrm \mbox".split(), r"\text"),
     "%": r"\%",
+    **dict.fromkeys(r"\leq \leqslant".split(), r"\le"),
+    **dict.fromkeys(r"\geq \geqslant".split(), r"\ge"),
+    r"\neq": r"\ne",
+    r"\lt": "<",
+    r"\gt": ">",
     r"\degree": r"^\circ",
     r"\varnothing": r"\emptyset",
     r"\lbrace": r"\{",
@@ -52,9 +59,13 @@ _DECORATIONS = {r"\mathbf", r"\mathit", r"\mathsf", r"\boldsymbol", r"\bm", r"\u
 
 
 def normalise(answer: str) -> str:
-    text = _respell(_UPRIGHT_CONSTANT.sub(r" \1", _from_unicode(answer)))
+    text = _UPRIGHT_NAME.sub(
+        lambda match: f" {match[1] or ''}" + (f"\\{match[2]} " if match[2] else ""), _from_unicode(answer)
+    )
+    text = _respell(_TIGHT_COMMA.sub(",", text)).replace("<=", "\\le ").replace(">=", "\\ge ")
     text = " ".join(_RAISED_ORDINAL.sub("", text).replace("{,}", ",").replace("^{\\circ}", "^\\circ ").split())
     text = _BARE_FRACTION.sub(lambda match: "\\frac{%s}{%s}" % tuple(g.strip("{}") for g in match.groups()), text)  # noqa: UP031
+    text = _LAST_WORD_JOINS.sub(r"}\\text{ \1 }", text)
     text = _strip_outer_braces(text.strip("*` ").removesuffix(".").strip("*` "))
     # A number set wholly as text, such as \text{19 marbles}, reads like a bare one.
     whole_text = re.fullmatch(r"\\text\{ ?((?:\\\$|[-+\d€£¥])[^{}]*)\}", text)

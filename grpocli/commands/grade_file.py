@@ -6,7 +6,7 @@ from collections import Counter
 from itertools import chain
 
 from grpocli.answers.golds import UnusableGold, gold_answers
-from grpocli.answers.grader import Grader, PendingVerdict
+from grpocli.answers.grader import Grader, PendingVerdict, Verdict
 from grpocli.cluster.resources import available_cores
 from grpocli.config.config import Config
 from grpocli.config.notes import notes
@@ -32,13 +32,28 @@ def grade_file(config: Config) -> int:
     reasons: Counter[str] = Counter()
     with Grader(config.reward.answer_format, available_cores(), config.reward.grader_timeout) as grader:
         pending = [_submit(grader, cell(row, response_path), cell(row, answer_path)) for row in rows]
-        for number, verdict in enumerate((each.result() for each in pending), start=1):
-            print(json.dumps({"correct": verdict.correct, "reason": verdict.reason, "extracted": verdict.extracted}))
+        for number, (row, each) in enumerate(zip(rows, pending, strict=True), start=1):
+            verdict = each.result()
+            line = {"correct": verdict.correct, "reason": verdict.reason, "extracted": verdict.extracted}
+            if config.mode.explain:
+                line["why"] = _why(grader, verdict, cell(row, answer_path), config.reward.answer_format)
+            print(json.dumps(line))
             reasons[verdict.reason] += 1
             if verdict.detail:
                 print(f"Row {number}: {verdict.detail}", file=sys.stderr)
     print(", ".join(f"{count} {reason}" for reason, count in reasons.most_common()), file=sys.stderr)
     return 0
+
+
+def _why(grader: Grader, verdict: Verdict, answer: object, answer_format: str) -> str | None:
+    if verdict.reason is Reason.WRONG:
+        return grader.explain(verdict.extracted or "", gold_answers(answer)[0])
+    others = {
+        Reason.NO_ANSWER: f"no answer is stated in the {answer_format} format",
+        Reason.TIMEOUT: "comparing them ran out of time or memory",
+        Reason.ERROR: verdict.detail,
+    }
+    return others.get(verdict.reason)
 
 
 def _submit(grader: Grader, response: object, answer: object) -> PendingVerdict:

@@ -45,6 +45,8 @@ def _missing(config: Config) -> Iterator[str]:
         yield "--eval_only has nothing to evaluate on. Pass --eval_data."
     if not (values.source_list(config.data.prompt_data) or mode.eval_only or mode.dry_run or only_plans):
         yield "No training data given. Pass --prompt_data with a file, a folder or a hub id."
+    if config.data.system_key and config.data.system_prompt:
+        yield "--system_prompt would replace each row's --system_key. Remove one."
     if config.output.resume_tag and not (config.output.resume_dir or config.output.run_dir):
         yield "--resume_tag needs --resume_dir, the folder that holds the checkpoint."
     if config.output.resume_dir and (mode.eval_only or mode.dry_run):

@@ -8,7 +8,7 @@ from grpocli.config.presets import PRESETS, USUAL_VALUES, expand
 
 _TRAINING_SECTIONS = ("objective", "optimiser", "engine", "rollout")
 _USED_BY_EVALUATION = {"seed", "rnd_seed", "stop", "thinking_budget"}
-_USED_BY_GRADE_FILE = {"grade_file", "answer_format", "prompt_template", "grader_timeout"}
+_USED_BY_GRADE_FILE = {"grade_file", "explain", "answer_format", "prompt_template", "grader_timeout"}
 USED_BY_CHECK_CLUSTER = {
     *"check_cluster save_path bf16 fp16 flash_attn compile fp32_head".split(),
     *"sampler vllm_gpu_ratio num_gpus_per_actor vllm_args zero_stage adam_offload swap_optimizer".split(),
@@ -48,7 +48,9 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
         " checkpoint_minutes keep_rollouts"
     )
     if config.data.val_size is None:
-        training += " prompt_data train_split input_key output_key max_train dedup prompt_max_length"
+        training += (
+            " prompt_data train_split input_key output_key max_train dedup prompt_max_length drop_unreliable_golds"
+        )
     made_up = " ".join(_in_sections("data", "evaluation", "reward") - {"prompt_max_length"})
     made_up += " max_steps save_steps save_ckpt dynamic_sampling checkpoint_minutes"
     made_up += " partial_rollouts max_staleness prompt_selection retire_above save_best thinking_budget"
@@ -59,6 +61,7 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
         (True, " ".join(config.given - FLAGS.keys()), "they serve parts of oat that have no counterpart here"),
         (mode.eval_only, training, "--eval_only does not train"),
         (mode.dry_run, made_up, "a dry run makes up its data"),
+        (mode.grade_file is None, "explain", "no --grade_file"),
         (not mode.print_plan, "strict", "no --print_plan"),
         (not (config.reward.reward_fn or config.reward.process_reward), "reward_inputs", "no plug-in"),
         (not mode.dry_run, "dry_run_prompt_len dry_run_response_len", "no --dry_run"),

@@ -17,11 +17,13 @@ PLACE_FLAGS = frozenset(
     "run_dir resume_dir resume_tag wb_run_name master_addr master_port group_rank flags_from default".split()
 )
 _PROMPT_AND_GRADING = """
-    prompt_template system_prompt chat_template_kwargs stop thinking_budget trust_remote_code max_model_len
+    prompt_template system_prompt system_key instruction_key continue_final_message
+    chat_template_kwargs stop thinking_budget trust_remote_code max_model_len
     answer_format reward_fn reward_inputs accuracy_from correct_reward incorrect_reward reward_scale
 """.split()
 _VALIDATION = """
-    val_size prompt_data train_split input_key output_key max_train dedup prompt_max_length generate_max_length
+    val_size prompt_data train_split input_key output_key max_train dedup drop_unreliable_golds prompt_max_length
+    generate_max_length
 """.split()
 
 

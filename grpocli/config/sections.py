@@ -31,6 +31,7 @@ class ModeConfig:
     flags_from: str | None = flag(None, "Start from this run folder's flags and seed; other flags override them.")
     default: tuple[str, ...] = flag((), "NAME=VALUE: a flag that yields to --preset, for recipes. Repeatable.")
     compare: str | None = flag(None, "Run folders or globs, separated by commas: print a table, write compare.html.")
+    explain: bool = flag(False, "With --grade_file: add why each wrong answer differs from its gold.")
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,10 @@ class DataConfig:
     chat_template_kwargs: str | None = flag(None, "JSON object of variables for the chat template.")
     val_size: float | None = flag(None, "Hold out N problems, or a share, as the benchmark validation.", above=0)
     data_weights: str | None = flag(None, "Each source's share of the prompts, such as 0.3,0.7; by size if unset.")
+    drop_unreliable_golds: bool = flag(False, "Do not train on rows whose gold is prose that no rule can grade.")
+    system_key: str | None = flag(None, "Column with each row's own system message.")
+    instruction_key: str | None = flag(None, "Column whose text goes before the question.")
+    continue_final_message: bool = flag(False, "Continue a closing assistant message, which is otherwise left out.")
 
 
 @dataclass(frozen=True)

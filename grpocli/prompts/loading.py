@@ -8,7 +8,7 @@ from grpocli.config.presets import DEMO_SOURCE
 from grpocli.config.sections import DataConfig, EvalConfig
 from grpocli.config.values import comma_list, row_limits, source_list
 from grpocli.errors import UserError
-from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, ColumnSpec
+from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, ColumnSpec, fold
 from grpocli.prompts.problems import Problems, RowRules
 from grpocli.prompts.sources import open_source, stem
 from grpocli.prompts.templates import PromptEncoder
@@ -31,6 +31,7 @@ def load_training(
         max_tokens=config.prompt_max_length,
         exact_above=min(room, config.prompt_max_length),
         dedup=config.dedup,
+        drops_unreliable_golds=config.drop_unreliable_golds if needs_answer or config.drop_unreliable_golds else None,
     )
     problems = Problems(encoder, rules)
     sources = source_list(config.prompt_data)
@@ -38,12 +39,28 @@ def load_training(
         splits = open_source(source, rules.question, rules.answer)
         problems.add(source, _training_split(source, splits, config.train_split), limit)
     log.info(f"Training data: {problems.summary()}.")
+    _require_prompt_columns(config, problems)
+    fix = "They are dropped" if config.drop_unreliable_golds else "--drop_unreliable_golds leaves them out"
+    _report_unreliable_golds("Training data", problems, fix)
     if not problems:
         fix = "Raise --prompt_max_length" if problems.counts.overlong else "Check --input_key and --output_key"
         raise UserError(f"No usable training rows: {problems.summary()}. {fix}.")
     if len(problems.question_digests) < 0.9 * len(problems):
         log.info("Many questions repeat; --dedup keeps the first of each.")
     return problems
+
+
+def _require_prompt_columns(config: DataConfig, problems: Problems) -> None:
+    present = set(map(fold, problems.column_names))
+    for flag, name in (("--system_key", config.system_key), ("--instruction_key", config.instruction_key)):
+        if name and problems and not {fold(name), fold(name.partition(".")[0])} & present:
+            raise UserError(f"No training source has the column {name!r}. Correct or remove {flag}.")
+
+
+def _report_unreliable_golds(data: str, problems: Problems, fix: str) -> None:
+    if golds := problems.counts.unreliable_golds:
+        examples = ", ".join(repr(gold[:80]) for gold in golds[:3])
+        log.warning(f"{data}: {len(golds):,} gold(s) would match only their very words, such as {examples}. {fix}.")
 
 
 def hold_out_validation(problems: Problems, size: float, limit: int | None) -> Problems:
@@ -90,12 +107,14 @@ def load_benchmarks(
         needs_answer,
         keeps_columns,
         max_tokens=None,
+        drops_unreliable_golds=False if needs_answer else None,
         exact_above=0,
     )
     benchmarks = {}
     for name, rows in _selected_splits(config, rules).items():
         benchmarks[name] = problems = Problems(encoder, rules)
         problems.add(f"Benchmark {name}", rows, config.max_eval)
+        _report_unreliable_golds(f"Benchmark {name}", problems, "Evaluation keeps them")
         if not problems:
             raise UserError(f"Benchmark {name} has no usable rows. Check --eval_input_key and --eval_output_key.")
     return benchmarks

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import json
 import logging
 import pickle
 import tempfile
@@ -16,9 +15,10 @@ from functools import cache, lru_cache
 from itertools import chain, islice
 from typing import IO, Any
 
-from grpocli.answers.golds import UnusableGold, gold_answers
+from grpocli.answers.golds import UnusableGold, gold_answers, is_reliable
 from grpocli.errors import UserError
 from grpocli.prompts.columns import ColumnPath, ColumnSpec, Row, cell
+from grpocli.prompts.questions import QuestionReader, UnusableQuestion
 from grpocli.prompts.templates import PromptEncoder, Question, question_text
 from grpocli.prompts.textfiles import NumberedRows
 from grpocli.records import Prompt
@@ -39,6 +39,7 @@ class RowRules:
     max_tokens: int | None  # longer prompts are dropped
     exact_above: int  # lengths above this are measured exactly
     dedup: bool = False
+    drops_unreliable_golds: bool | None = None  # None where the grader gives no reward
 
 
 @dataclass
@@ -46,33 +47,12 @@ class RowCounts:
     total: int = 0
     overlong: int = 0
     duplicates_removed: int = 0
+    unreliable_golds: list[str] = field(default_factory=list)
     unusable: Counter[str] = field(default_factory=Counter)
 
 
-class _UnusableQuestion(ValueError):
-    pass
-
-
-def _read_question(value: Any) -> Question:
-    if isinstance(value, str) and value.startswith("[{") and '"role"' in value:
-        try:
-            value = json.loads(value)
-        except ValueError:
-            raise _UnusableQuestion("messages that are not valid JSON") from None
-    if isinstance(value, list):
-        if not all(isinstance(m, dict) and isinstance(m.get("content"), str) and "role" in m for m in value):
-            raise _UnusableQuestion("messages without a role or text content")
-        messages = [{"role": message["role"], "content": message["content"]} for message in value]
-        # A closing assistant turn is the solution, which the prompt must not give away.
-        while messages and messages[-1]["role"] == "assistant":
-            messages.pop()
-        value = messages
-    if not isinstance(value, str | list) or not question_text(value).strip():
-        raise _UnusableQuestion("no question text")
-    return value
-
-
 _cached_golds = lru_cache(2**16)(gold_answers)
+_is_reliable = lru_cache(2**16)(is_reliable)
 
 
 def _discard(spool: IO[bytes]) -> None:
@@ -124,8 +104,11 @@ class Problems:
     def rendered_with(self, text: str) -> str:
         """The first prompt, with `text` for what its user asks."""
         question = self._row(0)[0]
+        if isinstance(question, str):
+            return self._encoder.render(text)
+        asking = max((at for at, message in enumerate(question) if message["role"] == "user"), default=0)
         return self._encoder.render(
-            text if isinstance(question, str) else [*question[:-1], question[-1] | {"content": text}]
+            [each | {"content": text} if at == asking else each for at, each in enumerate(question)]
         )
 
     def hold_out(self, count: int) -> "Problems":
@@ -174,6 +157,7 @@ class Problems:
         rules = self._rules
         question_path = rules.question.require(examples, source)
         answer_path = (rules.answer.require if rules.needs_answer else rules.answer.find)(examples, source)
+        questions = QuestionReader(self._encoder.config, question_path, examples, source)
         self._spool.seek(0, 2)
         self.sources.append(source)
         named: list[str] = []
@@ -181,13 +165,14 @@ class Problems:
         for number, row in islice(chain(head, rows), limit):
             self.counts.total += 1
             try:
-                self._add_row(row, question_path, answer_path)
-            except (_UnusableQuestion, UnusableGold, UnicodeEncodeError, RecursionError) as error:
+                self._add_row(row, questions.read(row), answer_path)
+            except (UnusableQuestion, UnusableGold, UnicodeEncodeError, RecursionError) as error:
                 reason = _REASONS.get(type(error), str(error))
                 self.counts.unusable[reason] += 1
                 if len(named) < _ROWS_TO_NAME:
                     named.append(f"row {number} ({reason})")
         self._spool.flush()  # a full disk shows now, and not in the middle of a run
+        questions.report()
         if dropped := self.counts.unusable.total() - before:
             more = ", ..." if dropped > len(named) else ""
             log.warning(f"{source}: dropped {dropped} unusable row(s): {', '.join(named)}{more}.")
@@ -200,11 +185,14 @@ class Problems:
             parts.append(f"{counts.duplicates_removed:,} duplicates removed")
         return f"{', '.join(parts)}; {len(self):,} used"
 
-    def _add_row(self, row: Row, question_path: ColumnPath, answer_path: ColumnPath | None) -> None:
+    def _add_row(self, row: Row, question: Question, answer_path: ColumnPath | None) -> None:
         rules = self._rules
-        question = _read_question(cell(row, question_path))
         answer = cell(row, answer_path) if answer_path else None
         answers = self._golds(answer)
+        if rules.drops_unreliable_golds is not None and answers and not any(map(_is_reliable, answers)):
+            self.counts.unreliable_golds.append(answers[0])
+            if rules.drops_unreliable_golds:
+                return
         text = question_text(question)
         digest = hashlib.blake2b(" ".join(text.casefold().split()).encode(), digest_size=8).digest()
         if rules.dedup and (digest in self.question_digests or digest in self._overlong_digests):

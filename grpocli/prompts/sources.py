@@ -1,5 +1,7 @@
 """Open a data source, whether a file, a folder or a hub id, as named splits of rows."""
 
+import glob
+import os
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -10,11 +12,18 @@ from grpocli.config.presets import DEMO_SOURCE
 from grpocli.errors import Unavailable, UserError, first_line
 from grpocli.prompts import demo
 from grpocli.prompts.columns import ColumnSpec, Row
-from grpocli.prompts.textfiles import MAX_FILE_BYTES, UNREADABLE, NumberedRows, json_splits, table_rows
+from grpocli.prompts.text import MAX_FILE_BYTES, UNREADABLE
+from grpocli.prompts.textfiles import NumberedRows, json_splits, table_rows
 
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab", ".txt")
 _SUFFIXES = (*_JSON, *_TABLES, ".parquet")
+_SPLIT_FOLDERS = ("train", "validation", "test")
 _BATCH_ROWS = 2048
+# How the hub, Spark, Arrow and people number a table's files. aime_24 and aime_2024 are no shards.
+_SHARD_NUMBER = re.compile(
+    r"-\d+-of-\d+.*|^(?:part|shard|chunk|data)[-_.]?\d+.*|^\d+$|[-_.](?:(?:part|shard|chunk)[-_.]?\d+|0\d*|\d{5,})$"
+    r"|(?<=^train)[-_.]?\d+$"
+)
 
 
 def open_source(source: str, question: ColumnSpec, answer: ColumnSpec) -> dict[str, NumberedRows]:
@@ -27,6 +36,10 @@ def open_source(source: str, question: ColumnSpec, answer: ColumnSpec) -> dict[s
             splits = _file(path, question, answer)
         elif path.is_dir():
             splits = _folder(path, question, answer)
+        elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):
+            splits = {
+                "": chain.from_iterable(_all_rows(each, question, answer) for each in _data_files(source, matches))
+            }
         elif re.fullmatch(r"([^@/]+@)?[\w-][\w.-]*/[\w.-]+", source) and not _looks_local(path):
             splits = _hub(source)
         else:
@@ -57,6 +70,12 @@ def _suffix(path: Path) -> str:
 
 def stem(source: str) -> str:
     path = Path(source)
+    if not os.path.exists(source) and glob.has_magic(source):
+        fixed = re.split(r"[*?[]", source)[0]
+        return (
+            re.sub(r"^(?:part|shard|chunk)$", "", os.path.basename(fixed).strip("-_.0"))
+            or Path(fixed + "_").parent.resolve().name
+        )
     return Path(path.name.removesuffix(".gz")).stem if _suffix(path) in _SUFFIXES else path.resolve().name
 
 
@@ -69,10 +88,19 @@ def _file(path: Path, question: ColumnSpec, answer: ColumnSpec) -> dict[str, Num
     if suffix in _TABLES:
         return {"": table_rows(path, question, answer)}
     if suffix == ".parquet":
-        from pyarrow.parquet import ParquetFile
-
-        return {"": _arrow_rows(ParquetFile(path).iter_batches(_BATCH_ROWS))}
+        return {"": _parquet_rows(path)}
     raise UserError(f"{path} is not in a supported format. Save it as .jsonl, .json, .csv, .tsv or .parquet.")
+
+
+def _parquet_rows(path: Path) -> NumberedRows:
+    """Opened at its first row, since a folder may hold more shards than a process may have open."""
+    from pyarrow.parquet import ParquetFile
+
+    with ParquetFile(path) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        if sum(group.total_byte_size for group in groups) > MAX_FILE_BYTES:
+            raise UserError(f"{path} expands beyond the limit of 16 GiB for one file. Split it.")
+        yield from _arrow_rows(file.iter_batches(_BATCH_ROWS))
 
 
 def _folder(path: Path, question: ColumnSpec, answer: ColumnSpec) -> dict[str, NumberedRows]:
@@ -80,19 +108,36 @@ def _folder(path: Path, question: ColumnSpec, answer: ColumnSpec) -> dict[str, N
         import datasets
 
         return _dataset_splits(datasets.load_from_disk(str(path)))
-    files = sorted(
-        file
-        for file in (*path.iterdir(), *path.glob("data/*"))
-        if _suffix(file) in _SUFFIXES and file.suffix != ".txt" and not file.name.startswith(".")
-    )
-    if not files:
-        raise UserError(f"{path} holds no data files and was not written by save_to_disk. Check the path.")
+    by_split = [
+        file for folder in _SPLIT_FOLDERS for file in (*path.glob(f"{folder}/*"), *path.glob(f"data/{folder}/*"))
+    ]
+    files = _data_files(str(path), [*path.iterdir(), *path.glob("data/*"), *by_split])
+    names = [file.parent.name if file in by_split else _SHARD_NUMBER.sub("", stem(file.name)) for file in files]
     shards: dict[str, list[NumberedRows]] = {}
-    for file in files:
-        split = re.sub(r"-\d+-of-\d+.*", "", stem(file.name))
+    for file, name in zip(files, names, strict=True):
+        alone = stem(file.name) if names.count(name) == 1 and file not in by_split and "-of-" not in file.name else name
         for inner, rows in _file(file, question, answer).items():
-            shards.setdefault(inner or split, []).append(rows)
+            shards.setdefault(inner or alone or ("train" if any(names) else ""), []).append(rows)
     return {split: chain.from_iterable(parts) for split, parts in shards.items()}
+
+
+def _data_files(source: str, candidates: list[Path]) -> list[Path]:
+    """Without the notes and marks that tools leave beside them."""
+    files = [
+        file
+        for file in sorted(candidates)
+        if _suffix(file) in _SUFFIXES and file.suffix != ".txt" and not file.name.startswith((".", "_"))
+    ]
+    if not files:
+        raise UserError(f"{source} holds no data files and was not written by save_to_disk. Check the path.")
+    return files
+
+
+def _all_rows(file: Path, question: ColumnSpec, answer: ColumnSpec) -> NumberedRows:
+    splits = _file(file, question, answer)
+    if len(splits) > 1:
+        raise UserError(f"{file} holds the splits {', '.join(splits)}, which a glob would mix. Name it on its own.")
+    return next(iter(splits.values()))
 
 
 def _hub(source: str) -> dict[str, NumberedRows]:

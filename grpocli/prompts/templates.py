@@ -18,7 +18,7 @@ from grpocli.records import TokenIds
 Messages = list[dict[str, str]]
 Question = str | Messages
 
-# oat's, byte for byte, and the demo's.
+# oat's (github.com/sail-sg/oat), byte for byte, and the demo's.
 TEMPLATES = {
     "qwen_math": (
         "<|im_start|>system\nPlease reason step by step, and put your final answer within "
@@ -70,6 +70,7 @@ class PromptEncoder:
 
     def __init__(self, config: DataConfig, tokenizer: Any, *, chosen: bool) -> None:
         self._tokenizer, self._system_prompt = tokenizer, config.system_prompt
+        self.config = config
         self._variables = chat_variables(config)
         self.template = None if config.prompt_template == "chat" else _load_template(config.prompt_template)
         self._chat_for_messages = not chosen and bool(tokenizer.chat_template)
@@ -97,14 +98,19 @@ class PromptEncoder:
         return [{"role": "system", "content": self._system_prompt}, *others]
 
     def render(self, question: Question) -> str:
+        continues = not isinstance(question, str) and question[-1]["role"] == "assistant"
         if self.template is not None and not self.uses_chat(question):
+            asked, opening = question, ""
+            if continues and not isinstance(question, str):
+                asked, opening = question[:-1], question[-1]["content"]
             # Not str.format: templates and questions are full of LaTeX braces.
-            return self.template.replace(_SLOT, question_text(question))
+            return self.template.replace(_SLOT, question_text(asked)) + opening
+        ending = {"continue_final_message": True} if continues else {"add_generation_prompt": True}
         try:
             return self._tokenizer.apply_chat_template(
-                self.messages(question), tokenize=False, add_generation_prompt=True, **self._variables
+                self.messages(question), tokenize=False, **ending | self._variables
             )
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise UserError(
                 f"The chat template refused a prompt ({first_line(error)})."
                 " Check --system_prompt, --chat_template_kwargs and the messages' roles."

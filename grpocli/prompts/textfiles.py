@@ -1,41 +1,29 @@
 """Rows from JSON, JSON Lines, CSV and TSV files, however they were saved, with no value retyped."""
 
-import codecs
 import csv
-import gzip
-import io
 import json
 import logging
-import os
 import re
-import zlib
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from grpocli.errors import UserError, first_line
 from grpocli.prompts.columns import ColumnSpec, Row, fold
+from grpocli.prompts.text import UNREADABLE, TextFile
 
 log = logging.getLogger(__name__)
 
 NumberedRows = Iterator[tuple[int, Row]]  # each row with its line, or its place in a list
 
-UNREADABLE = (OSError, ValueError, EOFError, zlib.error)
-
-MAX_FILE_BYTES = 16 * 2**30
 MAX_ROW_CHARACTERS = 4 * 2**20
 MAX_DOCUMENT_CHARACTERS = 256 * 2**20  # a JSON document is parsed whole; the other formats stream
 _MAX_VALUES_AT_ONCE = 2**23  # each takes about 200 bytes once parsed
-_BYTES_TO_JUDGE_EXPANSION = 64 * 2**20
+_BROKEN_LINES_TO_NAME = 10
 _HEADER_SEARCH_LINES = 50
 _DELIMITERS = ",\t;|"
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_PART_OF_A_ROW = re.compile(r'[{}]|^\[|"\s*:')
 _DECIMAL_COMMA = re.compile(r"-?(?:0,\d+|\d+,(?:\d{1,2}|\d{4,})|\d{1,3}(?:\.\d{3})+,\d+)")
 
 
@@ -52,84 +40,39 @@ class _Literal(float):
 _DECODER = json.JSONDecoder(parse_float=_Literal, strict=False)
 
 
-class _BoundedGzip(gzip.GzipFile):
-    """Refuses a file as soon as it is plain that it expands beyond the limit."""
-
-    def read(self, size: int | None = -1) -> bytes:
-        return self._checked(super().read(size))
-
-    def read1(self, size: int = -1) -> bytes:
-        return self._checked(super().read1(size))
-
-    def _checked(self, data: bytes) -> bytes:
-        expanded = self.tell()
-        if expanded > _BYTES_TO_JUDGE_EXPANSION:
-            share_read = os.lseek(self.fileno(), 0, os.SEEK_CUR) / os.fstat(self.fileno()).st_size
-            if expanded > MAX_FILE_BYTES or expanded / share_read > 2 * MAX_FILE_BYTES:
-                raise UserError(f"{self.name} expands beyond the limit of 16 GiB for one file. Split it.")
-        return data
-
-
-def _open(path: Path, mode: str, encoding: str | None = None) -> IO[Any]:
-    file: Any = _BoundedGzip(path) if path.suffix.lower() == ".gz" else path.open("rb")
-    return file if mode == "rb" else io.TextIOWrapper(file, encoding)
-
-
-def _encoding(path: Path) -> str:
-    with _open(path, "rb") as file:
-        block = file.read(2**20)
-        for mark, encoding in _BYTE_ORDER_MARKS.items():
-            if block.startswith(mark):
-                return encoding
-        if 0 in block[:2]:
-            return "utf-16-le" if block[0] else "utf-16-be"
-        decoder = codecs.getincrementaldecoder("utf-8")()
-        try:
-            while block:
-                decoder.decode(block)
-                block = file.read(2**20)
-        except UnicodeDecodeError:
-            # Western text has isolated accents; runs of high bytes mean another script, or UTF-8 mixed in.
-            if re.search(rb"[\x80-\xff]{3}|[\xc2\xc3][\x80-\xbf]|[\x00\x81\x8d\x8f\x90\x9d]", block):
-                raise UserError(f"{path} is neither UTF-8, UTF-16 nor Windows-1252. Save it as UTF-8.") from None
-            log.warning(f"{path} is not UTF-8, so it is read as Windows-1252. Save it as UTF-8 if that is wrong.")
-            return "cp1252"
-    return "utf-8-sig"
-
-
 def read_text(path: Path) -> str:
     try:
-        return _read_document(path, _encoding(path))
+        return _read_document(TextFile(path))
     except UNREADABLE as error:
         raise UserError(f"Cannot read {path} ({first_line(error)}). Check that it is whole.") from error
 
 
-def _read_document(path: Path, encoding: str) -> str:
-    with _open(path, "rt", encoding) as file:
+def _read_document(source: TextFile) -> str:
+    with source.open() as file:
         text = file.read(MAX_DOCUMENT_CHARACTERS + 1)
     if len(text) > MAX_DOCUMENT_CHARACTERS:
-        raise UserError(f"{path} is one document of over 256 MiB. Save it as JSON Lines or parquet.")
+        raise UserError(f"{source.path} is one document of over 256 MiB. Save it as JSON Lines or parquet.")
     return text
 
 
-def _lines(path: Path, encoding: str) -> Iterator[str]:
-    with _open(path, "rt", encoding) as file:
+def _lines(source: TextFile) -> Iterator[str]:
+    with source.open() as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), start=1):
             if len(line) > MAX_ROW_CHARACTERS:
-                raise UserError(f"{path}, line {number}: a row may hold at most 4 MiB. Shorten or remove it.")
+                raise UserError(f"{source.path}, line {number}: a row may hold at most 4 MiB. Shorten or remove it.")
             yield line.lstrip("\ufeff").rstrip("\x1a")
 
 
 def json_splits(path: Path) -> dict[str, NumberedRows]:
     """The lists of rows in a JSON or JSON Lines file, by name; the name is empty if there is just one."""
-    encoding = _encoding(path)
-    with _open(path, "rt", encoding) as file:
+    source = TextFile(path)
+    with source.open() as file:
         start = file.read(MAX_ROW_CHARACTERS + 2).lstrip()
     first, _, rest = start.partition("\n")
     is_document = start.startswith("[") or first.strip() == "{" or (start.startswith("{") and not rest.strip())
     if not is_document or (len(first) > MAX_ROW_CHARACTERS and ".jsonl" in path.suffixes):
-        return {"": _json_lines(path, encoding)}
-    text = _read_document(path, encoding)
+        return {"": _objects(path, _json_lines(source))}
+    text = _read_document(source)
     if text.count(",") > _MAX_VALUES_AT_ONCE:
         if not start.startswith("["):
             raise UserError(f"{path} is one object with too many values to parse at once. Save it as JSON Lines.")
@@ -139,29 +82,43 @@ def json_splits(path: Path) -> dict[str, NumberedRows]:
     return {name: _objects(path, enumerate(rows, start=1)) for name, rows in splits.items()}
 
 
-def _json_lines(path: Path, encoding: str) -> NumberedRows:
-    def values() -> Iterator[tuple[int, Any]]:
-        in_title = True
-        for number, line in enumerate(_lines(path, encoding), start=1):
-            text = line.strip().removesuffix(",")
-            if not text or text.startswith(("#", "//")):
-                continue
-            if in_title and "{" not in text and number <= _HEADER_SEARCH_LINES:
-                continue
-            in_title = False
-            try:
-                yield number, _DECODER.decode(text)
-            except (ValueError, RecursionError) as error:
-                raise _bad_json(path, number, error) from None
+def _json_lines(source: TextFile) -> Iterator[tuple[int, Any]]:
+    lines = _lines_below_title(source)
+    for number, text in lines:
+        try:
+            yield number, _DECODER.decode(text)
+        except (ValueError, RecursionError) as error:
+            later = islice((at for at, line in lines if not _is_object(line)), _BROKEN_LINES_TO_NAME)
+            also = "".join(f" Line {at} is broken too." for at in later)
+            raise UserError(f"{_bad_json(source.path, number, error)}{also}") from None
 
-    return _objects(path, values())
+
+def _lines_below_title(source: TextFile) -> Iterator[tuple[int, str]]:
+    in_title = True
+    for number, line in enumerate(_lines(source), start=1):
+        text = line.strip().removesuffix(",")
+        if not text or text.startswith(("#", "//")):
+            continue
+        in_title = in_title and number <= _HEADER_SEARCH_LINES and not _PART_OF_A_ROW.search(text)
+        if in_title:
+            log.info(f"{source.path}, line {number}: {text[:40]!r} is passed over as a title.")
+        else:
+            yield number, text
+
+
+def _is_object(text: str) -> bool:
+    try:
+        return isinstance(_DECODER.decode(text), dict)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _list_items(path: Path, text: str) -> Iterator[Any]:
     """One at a time, from a document that is one list."""
     end = text.rfind("]")
     if end < 0 or text[end + 1 :].strip(" \t\r\n\x1a"):
-        raise _bad_json(path, text.count("\n") + 1, ValueError())
+        error = json.JSONDecodeError("the list does not end here", text, end + 1 if end >= 0 else len(text))
+        raise _bad_json(path, error.lineno, error)
     return _json_values(path, text, text.index("[") + 1, end)
 
 
@@ -176,8 +133,25 @@ def _json_values(path: Path, text: str, position: int = 0, end: int = MAX_DOCUME
 
 
 def _bad_json(path: Path, line: int, error: Exception) -> UserError:
-    reason = getattr(error, "msg", type(error).__name__)
-    return UserError(f"{path}, line {line}: not valid JSON ({reason}). Fix it; LaTeX needs its backslashes doubled.")
+    if not isinstance(error, json.JSONDecodeError):
+        return UserError(f"{path}, line {line}: not valid JSON ({first_line(error)}). Shorten or remove it.")
+    return UserError(f"{path}, line {line}: not valid JSON ({error.msg}). {_json_hint(error)}")
+
+
+def _json_hint(error: json.JSONDecodeError) -> str:
+    before = error.doc[max(0, error.pos - 200) : error.pos].rstrip()
+    after = error.doc[error.pos : error.pos + 200].lstrip()
+    if "escape" in error.msg:
+        return "LaTeX needs its backslashes doubled."
+    if after.startswith("```"):
+        return "Remove the Markdown fence (```)."
+    if "trailing comma" in error.msg or (before.endswith(",") and after.startswith(("]", "}"))):
+        return "Remove the comma before the closing bracket."
+    if after.startswith(("'", "\u201c", "\u2018")):
+        return 'Text needs straight double quotes (").'
+    if not after or error.msg.startswith("Unterminated"):
+        return "It is cut off. Complete or remove the row."
+    return f"Mend it near {after[:30]!r}."
 
 
 def _row_lists(document: Any) -> dict[str, list[Any]]:
@@ -209,7 +183,7 @@ def _objects(path: Path, values: Iterator[tuple[int, Any]]) -> NumberedRows:
 
 
 def table_rows(path: Path, question: ColumnSpec, answer: ColumnSpec) -> NumberedRows:
-    lines = _lines(path, _encoding(path))
+    lines = _lines(TextFile(path))
     top = list(islice(lines, _HEADER_SEARCH_LINES))
     header_index, delimiter = _find_header(top, question, answer)
     csv.field_size_limit(MAX_ROW_CHARACTERS)

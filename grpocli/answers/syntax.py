@@ -1,0 +1,52 @@
+"""The shape of normalised text: its brackets, and the separators that none of them encloses."""
+
+import re
+
+SEPARATORS = r"[,;]|\\text\{ ?,? ?(?:or|and) ?\}| (?:or|and) "
+OR = r"\\text\{ ?or ?\}| or "
+VARIABLE = r"(?:[A-Za-z]|\\(?!pi\b|infty)[a-z]+)(?:_\w|_\{[^{}]+\})?"
+SIGNS = r"=|<|>|\\(?:le|ge|ne|approx)(?![a-z])"
+
+_THOUSANDS = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
+_SUBSCRIPT = re.compile(r"(?<!\d)_\{[^{}]*(?:\{[^{}]*\})?\}")
+# What the algebra's parser would drop or misread: the last two are numbers side by side, and a numeral's base.
+_NO_EXPRESSION = re.compile(
+    rf"{SIGNS}|\\(?:pm|mp|cup|cap|in|to|mid|text|emptyset|begin|langle)(?![a-z])|\\\{{|[;:]"
+    r"|^[\d ]+ \d+$|(?<![\w^])\d[\dA-F.]*\)?_"
+)
+_BRACKET = r"(?P<open>\\\{|[(\[{]|\\begin)|(?P<close>\\\}|[)\]}]|\\end)|\\[^A-Za-z]"
+
+
+def split(text: str, separators: str) -> tuple[list[str], list[str]]:
+    """The parts, and the separators between them. Text whose brackets do not balance is one part."""
+    parts, found, start, depth = [], [], 0, 0
+    for token in re.finditer(f"(?P<separator>{separators})|{_BRACKET}", text):
+        depth += bool(token["open"]) - bool(token["close"])
+        if depth < 0:
+            break
+        if token["separator"] and depth == 0:
+            parts.append(text[start : token.start()].strip())
+            found.append(token[0].strip())
+            start = token.end()
+    return ([*parts, text[start:].strip()], found) if depth == 0 else ([text], [])
+
+
+def items_of(text: str, separators: str = SEPARATORS) -> list[str]:
+    return [part for part in split(text, separators)[0] if part]
+
+
+def enclosed(text: str) -> tuple[str, str]:
+    """The brackets around all of it, such as "(]" or "{}" for a set's, and what they hold. Else "" and the text."""
+    match = re.fullmatch(r"(\\\{|[(\[])(.*?)(\\\}|[)\]])", text)
+    if match and split(f"{match[2]}\0", "\0")[1]:
+        return match[1][-1] + match[3][-1], match[2].strip()
+    return "", text
+
+
+def without_commas(text: str) -> str:
+    """Those that separate thousands. In brackets they more likely separate coordinates."""
+    return text if enclosed(text)[0] else _THOUSANDS.sub(lambda match: match[0].replace(",", ""), text)
+
+
+def is_expression(text: str) -> bool:
+    return len(items_of(enclosed(text)[1])) == 1 and not _NO_EXPRESSION.search(_SUBSCRIPT.sub("", text))
