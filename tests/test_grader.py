@@ -36,6 +36,10 @@ def pairs(text):
 
 # answer | gold
 EQUAL = pairs(r"""
+    (\gamma - 1)(\gamma + 1) | \gamma^2 - 1
+    \Gamma(5) | 24
+    1 + x' | x' + 1
+    2^{T+1} | 2 \cdot 2^T
     1 000 000 | 10^6
     10,\!080 | 10080
     1\,234.50 | 1234.5
@@ -179,6 +183,13 @@ EQUAL = pairs(r"""
     x < 2 | x &lt; 2
 """)
 DIFFERENT = pairs(r"""
+    \gamma^2 - 7 | \gamma^2 - 1
+    \Gamma^2 + 2 | \Gamma^2 + 1
+    1 + x' | x + 1
+    1 + 2^T | 3
+    \frac{2}{0} | \frac{1}{0}
+    \text{not } g(t) = 4 | g(t) = 4
+    \text{(D)} + 2 | \text{(D)}
     0 | 0.5
     0.333333 | \frac13
     1.414214 | \sqrt2

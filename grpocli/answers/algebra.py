@@ -22,6 +22,11 @@ _REWRITES = {
     r"([\d.]+|[a-z])\^\\circ": r"(\\frac{\1 \\pi}{180})",
     r"\\(?:operatorname\{)?gcd\}?(?= ?\([^()]*[a-z])": "f_{901}",
     r"\\(?:operatorname\{)?lcm\}?(?= ?\([^()]*[a-z])": "f_{902}",
+    # It takes these letters for a function that swallows what follows, and drops primes and a power of T.
+    r"\\gamma": r"\\omicron",
+    r"\\Gamma(?! ?\()": r"\\Omicron",
+    r"(?<=[A-Za-z])(?:'|\^\{?\\prime\}?)": "_{903}",
+    r"\^(?:T|\{T\})": "^{(T)}",
 }
 _DIGITS = 1500  # to which two values must agree before algebra is asked
 
@@ -70,6 +75,8 @@ def _is_scalar(parsed: Any) -> bool:
 
 
 def _same_expression(ours: Any, theirs: Any) -> bool:
+    if ours.has(sympy.zoo, sympy.nan):
+        return False
     if ours == theirs:
         return True
     if _differ_numerically(ours, theirs):

@@ -11,6 +11,7 @@ from grpocli.answers.units import split_unit
 
 Same = Callable[[str, str], bool]
 
+DENYING_NAME = re.compile(r"(?i)\b(?:not|no|never|wrong|incorrect|false|maybe|guess)\b")
 _NAME = re.compile(
     rf"{VARIABLE}'*(?:\([\w, \\]+\))?|\\angle[A-Z\d_{{}} ]+|[A-Z]{{2,3}}|[A-Za-z]{{3,}}(?: [A-Za-z]+){{0,2}}"
 )
@@ -25,7 +26,7 @@ def is_constant(text: str) -> bool:
 def read_chain(text: str, same: Same, is_gold: bool) -> tuple[list[str], list[str]]:
     """The names and the forms; none of either for anything else, or where a link fails."""
     sides, signs = split(text, SIGNS)
-    is_chain = signs and set(signs) <= {"=", "\\approx"} and all(sides[1:])
+    is_chain = signs and set(signs) <= {"=", "\\approx"} and all(sides[1:]) and not DENYING_NAME.search(sides[0])
     if not is_chain or len(items_of(without_commas(text))) > 1:
         return [], []
     count = next(at for at, side in enumerate(sides) if at == len(signs) or not _is_name(side))

@@ -76,7 +76,7 @@ def read_tokens(text: str, *, is_gold: bool) -> Iterator[Token]:
     verdict = _VERDICT.fullmatch(plain)
     if verdict and not _WAVERING.search(verdict[2] or "") and not (is_gold and re.search(r"\d", plain)):
         yield Token("verdict", frozenset({verdict[1].lower()}))
-    choice = re.fullmatch(r"\(?([A-Ea-e])(?:\)|[).:] (.+))?", plain)
+    choice = re.fullmatch(r"\(?([A-Ea-e])(?:\)|[).:] (?![+*/])(.+))?", plain)
     names_another = choice and re.search(r"\b(?:[A-E]|or)\b|\([a-e]\)", choice[2] or "")
     if choice and not names_another and (choice[1].isupper() or plain != text or ")" in text or not is_gold):
         yield Token("choice", frozenset({choice[1].upper()}))

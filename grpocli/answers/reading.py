@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 
 from grpocli.answers import prose
-from grpocli.answers.chains import Same, is_constant, read_chain
+from grpocli.answers.chains import DENYING_NAME, Same, is_constant, read_chain
 from grpocli.answers.normalise import compact, unwrap_text
 from grpocli.answers.numbers import exact_value
 from grpocli.answers.reals import read_reals, read_relation
@@ -16,7 +16,6 @@ from grpocli.answers.values import Collection, Named, Ratio, Token, Tuple, Value
 _MATRIX = re.compile(r"\\begin\{[pb]matrix\}(.*)\\end\{[pb]matrix\}")
 _ASIDE = re.compile(r"(?:\(\\text\{ ?or ?\}|\\text\{ ?\(or ?\}|\(or )(.*)\)$")
 _LABEL = re.compile(r"([A-Z][a-z]{2,}(?: [A-Za-z]+){0,2}) ?: ?(.+)")
-_DENYING_NAME = re.compile(r"(?i)\b(?:not|no|never|wrong|incorrect|false|maybe|guess)\b")
 _MOST_SIGN_CHOICES = 4
 
 
@@ -73,7 +72,7 @@ def _named(text: str, names: list[str], forms: list[str]) -> Named | None:
         name, value = label.groups()
     else:
         return None
-    return None if _DENYING_NAME.search(name) else Named(compact(name), value)
+    return None if DENYING_NAME.search(name) else Named(compact(name), value)
 
 
 def _lists(text: str, is_gold: bool) -> Iterator[Value]:
