@@ -67,7 +67,8 @@ def main() -> None:
     responses = share_responses(sampled_by(world.rank), world)
     prompts = [Prompt(key, "", "", np.full(200, key, np.int32), ()) for key in range(PROMPTS)]
     groups = [Group(prompt, tuple(responses[prompt.key, n] for n in range(SAMPLES))) for prompt in prompts]
-    packer, advantages = updates.Packer(groups, world, 40_960, shared=True), outcome_advantages(groups, objective)
+    packer = updates.Packer(groups, world, 40_960, shared=True)
+    advantages = outcome_advantages(groups, objective).advantages.flatten().tolist()
     planned = updates.plan_updates(packer, objective, UPDATE, TOKENS, advantages, np.random.default_rng(0))
     packs = [pack for update in planned for pack in update.packs]
     credit = credit_for([key for pack in packs for key in pack.keys], groups, objective, {}, world.gather)

@@ -25,7 +25,9 @@ def eagerly(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("changes", [{}, {"gradient_checkpointing": True}, {"zero_stage": 3}], ids=str)
+@pytest.mark.parametrize(
+    "changes", [{}, {"gradient_checkpointing": True}, {"zero_stage": 3}, {"entropy_coef": 0.3}], ids=str
+)
 def test_the_compiled_gradient_equals_the_naive_one(world, models, changes, caplog):
     caplog.set_level("INFO", "grpocli")
     flags = {"pretrain": models(), "ref_pretrain": models(seed=1), "compile": True, "max_tokens_per_device": 40}

@@ -219,6 +219,15 @@ def test_a_wrapper_that_was_trained_as_its_text_model_still_resumes(world, tmp_p
     assert largest_difference(expected, {name: saved[name] for name in expected}) < 1e-5
 
 
+def test_a_checkpoint_of_format_version_2_still_resumes_its_responses_in_flight(world, tmp_path, monkeypatch):
+    """Another fixture never to regenerate."""
+    for name in ("format_v1", "format_v2"):
+        shutil.copytree(ROOT / "tests" / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path / "format_v2")
+    train(world, json.loads(Path("flags.json").read_text()), max_steps=5)
+    assert largest_difference(load_file("expected.safetensors"), final_weights("run")) < 1e-5
+
+
 def test_a_newer_format_is_refused(world, flags):
     interrupt(world, flags, 1)
     manifest = Path(flags["run_dir"]) / "checkpoints" / "step_00001" / "checkpoint.json"
