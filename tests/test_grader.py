@@ -36,6 +36,9 @@ def pairs(text):
 
 # answer | gold
 EQUAL = pairs(r"""
+    18 | She makes \$18 every day.
+    6 \text{ permutations} | 6
+    4 \text{ zorks} | 4 \text{ zorks in all}
     (\gamma - 1)(\gamma + 1) | \gamma^2 - 1
     \Gamma(5) | 24
     1 + x' | x' + 1
@@ -183,6 +186,9 @@ EQUAL = pairs(r"""
     x < 2 | x &lt; 2
 """)
 DIFFERENT = pairs(r"""
+    5 \text{ contradicts} | 5
+    5 \text{ violates conditions} | 5
+    3 | He never has 3 apples.
     \gamma^2 - 7 | \gamma^2 - 1
     \Gamma^2 + 2 | \Gamma^2 + 1
     1 + x' | x + 1

@@ -16,7 +16,12 @@ _CLAUSE_WORDS = """
     integer integers number numbers reals constant constants value values of in text mathbb forall ge
 """
 _CLAUSE = re.compile(rf"(?:\\?(?:{'|'.join(_CLAUSE_WORDS.split())}|[A-Za-z])(?![A-Za-z])|[-+>_^*{{}}(),.01 ])*+")
-_SENTENCE = re.compile(r"((?:[A-Za-z]{2,}|A) .*?)\b(?:is|are|equals|be)\b(?: equal to)?:? ?(.+)")
+_GIVES_AN_AMOUNT = (
+    "ha[sd]|have|makes|made|gets|got|needs|costs?|pays|paid|earn(?:s|ed)|spen(?:ds|t)|takes|took|was|were"
+)
+_SENTENCE = re.compile(
+    rf"((?:[A-Za-z]{{2,}}|A) .*?)\b(?:is|are|equals|be|(?:{_GIVES_AN_AMOUNT})(?= [\\$]*\d))\b(?: equal to)?:? ?(.+)"
+)
 # An answer may be introduced by these words alone; a gold by any that do not deny it.
 _INTRODUCTION = re.compile(
     r"(?i)(?:(?:so|thus|therefore|the|final|only|answers?|solutions?|roots?|results?|values?|maximum|minimum|sum"

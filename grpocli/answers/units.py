@@ -27,7 +27,7 @@ _POWERS = {"square": "^2", "sq": "^2", "squared": "^2", "cubic": "^3", "cubed": 
 _NOUNS = """
     people children men women mice geese teeth sheep fish deer dice person child man woman unit way solution point time
     piece item apple book box car coin egg ball bag cup student pair group set root side step term value number
-    st nd rd th each total old long wide tall high deep away apart left a an
+    chocolate candidate classmate st nd rd th each total old long wide tall high deep away apart left a an
 """
 # Plurals and modifiers that hedge the amount, or change its value.
 _QUALIFIERS = """
@@ -37,7 +37,10 @@ _QUALIFIERS = """
     hundredth thousandth
 """
 _NOT_UNITS = {*_QUALIFIERS.split(), *NUMBER_WORDS}
-# By kind: a unit or a noun, an unknown word before one, or anything after "of" or "per".
+# A closing s marks a plural, except on a word that is built as verbs are: contradicts, violates, disproves.
+_PLURAL = re.compile(r"[a-z]{2,}[^siu]s")
+_VERB = re.compile(r"(?:contra|dis[pqam]|mis[lm]|over[sf]|under[sf]|inval).+|.{3,}(?:ate|ifie|ize|ude|eed)s")
+# By kind: a unit or a noun, an unknown word before one, or anything after "of" or "per". A verb fits nowhere.
 _PHRASE = re.compile(r"(?:U|W{1,2}U|FW{1,2}|FU)+")
 
 _CURRENCY = re.compile("|".join(map(re.escape, _CURRENCIES)))
@@ -105,10 +108,12 @@ def _unit(word: str) -> str | None:
 
 def _kind(word: str, known_words: str) -> str:
     word = word.lower()
-    is_plural = re.fullmatch(r"[a-z]{2,}[^siu]s", word)
-    is_known = word in _NOUNS.split() or re.search(rf"\b{word}s?\b", known_words.lower())
-    is_measure = _unit(word) or _unit(word.upper()) or word in _POWERS or word in _SCALES
-    return "F" if word in ("of", "per") else "U" if is_plural or is_known or is_measure else "W"
+    if word in ("of", "per"):
+        return "F"
+    is_known = word.removesuffix("s") in _NOUNS.split() or re.search(rf"\b{word}s?\b", known_words.lower())
+    if is_known or _unit(word) or _unit(word.upper()) or word in _POWERS or word in _SCALES:
+        return "U"
+    return "V" if _VERB.fullmatch(word) else "U" if _PLURAL.fullmatch(word) else "W"
 
 
 def _read_tail(tail: str, known_words: str | None) -> tuple[frozenset[str], int] | None:

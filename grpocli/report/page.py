@@ -39,6 +39,8 @@ def _chart(title: str, lines: Mapping[str, str] | str, history: Sequence[Metrics
     if isinstance(lines, str):
         matched = {found[1]: key for key in keys if (found := re.fullmatch(lines, key))}
         lines = {name: key for name, key in matched.items() if name != "average" or len(matched) > 2}
+        if all(each.get(key) == each.get("actor/rewards") for each in history for key in lines.values()):
+            return None  # it would repeat the first chart
     return chart(title, {name: _readings(key, history) for name, key in lines.items()})
 
 
