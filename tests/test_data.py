@@ -244,6 +244,8 @@ def test_an_accent_late_in_a_large_file_survives(tmp_path, encoding, ascii_chara
     [
         ("```json\n" + JSONL + "```\n", "line 6.*Markdown fence"),
         (json.dumps(ROWS) + "\n```", "Markdown fence"),
+        ("```json\n" + json.dumps(ROWS, indent=2) + "\n```", "line 2.*must start the file"),
+        ("// exported\n" + json.dumps({"data": ROWS}, indent=2), "line 2.*must start the file"),
         ('[{"problem": "q", "answer": 1},]', "Remove the comma"),
         (JSONL + '{"problem": "q", "answer": 1, }', "line 5.*Remove the comma"),
         (JSONL + '{"problem": "\\sqrt 4", "answer": 2}', "backslashes doubled"),

@@ -149,6 +149,8 @@ def _json_hint(error: json.JSONDecodeError) -> str:
         return "Remove the comma before the closing bracket."
     if after.startswith(("'", "\u201c", "\u2018")):
         return 'Text needs straight double quotes (").'
+    if error.doc in ("[", "{"):
+        return "JSON spread over several lines must start the file. Remove any title, comment or fence around it."
     if not after or error.msg.startswith("Unterminated"):
         return "It is cut off. Complete or remove the row."
     return f"Mend it near {after[:30]!r}."
