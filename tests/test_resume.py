@@ -88,7 +88,10 @@ def kill_at(moment):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(
+    "variant",
+    [pytest.param(name, marks=[] if name in ("plain", "in_flight") else pytest.mark.sweep) for name in VARIANTS],
+)
 def test_kill_9_at_ten_seeded_moments(flags, tmp_path, variant):
     flags |= VARIANTS[variant] | {"max_save_num": 2}
     Command(flags | {"run_dir": tmp_path / "unbroken"}, tmp_path / "log").succeed()
