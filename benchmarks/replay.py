@@ -141,6 +141,7 @@ class Replayed:
 
     steps: list[Any] = field(default_factory=list)
     seconds: list[np.ndarray] = field(default_factory=list)  # by the model of cost
+    decoding_steps: list[int] = field(default_factory=list)  # of the busiest rank
 
 
 def replay(
@@ -162,6 +163,7 @@ def replay(
             scheduler.commit(collected)
             rank.train(collected)
             replayed.seconds.append(rank.clock)
+            replayed.decoding_steps.append(max(rank.gather(rank.usage.steps)))
             replayed.steps.append(keep(step, collected) if number == 0 else None)
         return replayed
 

@@ -13,7 +13,7 @@ from statistics import NormalDist, fmean
 from typing import Any
 
 import numpy as np
-from replay import Work, replay
+from replay import Replayed, Work, replay
 
 from grpocli.config.sections import RolloutConfig
 from grpocli.records import Metrics, Prompt
@@ -58,12 +58,18 @@ def figures(step: int, collected: Collected) -> Metrics:
     return rollout.schedule_metrics(step - 1, 1.0) | {"useful": rollout.useful_groups / len(rollout.groups)}
 
 
+def occupancy(run: Replayed) -> float:
+    """Over all decoding, so a long wait counts for more than a short step, and a step of spare groups for nothing."""
+    shares = [each.get("perf/sampler_occupancy", 0.0) for each in run.steps[_WARM_UP:]]
+    return fmean(shares, weights=run.decoding_steps[_WARM_UP:])
+
+
 def compare(name: str, length: Length, limit: int, steps: int, max_staleness: int = 8) -> None:
     plain = replace(PLAIN, generate_max_length=limit, max_staleness=max_staleness)
     configs = (plain, replace(plain, partial_rollouts=True))
     runs = [replay(each, Work(length, alternating), 8, _WARM_UP + steps, figures) for each in configs]
     small, large = sum(runs[0].seconds[_WARM_UP:]) / sum(runs[1].seconds[_WARM_UP:])
-    before, after = (fmean(each["perf/sampler_occupancy"] for each in run.steps[_WARM_UP:]) for run in runs)
+    before, after = map(occupancy, runs)
     oldest = max(each["rollout/max_staleness"] for each in runs[1].steps)
     print(f"| {name} | {before:.2f} | {after:.2f} | {small:.3g}× | {large:.3g}× | {oldest} |", flush=True)
 
@@ -90,7 +96,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--thinking", type=Path, help="rows of {lengths}, one per model and problem")
     parser.add_argument("--passes", type=Path, help="rows of {correct_of_8}: one count per visit")
-    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--steps", type=int, default=48, help="several times the staleness, which makes steps uneven")
     options = parser.parse_args()
     print("| Lengths | Occupancy, plain | Occupancy, carried | Step, 1.5B | Step, 7B | Most stale |")
     compare("Base model, limit 3k", base_length, 3000, options.steps)

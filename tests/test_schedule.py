@@ -97,6 +97,12 @@ def test_by_the_model_of_cost_carrying_fills_the_sampler_and_halves_a_step():
     assert sum(before.seconds)[0] > 2 * sum(after.seconds)[0]
 
 
+def test_slots_that_free_just_before_the_length_limit_start_nothing_to_carry():
+    config = RolloutConfig(rollout_batch_size=8, num_samples=4, generate_max_length=400, partial_rollouts=True)
+    nearly_all_cut_off = Work(lambda prompt, sample: 330 if prompt.key % 8 == 0 else 1000, alternating)
+    assert [each.rollout.groups_in_flight for each in run(config, nearly_all_cut_off)] == [0] * 6
+
+
 def test_no_prompt_is_lost_for_good_and_a_useful_visit_restores_it():
     config = RolloutConfig(rollout_batch_size=2, prompt_selection="history")
     # Problem 0 becomes solvable at its tenth visit; the others always vary.

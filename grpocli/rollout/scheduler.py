@@ -29,7 +29,8 @@ log = logging.getLogger(__name__)
 # A slot idles for half a round after each response, and each round costs an exchange between the ranks.
 _ROUNDS_PER_RESPONSE = 8
 _SHORTEST_ROUND, _LONGEST_ROUND = 2, 256  # in tokens
-_FEWEST_FREE = 0.05  # filling a smaller share of the slots would only unbalance the replicas
+# Filling a smaller share of the slots would only unbalance the replicas, and leave prefixes to compute again.
+_FEWEST_FREE = 0.05
 # What responses in flight were drawn under, and what their deadlines rest on.
 _SETTINGS = """
     partial_rollouts max_staleness rollout_batch_size num_samples temperature top_p top_k renormalise
@@ -125,10 +126,16 @@ class _Rounds:
         return self._finish(time.perf_counter() - started)
 
     @property
+    def _mean_open_length(self) -> int:
+        return self._open_tokens // max(1, sum(self._loads))
+
+    @property
     def _free_groups(self) -> int:
+        """Free slots count for less as the open responses near the length limit, which soon frees them all."""
         batch, size = self._config.rollout_batch_size, self._config.num_samples
         free = (batch * size - sum(self._loads)) // size
-        return free if free >= _FEWEST_FREE * batch else 0
+        share_to_go = 1 - self._mean_open_length / self._config.generate_max_length
+        return free if free * share_to_go >= _FEWEST_FREE * batch else 0
 
     def _worth_grading(self, wanted: int) -> list[Ticket]:
         """The sampler waits for grades, so they are asked for only when they may end the step or free a slot."""
@@ -155,8 +162,7 @@ class _Rounds:
         config = self._config
         if not config.partial_rollouts:
             return config.generate_max_length
-        mean_length = self._open_tokens // max(1, sum(self._loads))
-        return min(_LONGEST_ROUND, max(_SHORTEST_ROUND, mean_length // _ROUNDS_PER_RESPONSE))
+        return min(_LONGEST_ROUND, max(_SHORTEST_ROUND, self._mean_open_length // _ROUNDS_PER_RESPONSE))
 
     def _exchange_reports(self) -> None:
         reports = self._replicas.world.gather(tuple(self._share.report()))  # a plain tuple unpickles far faster
