@@ -196,8 +196,10 @@ def test_a_lagging_sampler_with_top_p_passes_the_guard(flags, tmp_path):
 
 
 def test_tensor_parallel_sampling_beside_zero_3(flags, tmp_path):
+    segments = set(Path("/dev/shm").glob("*cpushm*"))
     Command(flags | {"gpus": 2, "num_gpus_per_actor": 2, "zero_stage": 3, "lora_rank": 2}, tmp_path / "log").succeed()
     assert_agreement(flags["run_dir"])
+    assert set(Path("/dev/shm").glob("*cpushm*")) <= segments, "one left behind would stop the next run"
 
 
 def test_oats_reference_flags_on_two_ranks(flags, tmp_path):

@@ -146,6 +146,13 @@ def _pack_experts(model: Any) -> None:
             kernel.fused_experts.process_weights_after_loading(layer)
 
 
+def _keep_cpu_replicas_on_gloo() -> None:
+    """vLLM's shared memory would have one name in every job on the machine, and outlive this one."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
+
+
 def _use_threads(threads: int) -> None:
     if threads != torch.get_num_threads():  # on a CPU they are the same, and vLLM warns of any call
         torch.set_num_threads(threads)
@@ -158,6 +165,8 @@ class VllmSampler:
         _prepare_environment(world)
         from vllm import LLM
 
+        if world.device.type == "cpu":
+            _keep_cpu_replicas_on_gloo()
         self._config, self._vocabulary, self._context = config.sampler, vocabulary, context
         self._sleep_level = sleep_level(config)
         self._request_numbers = count()
