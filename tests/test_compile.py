@@ -4,13 +4,13 @@ import pytest
 import torch
 from families import FAMILIES, write_family
 from harness import compare_with_naive, make_learner, metrics_of, on_two_ranks, train
+from sweep import sampled
 from test_gradients import OFF_POLICY, TOLERANCE, gradient
 from test_ranks import compare_each
 from tiny import make_groups
 
 from grpocli.model import compiler, fusion, head
 
-SWEPT = [pytest.param(family, marks=pytest.mark.sweep) for family in ("gemma3_text", "phi3")]
 EVERY_KERNEL = {"norm", "rotary_embedding", "gated_activation", "head_sums", "head_gradient"}
 
 
@@ -43,7 +43,7 @@ def test_compiled_kernels_on_two_sharded_ranks(models):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", *SWEPT])
+@pytest.mark.parametrize("family", sampled(["llama", "qwen3_moe", "gemma3_text", "phi3"], "llama"))
 def test_nothing_compiles_again_as_pack_sizes_change(world, tmp_path, family):
     flags = {"pretrain": write_family(tmp_path, family), "compile": True, "gradient_checkpointing": True}
     _, learner = make_learner(world, **flags, **OFF_POLICY, max_tokens_per_device=64)
@@ -70,7 +70,7 @@ def test_the_fused_wiring_gives_the_naive_gradient(world, models, eagerly, monke
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", sampled(FAMILIES, "qwen3_moe", "qwen3_5", "gemma3_text", "phi3"))
 def test_every_family_can_be_fused(world, flags, tmp_path, eagerly, capsys, family):
     flags |= {"pretrain": write_family(tmp_path / "start", family), "max_steps": 1}
     train(world, flags, run_dir=tmp_path / "plain")

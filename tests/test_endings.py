@@ -96,7 +96,7 @@ def inject(kind, phase):
     ("ranks", "count"),
     [
         (1, 4),
-        pytest.param(2, 10, marks=pytest.mark.slow),
+        pytest.param(2, 4, marks=pytest.mark.slow),
         *(pytest.param(ranks, len(ENDINGS), marks=pytest.mark.sweep) for ranks in (1, 2)),
     ],
 )

@@ -11,6 +11,7 @@ from families import FAMILIES, WRAPPERS, load_original_class, rewrite_weights, w
 from harness import final_weights, largest_difference, metrics_of, on_two_ranks, train
 from peft import PeftModel
 from safetensors.torch import load_file
+from sweep import sampled
 from test_ranks import train_each
 from tiny import make_groups
 
@@ -66,7 +67,7 @@ def test_the_saved_model_is_the_learner_in_its_original_class(world, flags, tmp_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_5", "mistral3"])
+@pytest.mark.parametrize("family", sampled(["qwen3_moe", "qwen3_5", "mistral3"], "qwen3_moe"))
 def test_zero_3_on_two_ranks_saves_what_one_rank_does(world, flags, tmp_path, family):
     flags |= {"pretrain": write_family(tmp_path / "start", family), "learning_rate": 1e-4, "beta": 0.1}
     variants = {"full": {"ref_update_steps": 1, "save_ckpt": True}, "lora": {"lora_rank": 2}}

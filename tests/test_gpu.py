@@ -54,6 +54,7 @@ def test_every_gpu_passes(tmp_path, flags):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_two_cpu_ranks_pass(tmp_path):
     assert check(tmp_path, device="cpu", gpus=2) == (0, set(), NEEDS_A_GPU)
 
@@ -66,6 +67,7 @@ def test_ranks_that_srun_placed_pass(tmp_path):
 
 
 @pytest.mark.vllm
+@pytest.mark.sweep
 def test_real_vllm_passes_in_half_precision(tmp_path):
     skipped = NEEDS_A_GPU | {"Collectives", "Gradients, compiled"}
     assert check(tmp_path, device="cpu", sampler="vllm", bf16=True, compile=False) == (0, set(), skipped)

@@ -16,6 +16,7 @@ def blocks(page, language):
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_the_study(tmp_path):
     """It downloads the 135M model."""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "HF_HUB_OFFLINE": "0"}

@@ -13,6 +13,7 @@ from harness import (
     read_jsonl,
     train,
 )
+from sweep import sampled
 from test_gradients import OFF_POLICY, TOLERANCE
 from tiny import FIRST_PRESETS, REWARDS, make_groups, write_problems
 
@@ -105,7 +106,7 @@ def test_half_precision_on_two_ranks(models, flags):
     assert halves[1]["train/policy_grad_norm"] == pytest.approx(exact["train/policy_grad_norm"], rel=0.01)
 
 
-@pytest.mark.parametrize("stage", [2, *(pytest.param(stage, marks=pytest.mark.slow) for stage in (0, 3))])
+@pytest.mark.parametrize("stage", [2, *sampled([0, 3], 3, marks=[pytest.mark.slow])])
 def test_a_checkpoint_moves_between_rank_counts(world, flags, stage):
     flags |= {"save_ckpt": True, "learning_rate": 1e-4, "preset": "ppo"}
     base = flags["run_dir"]

@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 from harness import Command, assert_same_run, final_weights, largest_difference, metrics_of, train
 from safetensors.torch import load_file
+from sweep import sampled
 from tiny import REWARDS, ROOT, write_problems
 
 from grpocli.config.resolve import resolve
@@ -64,7 +65,7 @@ def interrupt(world, flags, step):
 
 
 @pytest.mark.parametrize(
-    "variant", [*VARIANTS, *(pytest.param(name, marks=pytest.mark.slow) for name in MORE_VARIANTS)]
+    "variant", [*VARIANTS, *sampled(MORE_VARIANTS, "thinking", "bf16", "stage_3_reference", marks=[pytest.mark.slow])]
 )
 def test_a_stopped_run_resumes_exactly(world, flags, tmp_path, variant):
     flags |= (VARIANTS | MORE_VARIANTS)[variant] | {"save_ckpt": False, "save_steps": -1}
@@ -88,10 +89,7 @@ def kill_at(moment):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "variant",
-    [pytest.param(name, marks=[] if name in ("plain", "in_flight") else pytest.mark.sweep) for name in VARIANTS],
-)
+@pytest.mark.parametrize("variant", sampled(VARIANTS, "in_flight"))
 def test_kill_9_at_ten_seeded_moments(flags, tmp_path, variant):
     flags |= VARIANTS[variant] | {"max_save_num": 2}
     Command(flags | {"run_dir": tmp_path / "unbroken"}, tmp_path / "log").succeed()

@@ -208,6 +208,7 @@ def test_text_cannot_drive_the_terminal():
 
 
 @pytest.mark.slow
+@pytest.mark.sweep
 def test_memory_and_step_time_stay_flat_over_300_steps(world, flags, monkeypatch):
     samples, learn = [], Learner.train
 

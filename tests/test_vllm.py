@@ -62,7 +62,7 @@ def test_logprobs_agree_after_updates_though_sleep_spoils_the_weights(flags, tmp
     assert "raw prompt" not in command.output
 
 
-IN_CI = [("mixtral", 2), ("mistral3", 2), ("olmo2", 0)]
+IN_CI = [("mixtral", 2)]
 
 
 @pytest.mark.parametrize(
@@ -106,6 +106,7 @@ def test_half_precision_with_an_adapter_a_float32_head_and_further_arguments(fla
     assert max(each["train/sampler_learner_logprob_gap"] for each in metrics_of(flags["run_dir"])) < 0.02
 
 
+@pytest.mark.sweep
 def test_evaluating_an_adapter_or_with_idle_lora_flags(world, flags, tmp_path):
     train(world, flags, sampler="torch", lora_rank=2, max_steps=1)
     saved = Path(flags["run_dir"]) / "saved_models" / "step_00001"
