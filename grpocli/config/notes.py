@@ -6,6 +6,8 @@ from grpocli.config.config import FLAGS, Config
 from grpocli.config.flag import is_plugin
 from grpocli.config.presets import PRESETS, USUAL_VALUES, expand
 
+_IdleRow = tuple[bool, str, str]  # whether they are idle, flag names, why
+
 _TRAINING_SECTIONS = ("objective", "optimiser", "engine", "rollout")
 _USED_BY_EVALUATION = {"seed", "rnd_seed", "stop", "thinking_budget"}
 _USED_BY_GRADE_FILE = {"grade_file", "explain", "answer_format", "prompt_template", "grader_timeout"}
@@ -34,13 +36,41 @@ def _in_sections(*sections: str) -> set[str]:
     return {name for name, flag in FLAGS.items() if flag.section in sections}
 
 
-def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
-    """Rows of (whether they are idle, flag names, why)."""
-    mode, model, objective, output = config.mode, config.model, config.objective, config.output
+def _idle_flags(config: Config) -> list[_IdleRow]:
+    """A flag is named for the first reason that holds, so the broadest come first."""
+    model, output = config.model, config.output
     on_cpu = config.cluster.device == "cpu"
     with_vllm = config.sampler.sampler == "vllm"
-    has_band = objective.sampler_correction in ("token_mask", "geometric_mask")
-    only_distils = objective.outcome_weight == 0 and objective.teacher is not None
+    return [
+        *_idle_in_this_mode(config),
+        (not config.evaluates, " ".join(_in_sections("evaluation")), "evaluation needs --eval_data and --eval_steps"),
+        (True, "eval_batch_size", "the sampler sizes its own batches"),
+        (config.evaluation.eval_temperature == 0, "eval_top_p eval_top_k", "evaluation is greedy"),
+        (True, "verifier_version", "there is one grader: exact rules, then math-verify"),
+        (True, "max_step_adjustment", "the schedule already spans the real number of updates"),
+        (not with_vllm, "vllm_sleep vllm_gpu_ratio enable_prefix_caching vllm_args", "the torch sampler is in use"),
+        (on_cpu, "vllm_gpu_ratio flash_attn ref_offload", "running on a CPU"),
+        (config.dtype_name == "float32", "flash_attn", "flash attention needs half precision"),
+        (config.dtype_name == "float32", "fp32_head", "the whole model is in float32"),
+        (with_vllm and not on_cpu, "sampler_cache_gib", "--vllm_gpu_ratio sizes vLLM's cache"),
+        ("max_tokens_per_device" in config.given, "train_batch_size_per_device", "the token budget is given"),
+        (model.lora_rank == 0, "lora_alpha lora_dropout target_modules", "--lora_rank is 0"),
+        *_idle_in_this_objective(config),
+        (not config.rollout.truncates, "renormalise", "neither --top_p nor --top_k removes a token"),
+        (config.optimiser.lr_warmup_steps is not None, "lr_warmup_ratio", "--lr_warmup_steps is set"),
+        (config.reward.process_reward is None, "process_reward_weight process_separator", "no --process_reward"),
+        (config.rollout.dynamic_sampling == "off", "resample_cap", "--dynamic_sampling is off"),
+        (not config.rollout.partial_rollouts, "max_staleness", "no --partial_rollouts"),
+        (config.optimiser.lr_scheduler == "constant", "lr_warmup_ratio", "the constant schedule has no warm-up"),
+        (config.optimiser.rnd_seed, "seed", "--rnd_seed draws the seed"),
+        (output.save_steps < 0, "save_from", "--save_steps is -1"),
+        (output.run_dir is not None, "save_path", "--run_dir is given"),
+        (not output.use_wb, "wb_org wb_project wb_group", "no --use_wb"),
+    ]
+
+
+def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
+    mode = config.mode
     training = " ".join(_in_sections(*_TRAINING_SECTIONS) - _USED_BY_EVALUATION) + (
         " num_prompt_epoch data_weights lora_rank save_best"
         " ref_pretrain critic_pretrain gradient_checkpointing process_reward max_silent_steps overlong_buffer"
@@ -65,18 +95,14 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
         (not mode.print_plan, "strict", "no --print_plan"),
         (not (config.reward.reward_fn or config.reward.process_reward), "reward_inputs", "no plug-in"),
         (not mode.dry_run, "dry_run_prompt_len dry_run_response_len", "no --dry_run"),
-        (not config.evaluates, " ".join(_in_sections("evaluation")), "evaluation needs --eval_data and --eval_steps"),
-        (True, "eval_batch_size", "the sampler sizes its own batches"),
-        (config.evaluation.eval_temperature == 0, "eval_top_p eval_top_k", "evaluation is greedy"),
-        (True, "verifier_version", "there is one grader: exact rules, then math-verify"),
-        (True, "max_step_adjustment", "the schedule already spans the real number of updates"),
-        (not with_vllm, "vllm_sleep vllm_gpu_ratio enable_prefix_caching vllm_args", "the torch sampler is in use"),
-        (on_cpu, "vllm_gpu_ratio flash_attn ref_offload", "running on a CPU"),
-        (config.dtype_name == "float32", "flash_attn", "flash attention needs half precision"),
-        (config.dtype_name == "float32", "fp32_head", "the whole model is in float32"),
-        (with_vllm and not on_cpu, "sampler_cache_gib", "--vllm_gpu_ratio sizes vLLM's cache"),
-        ("max_tokens_per_device" in config.given, "train_batch_size_per_device", "the token budget is given"),
-        (model.lora_rank == 0, "lora_alpha lora_dropout target_modules", "--lora_rank is 0"),
+    ]
+
+
+def _idle_in_this_objective(config: Config) -> list[_IdleRow]:
+    objective = config.objective
+    has_band = objective.sampler_correction in ("token_mask", "geometric_mask")
+    only_distils = objective.outcome_weight == 0 and objective.teacher is not None
+    return [
         (not objective.has_reference, "ref_pretrain kl_estimator", "no KL term, so no reference model"),
         (not (objective.has_reference or objective.teacher), "ref_offload", "no reference model, and no teacher"),
         (
@@ -103,16 +129,6 @@ def _idle_flags(config: Config) -> list[tuple[bool, str, str]]:
         ),
         (not objective.teacher, "distill_coef", "no --teacher"),
         (only_distils, "advantage critic_type remove_std_bias", "only the teacher gives advantages here"),
-        (not config.rollout.truncates, "renormalise", "neither --top_p nor --top_k removes a token"),
-        (config.optimiser.lr_warmup_steps is not None, "lr_warmup_ratio", "--lr_warmup_steps is set"),
-        (config.reward.process_reward is None, "process_reward_weight process_separator", "no --process_reward"),
-        (config.rollout.dynamic_sampling == "off", "resample_cap", "--dynamic_sampling is off"),
-        (not config.rollout.partial_rollouts, "max_staleness", "no --partial_rollouts"),
-        (config.optimiser.lr_scheduler == "constant", "lr_warmup_ratio", "the constant schedule has no warm-up"),
-        (config.optimiser.rnd_seed, "seed", "--rnd_seed draws the seed"),
-        (output.save_steps < 0, "save_from", "--save_steps is -1"),
-        (output.run_dir is not None, "save_path", "--run_dir is given"),
-        (not output.use_wb, "wb_org wb_project wb_group", "no --use_wb"),
     ]
 
 

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpocli.answers.extraction import FORMATS
 from grpocli.config.config import Config
@@ -45,6 +45,13 @@ class Inputs:
     closing_ids: tuple[int, ...] = ()  # what --thinking_budget inserts
 
 
+class _Data(NamedTuple):
+    problems: Problems | None
+    benchmarks: dict[str, Problems]
+    total_steps: int
+    longest_sequence: int
+
+
 def load_inputs(config: Config, grader_workers: int) -> Inputs:
     mode, data, rollout = config.mode, config.data, config.rollout
     objective_sources = {} if mode.eval_only else enter_plugins(config.objective)
@@ -61,26 +68,8 @@ def load_inputs(config: Config, grader_workers: int) -> Inputs:
     # A teacher needs no gold answers, though they are graded where there are some.
     needs_golds = scorer.needs_golds and not (config.objective.teacher and not config.reward.reward_fn)
     needs = {"needs_answer": needs_golds, "keeps_columns": bool(config.reward.reward_fn or step_source)}
+    problems, benchmarks, total_steps, longest = _load_data(config, encoder, context, needs)
 
-    benchmarks = {}
-    if config.evaluates and config.evaluation.eval_data:
-        benchmarks = load_benchmarks(config.evaluation, encoder, **needs)
-    problems, total_steps, longest = None, 0, 0
-    if mode.dry_run:
-        total_steps = DRY_RUN_STEPS
-        longest = _dry_run_length(mode, context)
-    elif data.val_size or not mode.eval_only:
-        room = _room_for_prompts(context, rollout.generate_max_length, "generate_max_length")
-        loaded = load_training(data, encoder, room=room, **needs)
-        if data.val_size:
-            benchmarks |= _validation(config, loaded, benchmarks)
-        if not mode.eval_only:
-            problems = loaded
-            total_steps = _check_training(config, problems, context)
-            longest = min(data.prompt_max_length, room) + rollout.generate_max_length
-
-    for name, rows in benchmarks.items():
-        longest = max(longest, _check_benchmark(config.evaluation, name, rows, problems, context))
     _check_plugins(scorer, step_source, problems, benchmarks)
     if problems and benchmarks:
         _check_evaluation_in_training(config, benchmarks)
@@ -110,6 +99,30 @@ def load_inputs(config: Config, grader_workers: int) -> Inputs:
         template_text=encoder.template_text + "".join(template_stops),
         prompt_format=_prompt_format(examples),
     )
+
+
+def _load_data(config: Config, encoder: PromptEncoder, context: int, needs: dict[str, bool]) -> _Data:
+    mode, data, rollout = config.mode, config.data, config.rollout
+    benchmarks = {}
+    if config.evaluates and config.evaluation.eval_data:
+        benchmarks = load_benchmarks(config.evaluation, encoder, **needs)
+    problems, total_steps, longest = None, 0, 0
+    if mode.dry_run:
+        total_steps = DRY_RUN_STEPS
+        longest = _dry_run_length(mode, context)
+    elif data.val_size or not mode.eval_only:
+        room = _room_for_prompts(context, rollout.generate_max_length, "generate_max_length")
+        loaded = load_training(data, encoder, room=room, **needs)
+        if data.val_size:
+            benchmarks |= _validation(config, loaded, benchmarks)
+        if not mode.eval_only:
+            problems = loaded
+            total_steps = _check_training(config, problems, context)
+            longest = min(data.prompt_max_length, room) + rollout.generate_max_length
+
+    for name, rows in benchmarks.items():
+        longest = max(longest, _check_benchmark(config.evaluation, name, rows, problems, context))
+    return _Data(problems, benchmarks, total_steps, longest)
 
 
 def _check_thinking(prompt: str, tokenizer: Any) -> None:
