@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from families import FAMILIES, write_family
 from harness import Command, arguments, assert_same_run, metrics_of, read_jsonl, train
+from sweep import sampled
 from tiny import ROOT, write_problems
 
 from grpocli.model.weights import Weights
@@ -62,19 +63,12 @@ def test_logprobs_agree_after_updates_though_sleep_spoils_the_weights(flags, tmp
     assert "raw prompt" not in command.output
 
 
-IN_CI = [("mixtral", 2)]
+FAMILIES_AND_RANKS = [(family, rank) for family in FAMILIES for rank in (0, 2) if family != "gpt_oss"]
 
 
-@pytest.mark.parametrize(
-    ("family", "rank"),
-    [
-        pytest.param(family, rank, marks=[] if (family, rank) in IN_CI else pytest.mark.sweep)
-        for family in FAMILIES
-        for rank in (0, 2)
-        if family != "gpt_oss"
-    ],
-)
-def test_each_family_agrees_with_the_learner(flags, tmp_path, family, rank):
+@pytest.mark.parametrize("case", sampled(FAMILIES_AND_RANKS, ("mixtral", 2)), ids=str)
+def test_each_family_agrees_with_the_learner(flags, tmp_path, case):
+    family, rank = case
     flags |= {"pretrain": write_family(tmp_path / "start", family), "prompt_template": "no", "max_steps": 2}
     flags |= {"lora_rank": rank, "target_modules": "all-linear"} if rank else {}
     needs_bf16 = family.startswith("qwen3_5")  # for its linear attention on a CPU
