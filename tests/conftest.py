@@ -2,10 +2,11 @@ import os
 import tempfile
 
 import pytest
+from device import DEVICE, PLAIN
 from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
-os.environ["DS_ACCELERATOR"] = "cpu"  # DeepSpeed chooses on import; tests on a GPU start fresh processes
+os.environ["DS_ACCELERATOR"] = DEVICE  # DeepSpeed chooses on import
 os.environ["HF_MODULES_CACHE"] = os.path.join(tempfile.gettempdir(), f"grpo-train-tests-{os.getuid()}")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
@@ -32,7 +33,7 @@ def world():
     from grpocli.cluster.placement import Placement
     from grpocli.cluster.world import join
 
-    return join(Placement(), "cpu")
+    return join(Placement(), DEVICE)
 
 
 @pytest.fixture(scope="session")
@@ -48,12 +49,12 @@ def flags(models, tmp_path):
     """A run of a few seconds whose reward always varies."""
     from tiny import REWARDS, write_problems
 
-    return {
+    return PLAIN | {
         "pretrain": models(),
         "prompt_data": write_problems(tmp_path / "train.jsonl", 8),
         "prompt_template": "no",
         "reward_fn": f"{REWARDS}:sevens",
-        "device": "cpu",
+        "device": DEVICE,
         "rollout_batch_size": 4,
         "num_samples": 4,
         "generate_max_length": 8,

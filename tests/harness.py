@@ -16,6 +16,7 @@ import numpy as np
 import psutil
 import torch
 import warm  # noqa: F401
+from device import PLAIN, skip_several_ranks
 from safetensors.torch import load_file
 
 from grpocli import cli
@@ -45,7 +46,7 @@ def make_learner(world, **flags):
         "temperature": 0.7,
     }
     sizes = {"rollout_batch_size": 4, "num_samples": 4, "generate_max_length": 16, "max_logprob_gap": 10}
-    config = settle(resolve(defaults | sizes | flags), world.device.type, world.size)
+    config = settle(resolve(PLAIN | defaults | sizes | flags), world.device.type, world.size)
     loader = ModelLoader(config.model, getattr(torch, config.dtype_name), world.device, longest=64)
     return config, Learner(config, Models(config, loader, world), world, total_steps=1)
 
@@ -176,6 +177,8 @@ class Command:
     """`grpo-train` in a process of its own. `prepare` runs there first."""
 
     def __init__(self, flags, log, environment=(), prepare=None):
+        if flags.get("gpus", 1) > 1:
+            skip_several_ranks()
         self._log = Path(log)
         self.process = FORKS.Process(target=_command_main, args=(arguments(flags), log, dict(environment), prepare))
         self.process.start()
@@ -214,6 +217,8 @@ class Job:
     """A `Command` for each rank, placed as srun would place them. `prepare` is by rank."""
 
     def __init__(self, flags, folder, ranks, prepare=()):
+        if ranks > 1:
+            skip_several_ranks()
         srun = {
             "SLURM_JOB_ID": "1",
             "SLURM_STEP_NUM_TASKS": str(ranks),
@@ -266,6 +271,7 @@ def _rank_main(function, placement, results):
 
 def on_two_ranks(function, *args, expected_status=None, **kwargs):
     """Rank 0's result of `function(world, ...)`; None if it is to exit with `expected_status` instead."""
+    skip_several_ranks()
     server = serve_rendezvous(Placement())
     receiver, sender = FORKS.Pipe(duplex=False)
     work = partial(_call, function, args, kwargs)

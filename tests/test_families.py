@@ -50,7 +50,7 @@ def test_the_saved_model_is_the_learner_in_its_original_class(world, flags, tmp_
     flags |= {"pretrain": start, "l2": 0.1, "rollout_batch_size": 2} | (lora_flags(family) if lora else {})
     with open_run(resolve(flags), world) as run:
         run.execute()
-        learned = run.learner.models.policy([SAMPLE], 1.0)[0]
+        learned = run.learner.models.policy([SAMPLE], 1.0)[0].cpu()
     saved = saved_folder(flags["run_dir"])
     before, after = load_file(start / "model.safetensors"), final_weights(flags["run_dir"])
     assert {name: each.shape for name, each in after.items()} == {name: each.shape for name, each in before.items()}

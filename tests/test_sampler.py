@@ -7,6 +7,7 @@ import naive
 import numpy as np
 import pytest
 import torch
+from device import DEVICE, ON_GPU
 from tiny import BOS, END, EOS, VOCABULARY, make_prompt, make_tokenizer
 
 from grpocli.config.sections import ModelConfig
@@ -25,7 +26,7 @@ KINDS = ["llama", "wide", "qwen2", "qwen3", "gpt2", "sliding", "hybrid", "softca
 
 
 def sample(path, sampling, prompts=PROMPTS, cache_bytes=1e8, stop=lambda: False):
-    policy = ModelLoader(ModelConfig(), torch.float32, torch.device("cpu"), 64).frozen(path, "model")
+    policy = ModelLoader(ModelConfig(), torch.float32, torch.device(DEVICE), 64).frozen(path, "model")
     sampler = torch_sampler.TorchSampler(Vocabulary.of(path, load_config("", path), make_tokenizer()), 64, cache_bytes)
     sampler.wake(Weights(policy, nullcontext))
     found = {
@@ -55,10 +56,10 @@ def test_logprobs_match_the_learners(models, kind):
     samples = [Sample(PROMPTS[key].token_ids, completion.token_ids) for (key, _), completion in found.items()]
     ours = np.concatenate([completion.logprobs for completion in found.values()])
     assert len(found) == 15
-    assert np.abs(policy(samples, 0.6)[0].numpy() - ours).max() < 1e-4
+    assert np.abs(policy(samples, 0.6)[0].cpu().numpy() - ours).max() < 1e-4
 
 
-@pytest.mark.parametrize("kernel", [BagAttention, FusedAttention])
+@pytest.mark.parametrize("kernel", [FusedAttention] if ON_GPU else [BagAttention, FusedAttention])
 @pytest.mark.parametrize("kind", ["qwen3", "sliding"])
 def test_each_decoding_kernel_across_cache_blocks(models, monkeypatch, kind, kernel):
     monkeypatch.setattr(kv_cache, "kernel_for", lambda _: kernel)
@@ -66,7 +67,7 @@ def test_each_decoding_kernel_across_cache_blocks(models, monkeypatch, kind, ker
     policy, found = sample(models(kind), Sampling(4, 40), prompts, cache_bytes=3e5)
     samples = [Sample(prompts[key].token_ids, completion.token_ids) for (key, _), completion in found.items()]
     ours = np.concatenate([completion.logprobs for completion in found.values()])
-    assert np.abs(policy(samples, 1.0)[0].numpy() - ours).max() < 1e-4
+    assert np.abs(policy(samples, 1.0)[0].cpu().numpy() - ours).max() < 1e-4
 
 
 def test_a_sample_does_not_depend_on_the_batch(models):
