@@ -42,7 +42,7 @@ class AllShares:
         return self
 
     def __getattr__(self, name: str) -> Any:
-        member = getattr(self._share, name)
+        member = self._untimed(getattr, self._share, name)  # a property works on all ranks' drafts too
         return (lambda *arguments: self._untimed(member, *arguments)) if callable(member) else member
 
     def gather(self, value: Any) -> list[Any]:

@@ -22,6 +22,7 @@ BYTES_PER_SECOND = 2.6e12
 FLOPS = 400e12
 SECONDS_PER_DECODING_STEP = 1e-3
 SECONDS_PER_EXCHANGE = 1e-3
+SECONDS_PER_SENT_TOKEN = 12 / 1e9  # 12 bytes at 1 GB/s
 SHARE_TRAINED = 0.5  # the other tokens have no advantage
 PROMPT = np.zeros(150, np.int32)
 # Every cost is a pair: for Qwen2.5's 1.5B and its 7B.
@@ -64,6 +65,11 @@ class Rank:
         self._barrier.wait()
         self.clock = np.concatenate(clocks).reshape(-1, 2).max(axis=0) + SECONDS_PER_EXCHANGE
         return list(values)
+
+    def exchange(self, parcels: Sequence[Any]) -> list[Any]:
+        sent = sum(each.length for part in parcels for each in (part.finished | part.unfinished).values())
+        self.clock += SECONDS_PER_SENT_TOKEN * sent
+        return [theirs[self.rank] for theirs in self.gather(parcels)]
 
     def stop(self) -> bool:
         return False

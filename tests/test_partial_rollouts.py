@@ -4,6 +4,7 @@ import json
 import math
 from pathlib import Path
 from statistics import fmean
+from unittest import mock
 
 import naive
 import numpy as np
@@ -28,6 +29,8 @@ from grpocli.config.presets import PRESETS
 from grpocli.config.resolve import resolve
 from grpocli.errors import RunError, UserError
 from grpocli.model.weights import Weights
+from grpocli.rollout import balance
+from grpocli.rollout.in_flight import InFlight
 from grpocli.run import open_run
 
 
@@ -120,12 +123,26 @@ def test_a_sampler_that_cannot_hold_every_response_says_so_and_resumes_exactly(
     assert_same_run(tmp_path / "unbroken", flags["run_dir"])
 
 
+def train_and_count_moves(world, flags, **changes):
+    """Groups move between the ranks whenever their caches differ."""
+    levelled, moves = InFlight.levelled, []
+
+    def counted(before, *arguments):
+        after = levelled(before, *arguments)
+        moves.extend(set(after.tickets) - set(before.tickets))
+        return after
+
+    with mock.patch.object(balance, "WORTH_MOVING", 0), mock.patch.object(InFlight, "levelled", counted):
+        train(world, flags, **changes)
+    return len(moves)
+
+
 @pytest.mark.slow
 def test_a_checkpoint_with_responses_in_flight_moves_between_one_and_two_ranks(world, flags, tmp_path):
     flags |= {"save_ckpt": True, "prompt_selection": "history", "reward_fn": f"{REWARDS}:has_seven"}
     train(world, flags, max_steps=6, run_dir=tmp_path / "unbroken")
     train(world, flags, max_steps=2)
-    on_two_ranks(train, flags, max_steps=4)
+    assert on_two_ranks(train_and_count_moves, flags, max_steps=4) > 0
     train(world, flags, max_steps=6)
     assert all(each["rollout/groups_in_flight"] for each in metrics_of(flags["run_dir"]))
     assert rows_of(flags["run_dir"]) == rows_of(tmp_path / "unbroken")

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from statistics import fmean
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from schedule_model import PLAIN, alternating, base_length, figures, useful_shar
 from tiny import SHARED_DATA
 
 from grpocli.config.sections import RolloutConfig
+from grpocli.rollout import balance
 
 CONFIGS = st.builds(
     RolloutConfig,
@@ -60,9 +62,9 @@ def test_every_started_group_is_taken_whole_once_and_in_time(config, seed):
             assert min(each.completion.weight_steps[0] for each in group.responses) >= step - 1 - config.staleness_limit
 
 
-@given(CONFIGS, st.integers(0, 99), st.integers(2, 4))
-@settings(max_examples=40)
-def test_the_schedule_is_the_same_on_any_number_of_ranks(config, seed, ranks):
+@given(CONFIGS, st.integers(0, 99), st.integers(2, 4), st.sampled_from([0, balance.WORTH_MOVING]))
+@settings(max_examples=60)
+def test_the_schedule_is_the_same_on_any_number_of_ranks(config, seed, ranks, worth_moving):
     def schedule(count):
         return [
             (group.prompt.key, [each.completion.weight_steps.tolist() for each in group.responses])
@@ -70,7 +72,8 @@ def test_the_schedule_is_the_same_on_any_number_of_ranks(config, seed, ranks):
             for group in collected.rollout.groups
         ]
 
-    assert schedule(ranks) == schedule(1)
+    with mock.patch.object(balance, "WORTH_MOVING", worth_moving):
+        assert schedule(ranks) == schedule(1)
 
 
 def test_plain_refill_draws_whole_batches_and_carried_refill_wastes_no_useful_group():

@@ -3,7 +3,6 @@
 Every rank holds the same backlog and changes it alike, from token counts alone.
 """
 
-import heapq
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -26,8 +25,7 @@ class Backlog:
         """How many more groups can be trained on in time, while this step still takes `wanted`."""
         return wanted + self._batch * self._max_staleness - len(self.tickets)
 
-    def start(self, keys: Sequence[int], loads: Sequence[int], size: int) -> list[Ticket]:
-        replicas = deal([size] * len(keys), loads)
+    def start(self, keys: Sequence[int], replicas: Sequence[int]) -> list[Ticket]:
         tickets = [Ticket(key, self._step, replica) for key, replica in zip(keys, replicas, strict=True)]
         self.tickets.update(zip(keys, tickets, strict=True))
         return tickets
@@ -51,14 +49,3 @@ class Backlog:
         for ticket in tickets:
             del self.tickets[ticket.key]
             self.whole.remove(ticket.key)
-
-
-def deal(sizes: Iterable[int], loads: Sequence[int]) -> list[int]:
-    """For each size in turn, the replica with the least load so far."""
-    heap = sorted((load, replica) for replica, load in enumerate(loads))
-    chosen = []
-    for size in sizes:
-        load, replica = heap[0]
-        heapq.heapreplace(heap, (load + size, replica))
-        chosen.append(replica)
-    return chosen

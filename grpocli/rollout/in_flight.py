@@ -1,12 +1,13 @@
 """What is in flight between two steps, and its form in a checkpoint."""
 
-from collections import Counter
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
 from grpocli.records import Arrays, Completion
-from grpocli.rollout.backlog import Ticket, deal
+from grpocli.rollout.backlog import Ticket
+from grpocli.rollout.balance import deal_afresh
 from grpocli.rollout.generation import Replicas
 from grpocli.rollout.share import Carried
 
@@ -17,6 +18,26 @@ _PER_TOKEN = {"token_ids": np.int32, "logprobs": np.float32, "weight_steps": np.
 class InFlight:
     tickets: tuple[Ticket, ...] = ()  # of all replicas, oldest first
     ours: Carried = field(default_factory=Carried)
+
+    def levelled(self, replicas: Replicas, slots: int | None) -> "InFlight":
+        """A collective. Every prefix is computed again in the next step, so a move costs only the sending."""
+        world = replicas.world
+        lengths = world.gather([(key, each.length) for (key, _), each in self.ours.unfinished.items()])
+        homes = deal_afresh(chain(*lengths[:: replicas.ranks_each]), replicas.count, slots)
+        parcels = [Carried() for _ in range(world.size)]
+
+        def parcel_for(key: int) -> Carried:
+            return parcels[homes.get(key, replicas.ours) * replicas.ranks_each + world.rank % replicas.ranks_each]
+
+        for (key, sample), completion in self.ours.finished.items():
+            parcel_for(key).finished[key, sample] = completion
+        for (key, sample), completion in self.ours.unfinished.items():
+            parcel_for(key).unfinished[key, sample] = completion
+        ours = Carried()
+        for parcel in world.exchange(parcels):
+            ours.finished.update(parcel.finished)
+            ours.unfinished.update(parcel.unfinished)
+        return InFlight(tuple(each._replace(replica=homes.get(each.key, each.replica)) for each in self.tickets), ours)
 
     def to_arrays(self, replicas: Replicas) -> Arrays:
         """A collective, whose result is whole on rank 0."""
@@ -44,15 +65,15 @@ class InFlight:
         return arrays | {"in_flight/loss_mask": np.concatenate([np.zeros(0, bool), *masks])}
 
     @classmethod
-    def from_arrays(cls, arrays: Arrays, replicas: Replicas) -> "InFlight":
+    def from_arrays(cls, arrays: Arrays, replicas: Replicas, slots: int | None) -> "InFlight":
         if "in_flight/groups" not in arrays:
             return cls()
         tickets = [Ticket(*row) for row in arrays["in_flight/groups"].tolist()]
         rows = arrays["in_flight/responses"].tolist()
         if arrays["in_flight/replicas"][0] != replicas.count:
-            unfinished = Counter(key for key, _, _, is_finished, _ in rows if not is_finished)
-            dealt = deal((unfinished[ticket.key] for ticket in tickets), [0] * replicas.count)
-            tickets = [ticket._replace(replica=replica) for ticket, replica in zip(tickets, dealt, strict=True)]
+            unfinished = ((key, length) for key, _, length, is_finished, _ in rows if not is_finished)
+            homes = deal_afresh(unfinished, replicas.count, slots)
+            tickets = [each._replace(replica=homes.get(each.key, each.key % replicas.count)) for each in tickets]
         our_keys = {ticket.key for ticket in tickets if ticket.replica == replicas.ours}
         ours = Carried()
         start = 0

@@ -16,7 +16,9 @@ from grpocli.errors import Interrupted
 from grpocli.prompts.history import History, Selection
 from grpocli.prompts.stream import PromptStream
 from grpocli.records import Arrays, Group, Progress
+from grpocli.rollout import balance
 from grpocli.rollout.backlog import Backlog, Ticket
+from grpocli.rollout.balance import Load
 from grpocli.rollout.collection import Intake, Rollout
 from grpocli.rollout.generation import Replicas, ResponseGenerator
 from grpocli.rollout.in_flight import InFlight
@@ -61,13 +63,13 @@ class Scheduler:
         self._replicas = replicas
         self._settings = {name: getattr(config, name) for name in _SETTINGS}
         self._stored_settings = self._settings
+        self.slots: int | None = None  # of each replica
+        if config.partial_rollouts:
+            self.slots = balance.slots_per_replica(config.rollout_batch_size, config.num_samples, replicas.count)
 
     def collect(self, generator: ResponseGenerator, sampling: Sampling, step: int, progress: Progress) -> Collected:
         """A collective. Raises Interrupted on all ranks if any was asked to stop."""
-        slots = None
-        if self.config.partial_rollouts:  # groups are dealt whole, so a replica may hold one more than its part
-            slots = sampling.n * (self.config.rollout_batch_size // self._replicas.count + 1)
-        with closing(Share(generator, sampling, slots)) as share:
+        with closing(Share(generator, sampling, self.slots)) as share:
             return _Rounds(self, self._replicas, share, step, progress).run()
 
     def commit(self, collected: Collected) -> None:
@@ -87,7 +89,7 @@ class Scheduler:
         return self.in_flight.to_arrays(self._replicas)
 
     def load_state_arrays(self, arrays: Arrays) -> None:
-        self.in_flight = InFlight.from_arrays(arrays, self._replicas)
+        self.in_flight = InFlight.from_arrays(arrays, self._replicas, self.slots)
         changed = [name for name, value in self._settings.items() if self._stored_settings[name] != value]
         if changed and self.in_flight.tickets:
             log.info(
@@ -106,8 +108,9 @@ class _Rounds:
         self._backlog = Backlog(scheduler.in_flight.tickets, step, config.rollout_batch_size, config.staleness_limit)
         self._intake = Intake(config, scheduler.label)
         self._selection = Selection(scheduler.stream, scheduler.history)
-        self._loads: tuple[int, ...] = ()  # open responses
-        self._open_tokens = 0
+        self._slots = scheduler.slots
+        self._loads: list[Load] = []
+        self._open_responses = self._mean_open_length = 0
         self._finishes = count()
         self._grading_seconds = 0.0
 
@@ -126,14 +129,10 @@ class _Rounds:
         return self._finish(time.perf_counter() - started)
 
     @property
-    def _mean_open_length(self) -> int:
-        return self._open_tokens // max(1, sum(self._loads))
-
-    @property
     def _free_groups(self) -> int:
         """Free slots count for less as the open responses near the length limit, which soon frees them all."""
         batch, size = self._config.rollout_batch_size, self._config.num_samples
-        free = (batch * size - sum(self._loads)) // size
+        free = (batch * size - self._open_responses) // size
         share_to_go = 1 - self._mean_open_length / self._config.generate_max_length
         return free if free * share_to_go >= _FEWEST_FREE * batch else 0
 
@@ -153,8 +152,11 @@ class _Rounds:
         self._grading_seconds += time.perf_counter() - started
 
     def _start(self, groups: int) -> None:
+        if groups <= 0:
+            return
         keys = [self._selection.next_key() for _ in range(groups)]
-        tickets = self._backlog.start(keys, self._loads, self._config.num_samples)
+        new = [(self._config.num_samples, 0)] * groups
+        tickets = self._backlog.start(keys, balance.deal(new, self._loads, self._mean_open_length, self._slots))
         self._share.start([self._stream.at(each.key) for each in tickets if each.replica == self._replicas.ours])
 
     def _round_tokens(self) -> int:
@@ -166,12 +168,13 @@ class _Rounds:
 
     def _exchange_reports(self) -> None:
         reports = self._replicas.world.gather(tuple(self._share.report()))  # a plain tuple unpickles far faster
-        loads, tokens, whole_groups, is_asked_to_stop = zip(*reports, strict=True)
+        responses, tokens, whole_groups, is_asked_to_stop = zip(*reports, strict=True)
         if any(is_asked_to_stop):
             raise Interrupted
         leaders = slice(None, None, self._replicas.ranks_each)
-        self._loads = loads[leaders]
-        self._open_tokens = sum(tokens[leaders])
+        self._loads = list(zip(responses[leaders], tokens[leaders], strict=True))
+        self._open_responses = sum(responses[leaders])
+        self._mean_open_length = sum(tokens[leaders]) // max(1, self._open_responses)
         self._backlog.whole.update(*whole_groups[leaders])
 
     def _show_progress(self) -> None:
@@ -183,6 +186,8 @@ class _Rounds:
     def _finish(self, seconds: float) -> Collected:
         share, rollout = self._share, self._intake.finish()
         in_flight = InFlight(tuple(self._backlog.tickets.values()), share.pause())
+        if balance.is_uneven(self._loads):
+            in_flight = in_flight.levelled(self._replicas, self._slots)
         figures = self._replicas.world.gather((share.sampled_tokens, share.batch.usage, share.ran_ahead))
         tokens, usages, ran_ahead = zip(*figures[:: self._replicas.ranks_each], strict=True)
         if steps := max(usage.steps for usage in usages):

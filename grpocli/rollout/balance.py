@@ -1,0 +1,54 @@
+"""Which replica decodes which group. A round lasts as long as the fullest cache takes to read, so tokens count."""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+# Reading this many cached tokens of a 1.5B model adds about a quarter to a short decoding step.
+WORTH_MOVING = 50_000
+# A response counts for what it holds, and for the share of the mean length that it will soon add.
+_GROWTH = 0.3
+
+Load = tuple[int, int]  # the open responses of a group or a replica, and the tokens that those have so far
+
+
+def slots_per_replica(groups: int, size: int, replicas: int) -> int:
+    """Groups are dealt whole, so a replica may hold one more than its part."""
+    return size * (math.ceil(groups / replicas) + 1)
+
+
+def deal(groups: Iterable[Load], loads: Sequence[Load], mean_length: int, slots: int | None) -> list[int]:
+    """For each group in turn, the least loaded replica of those with room for it, or else of all."""
+    growth = 1 + int(_GROWTH * mean_length)
+    held = [responses for responses, _ in loads]
+    heap = sorted((tokens + growth * responses, replica) for replica, (responses, tokens) in enumerate(loads))
+    chosen = []
+    for responses, tokens in groups:
+        full = []
+        while heap and slots and held[heap[0][1]] + responses > slots:
+            full.append(heapq.heappop(heap))
+        cost, replica = heapq.heappop(heap) if heap else full.pop(0)
+        for entry in (*full, (cost + tokens + growth * responses, replica)):
+            heapq.heappush(heap, entry)
+        held[replica] += responses
+        chosen.append(replica)
+    return chosen
+
+
+def deal_afresh(responses: Iterable[tuple[int, int]], replicas: int, slots: int | None) -> dict[int, int]:
+    """Each group's replica, from the group and the length of every open response."""
+    counts: Counter[int] = Counter()
+    tokens: Counter[int] = Counter()
+    for key, length in responses:
+        counts[key] += 1
+        tokens[key] += length
+    keys = sorted(tokens, key=lambda key: (-tokens[key], key))  # the small ones come last, to level the rest
+    mean_length = tokens.total() // max(1, counts.total())
+    dealt = deal(((counts[key], tokens[key]) for key in keys), [(0, 0)] * replicas, mean_length, slots)
+    return dict(zip(keys, dealt, strict=True))
+
+
+def is_uneven(loads: Sequence[Load]) -> bool:
+    cached = [tokens for _, tokens in loads]
+    return max(cached) - sum(cached) / len(cached) > WORTH_MOVING
