@@ -104,6 +104,12 @@ def test_head_chunks_kept_or_recomputed(world, models, monkeypatch):
     assert compare_with_naive(world, make_groups(), pretrain=models())[0] < TOLERANCE
 
 
+@pytest.mark.parametrize("has_avx512", [True, False])
+def test_either_library_of_products_gives_the_naive_gradient(world, models, monkeypatch, has_avx512):
+    monkeypatch.setattr(kernels, "_has_avx512", lambda: has_avx512)
+    assert compare_with_naive(world, make_groups(), pretrain=models("wide"))[0] < TOLERANCE
+
+
 def test_a_processor_without_onednn_gets_the_same_gradient(world, models, monkeypatch):
     def missing(*_):
         raise RuntimeError("no such kernel")

@@ -48,24 +48,40 @@ def _is_tuned(weight: Tensor) -> bool:
     return weight.is_cpu and weight.dtype == torch.float32 and size >= _MIN_WEIGHTS and onednn_works()
 
 
+@cache
+def _has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _trains_with_onednn(weight: Tensor) -> bool:
+    """With many rows its lead comes from AVX-512. Without that the BLAS is faster, and copies no operand."""
+    return _is_tuned(weight) and _has_avx512()
+
+
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear` for use outside autograd; `weight` may be a transposed view."""
-    return _onednn_linear(inputs, weight, bias) if _is_tuned(weight) else F.linear(inputs, weight, bias)
+    return _onednn_linear(inputs, weight, bias) if _trains_with_onednn(weight) else F.linear(inputs, weight, bias)
 
 
 def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
     """[tokens, out] and [tokens, in] to [out, in]."""
     # oneDNN copies a transposed first operand, so the narrower one goes there.
-    if output_grad.is_cpu and output_grad.shape[1] > 2 * inputs.shape[1]:
+    if _trains_with_onednn(output_grad) and output_grad.shape[1] > 2 * inputs.shape[1]:
         return linear(inputs.T, output_grad.T).T
     return linear(output_grad.T, inputs.T)
+
+
+@torch.library.custom_op("grpocli::layer_product", mutates_args=())
+def _layer_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """An operator of its own, so that checkpointing can tell it from a model's other products."""
+    return linear(inputs, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        return _onednn_linear(inputs, weight, bias)
+        return _layer_product(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -26,18 +26,22 @@ def recompute_cheap_operators(decoder: Decoder) -> None:
     possible = layers and decoder.path.packed and decoder.model.supports_gradient_checkpointing
     # Choosing what to keep takes a dispatch mode, under which compiled kernels do not run.
     if possible and decoder.compiler is None and not _overwrites_outputs(decoder, layers):
-        kept = [torch.ops.mkldnn._linear_pointwise, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu]
+        kept = [torch.ops.grpocli.layer_product, torch.ops.aten._scaled_dot_product_flash_attention_for_cpu]
         recompute_layers(decoder, context_fn=partial(create_selective_checkpoint_contexts, [op.default for op in kept]))
 
 
 @torch.no_grad()
 def _overwrites_outputs(decoder: Decoder, layers: list[nn.Module]) -> bool:
     """A product that the model goes on to change in place cannot be kept."""
-    outputs: list[Tensor] = []
-    hooks = [layer.register_forward_hook(lambda _layer, _inputs, output: outputs.append(output)) for layer in layers]
+    outputs: list[tuple[Tensor, int]] = []
+
+    def record(_layer: nn.Module, _inputs: Any, output: Tensor) -> None:
+        outputs.append((output, output._version))
+
+    hooks = [layer.register_forward_hook(record) for layer in layers]
     layout = lay_out([np.zeros(2, np.int32)])
     attend = SegmentAttention(layout, decoder.model.device, flash=False)
     decoder.run_packed(decoder.tensor(layout.token_ids), decoder.tensor(layout.positions), attend)
     for hook in hooks:
         hook.remove()
-    return any(output._version for output in outputs)
+    return any(output._version != version for output, version in outputs)
