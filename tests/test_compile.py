@@ -1,5 +1,6 @@
 """The compiled kernels: the same gradient, no compiling after start-up, and a note where they cannot be used."""
 
+import numpy as np
 import pytest
 import torch
 from families import FAMILIES, write_family
@@ -10,6 +11,7 @@ from test_ranks import compare_each
 from tiny import make_groups
 
 from grpocli.model import compiler, fusion, head
+from grpocli.rollout.decoding.kv_cache import KVCache, prefill
 
 EVERY_KERNEL = {"norm", "rotary_embedding", "gated_activation", "head_sums", "head_gradient"}
 
@@ -84,6 +86,18 @@ def test_fusing_one_model_leaves_others_alone(world, models, eagerly, monkeypatc
     assert kernels_of(make_learner(world, pretrain=models(), compile=True, beta=0)[1]) == EVERY_KERNEL
     monkeypatch.setattr(compiler.Compiler, "__call__", lambda *_, **__: pytest.fail("a plain model was fused"))
     assert compare_with_naive(world, make_groups(), pretrain=models(), beta=0)[0] < TOLERANCE
+
+
+def test_a_cpu_decodes_plainly(world, models, eagerly, monkeypatch):
+    policy = make_learner(world, pretrain=models(), compile=True, beta=0)[1].models.policy
+    with torch.no_grad():
+        (prompt,) = prefill(policy, [np.arange(5, 9, dtype=np.int32)])
+        cache = KVCache(policy, prompt, rows=2, width=8)
+        cache.load(slice(0, 2), prompt)
+        calls = []
+        monkeypatch.setattr(compiler, "compiled", lambda function: calls.append(function) or function)
+        cache.decode([5, 6], [4, 4])
+    assert bool(calls) == (world.device.type != "cpu")
 
 
 def no_toolchain(function):

@@ -75,7 +75,16 @@ class Compiler:
     def __init__(self) -> None:
         self.problems: dict[str, str] = {}  # by function name
         self.passed: set[Hashable] = set()
-        self._is_trying = False
+        self._is_trying = self._is_paused = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For a few tokens on a CPU, entering a compiled function takes longer than the plain one does."""
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
 
     @contextmanager
     def trials(self) -> Iterator[None]:
@@ -88,7 +97,7 @@ class Compiler:
 
     def __call__(self, function: TokenFunction, *inputs: Tensor, trained: int = 0) -> Tensors:
         """`function(*inputs)`. Gradients flow to the first `trained` inputs, which the tokens' must lead."""
-        if len(inputs[0]) < 2:  # dynamo would compile again for these sizes
+        if self._is_paused or len(inputs[0]) < 2:  # dynamo would compile again for such sizes
             return function(*inputs)
         signature = (function, *((each.dtype, each.shape[1:], each.stride()) for each in inputs))
         if self._is_trying and signature not in self.passed and function.__name__ not in self.problems:

@@ -1,6 +1,7 @@
 """The torch sampler's forward passes, and the preallocated keys and values that they share."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -95,7 +96,9 @@ class KVCache:
             grouped = query.reshape(count, key.shape[1], -1, query.shape[2])
             return attention(grouped, keys, values, masks[window], scale).flatten(1, 2)
 
-        return self._policy.run_packed(token_ids, at, attend)
+        compiler = self._policy.compiler
+        with compiler.paused() if compiler and at.is_cpu else nullcontext():
+            return self._policy.run_packed(token_ids, at, attend)
 
     def _sources(self, count: int, blocks: int) -> Tensor:
         """[rows, blocks]: the first row with the same prompt for the blocks that it fills, else the row itself."""
