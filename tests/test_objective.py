@@ -12,6 +12,7 @@ from grpocli.learner.packing import plan_packs
 from grpocli.learner.schedule import learning_rate_factor
 from grpocli.model.layout import lay_out
 from grpocli.objective.advantages import GROUP_ADVANTAGES, generalised_advantages
+from grpocli.objective.corrections import CORRECTIONS, CorrectionInputs
 from grpocli.objective.losses import Targets, policy_loss, token_weights
 from grpocli.records import Sample
 from grpocli.rollout.evaluation import pass_at_k
@@ -102,3 +103,16 @@ def test_long_responses_are_balanced_over_ranks():
     plan = plan_packs(samples, 8192, 8, shared=True)
     loads = np.array([[sum(len(responses[key]) for key in pack) for pack in packs] for packs in plan])
     assert loads.max(axis=0).sum() < 1.1 * loads.sum() / 8
+
+
+@pytest.mark.parametrize(("name", "bias"), [("token_truncate", 0.05), ("sequence_truncate", 0.0)])
+def test_only_a_correction_by_sequence_stops_slow_responses_from_gaining_on_newer_weights(name, bias):
+    """Half of the responses dawdle, to no purpose, and so answer a step later: 60% right in place of 40%."""
+    dawdles, is_right = torch.tensor([[0, 0, 1, 1], [0, 1, 0, 1]]).bool()
+    now = torch.where(is_right, 0.6, 0.4)
+    drawn = torch.where(dawdles, now, 1 - now)
+    log_u = torch.stack([torch.zeros(4), (now / drawn).log()], dim=1).flatten()  # the choice, then the answer
+    inputs = CorrectionInputs(log_u, torch.full((4,), 2), torch.ones(8, dtype=torch.bool), cap=2.0, low=0, high=9)
+    factors = CORRECTIONS[name](inputs).factors[::2]
+    push_to_dawdle = (0.5 * drawn * factors * is_right * (dawdles.float() - 0.5)).sum()
+    assert push_to_dawdle.item() == pytest.approx(bias, abs=1e-6)
