@@ -129,7 +129,8 @@ def profile_decoding(bench: Bench, options: argparse.Namespace, sampler: TorchSa
     with closing(sampler.open_batch(sampling)) as batch:
         batch.add(drafts)
         seconds = measure(decode_a_round, bench, options.lines) / DECODED
-    print(f"= {1000 * seconds:.1f} ms a token of {batch.usage.slots} responses: {rows / seconds:,.0f} a second", flush=True)
+    slots = batch.usage.slots
+    print(f"= {1000 * seconds:.1f} ms a token of {slots} responses: {slots / seconds:,.0f} a second", flush=True)
 
 
 def main() -> None:
