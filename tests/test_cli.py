@@ -204,7 +204,8 @@ def test_strict_plans_stop_where_a_run_would(flags, capsys):
         cli.main(arguments(flags | {"print_plan": True, "strict": True}))
 
 
-def test_a_gpu_recipe_is_planned_for_gpus_and_advised_nothing_that_it_has(tmp_path, capsys):
+def test_a_gpu_recipe_is_planned_for_gpus_and_advised_nothing_that_it_has(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     with pytest.raises(SystemExit, match="0"):
         cli.main([*script_words("dapo.sh", tmp_path), "--print_plan", "--pretrain", "someone/model-70B"])
     plan = capsys.readouterr().out

@@ -145,9 +145,11 @@ def test_the_heads_chunks_are_aligned(tokens):
 def test_a_float32_head_does_not_round_the_logits(world, models, kind):
     def error(**flags):
         policy = make_learner(world, pretrain=models(kind), bf16=True, beta=0, **flags)[1].models.policy
-        layer, hidden = policy.model.get_output_embeddings(), torch.linspace(-9, 9, 640).view(10, 64).bfloat16()
+        layer = policy.model.get_output_embeddings()
+        hidden = torch.linspace(-9, 9, 640).view(10, 64).to(layer.weight)
         exact = (hidden.double() @ layer.weight.double().T).log_softmax(dim=-1)
-        as_sampled, as_trained = layer(hidden).float().log_softmax(dim=-1), policy.score(hidden, torch.arange(10), 1.0)
+        as_sampled = layer(hidden).float().log_softmax(dim=-1)
+        as_trained = policy.score(hidden, torch.arange(10, device=world.device), 1.0)
         return (as_sampled - exact).abs().max(), (as_trained[0] - exact.diagonal()).abs().max()
 
     assert max(error(fp32_head=True)) < 1e-5 < 1e-3 < min(error())

@@ -171,7 +171,8 @@ def test_a_very_deep_column_drops_its_row(world, flags, capsys):
     except UserError as refusal:  # the JSON parser's own limit depends on the depth of the stack
         assert "line 9" in str(refusal)
     else:
-        assert "row 9 (nested too deeply)" in capsys.readouterr().out
+        is_too_deep = sys.version_info < (3, 12)  # later, C code has a higher limit of its own
+        assert ("row 9 (nested too deeply)" if is_too_deep else "9 used") in capsys.readouterr().out
 
 
 def rows_of(path):
