@@ -92,13 +92,14 @@ def profile_training(bench: Bench, options: argparse.Namespace, changes: dict[st
         "learning_rate": 1e-6,
     }
     config = bench.flags(**flags | changes)
+    held_before = torch.cuda.memory_allocated() if bench.on_gpu else 0  # an earlier profile's engine may live on
     models = bench.models(config, longest=PROMPT_TOKENS + 4 * options.mean_length)
     learner = Learner(config.view(LearnerConfig), models, bench.world, total_steps=1)
     if bench.on_gpu:
         torch.cuda.reset_peak_memory_stats()
     seconds = measure(lambda: learner.train(groups, step=1), bench, options.lines)
     tokens = sum(each.completion.length for group in groups for each in group.responses)
-    peak = f", peak {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB" if bench.on_gpu else ""
+    peak = f", peak {(torch.cuda.max_memory_allocated() - held_before) / 2**30:.1f} GiB" if bench.on_gpu else ""
     print(f"= {seconds:.3f} s for {tokens:,} response tokens: {tokens / seconds:,.0f} a second{peak}", flush=True)
 
 
@@ -107,7 +108,7 @@ def awake_sampler(bench: Bench, options: argparse.Namespace) -> TorchSampler:
     context = 2 * (PROMPT_TOKENS + 4 * options.mean_length)
     policy = ModelLoader(bench.config.model, bench.dtype, bench.world.device, context).frozen(model, "model")
     vocabulary = metadata.Vocabulary(metadata.load_tokenizer("model", model), frozenset())
-    sampler = TorchSampler(vocabulary, context, cache_bytes=options.cache_gib * 2**30)
+    sampler = TorchSampler(vocabulary, context, options.cache_gib * 2**30, graphs=bool(bench.config.model.compile))
     sampler.wake(Weights(policy, nullcontext))
     return sampler
 

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from fake_cuda import Device, random_group, storageless_policy
 from harness import compare_with_naive, make_learner
-from tiny import make_groups
+from tiny import make_groups, make_prompt, make_tokenizer
 from torch.nn.attention import varlen
 
 from grpocli.checkup.bench import QWEN_1_5B, TINY
@@ -29,11 +30,16 @@ from grpocli.model import attention, compiler
 from grpocli.model.fusion import fuse
 from grpocli.model.head import use_float32_logits
 from grpocli.model.loading import set_training
+from grpocli.model.metadata import Vocabulary
 from grpocli.model.recompute import recompute_layers
+from grpocli.model.weights import Weights
 from grpocli.objective.losses import Targets, policy_loss
 from grpocli.report.console import Console
 from grpocli.report.phases import Phases
+from grpocli.rollout.decoding import flash_cache
 from grpocli.rollout.decoding.kv_cache import KVCache, prefill
+from grpocli.rollout.decoding.sampler import TorchSampler
+from grpocli.rollout.sampler import Sampling
 from grpocli.rollout.vllm_inputs import engine_arguments, sleep_level
 from grpocli.rollout.vllm_sampler import check_vllm
 
@@ -122,7 +128,8 @@ def varlen_2_11(query, key, value, query_starts, key_starts, most_queries, most_
     for index in range(len(query_starts) - 1):
         queries = query[query_starts[index] : query_starts[index + 1]]
         keys, values = (each[key_starts[index] : key_starts[index + 1]] for each in (key, value))
-        back = torch.arange(len(keys) - len(queries), len(keys))[:, None] - torch.arange(len(keys))
+        places = torch.arange(len(keys), device=key.device)
+        back = places[-len(queries) :, None] - places
         hidden = (back < 0) | (back > window_size[0] if window_size[0] >= 0 else False)
         scores = (torch.einsum("qhd,khd->hqk", queries, keys) * scale).masked_fill(hidden, -torch.inf)
         outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(dim=-1), values))
@@ -144,6 +151,37 @@ def test_the_flash_layout_gives_the_naive_gradient(world, models, monkeypatch, k
     monkeypatch.setattr(varlen, "varlen_attn", kernel)
     assert make_learner(world, pretrain=models(kind), beta=0)[1].models.policy.path.packed
     assert compare_with_naive(world, make_groups(), pretrain=models(kind), beta=0)[0] < 1e-4
+
+
+def flash_forward(query, key, value, query_starts, key_starts, *, scale, window_size_left, seqused_k, **_):
+    """Each sequence reads only the first `seqused_k` of its keys."""
+    outputs = []
+    for queries, start, length in zip(query, key_starts[:-1].tolist(), seqused_k.tolist(), strict=True):
+        first = max(0, length - 1 - window_size_left) if window_size_left >= 0 else 0
+        keys, values = (each[start + first : start + length, 0] for each in (key, value))
+        outputs.append((queries @ keys.T * scale).softmax(dim=-1) @ values)
+    return (torch.stack(outputs),)
+
+
+@pytest.mark.parametrize("kind", ["qwen2", "sliding"])
+def test_decoding_by_flash_attention_gives_the_same_samples(world, models, monkeypatch, kind):
+    def sample():
+        sampler = TorchSampler(Vocabulary(make_tokenizer(), frozenset({1})), 512, cache_bytes=1e9)
+        sampler.wake(Weights(policy, nullcontext))
+        prompts = [make_prompt(key, list(range(5, 5 + length))) for key, length in enumerate([2, 9, 20])]
+        return list(sampler.generate(prompts, Sampling(6, 24), lambda: False))
+
+    policy = make_learner(world, pretrain=models(kind), beta=0)[1].models.policy
+    plain = {(each.prompt, each.sample): each.completion for each in sample()}
+    policy.path = replace(policy.path, flash=True)
+    monkeypatch.setattr(varlen, "varlen_attn", varlen_2_11)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_forward)
+    monkeypatch.setattr(flash_cache, "_MOST_SEQUENCES", 34)  # so that rows wait, and are padded as they thin out
+    finished = sample()
+    assert len(finished) == len(plain)
+    for prompt, index, completion in finished:
+        assert completion.token_ids.tolist() == plain[prompt, index].token_ids.tolist()
+        assert completion.logprobs == pytest.approx(plain[prompt, index].logprobs, abs=1e-4)
 
 
 @pytest.mark.parametrize("checkpointing", [True, False])

@@ -53,7 +53,9 @@ class ModelConfig:
         "q_proj,k_proj,v_proj,o_proj,gate_proj,up_proj,down_proj", "Layers that LoRA adapts, or all-linear."
     )
     compile: bool | None = flag(
-        None, "Fuse elementwise work with torch.compile; if unset, on for a GPU and off for a CPU.", on_resume=FREE
+        None,
+        "Fuse elementwise work with torch.compile, and give the torch sampler CUDA graphs; if unset, only on a GPU.",
+        on_resume=FREE,
     )
     fp32_head: bool = flag(False, "Compute logits in float32, in the learner and the sampler.", on_resume=FREE)
     trust_remote_code: bool = flag(False, "Run the Python code that comes with a model.", on_resume=FREE)

@@ -67,7 +67,7 @@ def _build_sampler(config: Config, inputs: Inputs, world: World) -> Sampler:
     sharded = config.engine.zero_stage == 3 and not config.mode.eval_only
     loader = model_loader(config, inputs, world)
     replica = loader.frozen(config.model.pretrain, "sampler's model", with_lora=True) if sharded else None
-    return TorchSampler(inputs.vocabulary, inputs.context, cache, replica)
+    return TorchSampler(inputs.vocabulary, inputs.context, cache, replica, graphs=bool(config.model.compile))
 
 
 def build_scheduler(config: Config, problems: Problems, labeller: Labeller, world: World) -> Scheduler:

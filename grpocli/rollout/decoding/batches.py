@@ -9,6 +9,7 @@ from torch import Tensor
 
 from grpocli.model.decoder import Policy
 from grpocli.records import TokenIds
+from grpocli.rollout.decoding.flash_cache import FlashCache
 from grpocli.rollout.decoding.kv_cache import KVCache, Prefill, prefill
 from grpocli.rollout.decoding.picking import Picker
 from grpocli.rollout.sampler import Draft, Usage
@@ -25,10 +26,13 @@ def _context(row: Draft) -> _Context:
 
 
 class PackedBatch:
-    def __init__(self, policy: Policy, picker: Picker, cache_bytes: float, slots: int | None) -> None:
+    def __init__(
+        self, policy: Policy, picker: Picker, cache_bytes: float, slots: int | None, *, graphs: bool = False
+    ) -> None:
         self.usage = Usage()
         self._policy, self._picker = policy, picker
         self._cache_bytes, self._slots = cache_bytes, slots
+        self._graphs = graphs
         self._waiting: deque[Draft] = deque()
         self._active: list[Draft] = []  # in the order of the cache's rows
         self._ready: dict[_Context, Prefill] = {}  # contexts that are prefilled and may still have waiting rows
@@ -77,7 +81,11 @@ class PackedBatch:
         wanted = self._slots or min(len(rows), _MAX_ROWS["cpu" if shapes.hidden.is_cpu else "cuda"])
         fitting = int(self._cache_bytes // KVCache.row_bytes(shapes, self._width))
         self._capacity = max(1, min(wanted, fitting))
-        self._cache = KVCache(self._policy, shapes, self._capacity, self._width)
+        if self._policy.path.flash:
+            self._capacity = min(self._capacity, FlashCache.most_rows(shapes))
+            self._cache = FlashCache(self._policy, shapes, self._capacity, self._width, graphs=self._graphs)
+        else:
+            self._cache = KVCache(self._policy, shapes, self._capacity, self._width)
 
     def _admit(self, cache: KVCache) -> Tensor:
         """Move the next context's rows into the batch, as many as fit, and return their hidden states."""

@@ -15,10 +15,22 @@ from grpocli.rollout.thinking import with_thinking_budget
 
 
 class TorchSampler:
-    """`replica` is a copy of the model to sample from, for when ZeRO-3 has sharded the learner's."""
+    """`replica` is a copy of the model to sample from, for when ZeRO-3 has sharded the learner's.
 
-    def __init__(self, vocabulary: Vocabulary, context: int, cache_bytes: float, replica: Policy | None = None) -> None:
+    `graphs` lets it replay its decoding steps as CUDA graphs, wherever it has flash attention.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        context: int,
+        cache_bytes: float,
+        replica: Policy | None = None,
+        *,
+        graphs: bool = False,
+    ) -> None:
         self._vocabulary, self._context, self._cache_bytes, self._replica = vocabulary, context, cache_bytes, replica
+        self._graphs = graphs
         self._policy: Policy | None = None
 
     def wake(self, weights: Weights | None) -> float:
@@ -39,7 +51,7 @@ class TorchSampler:
         assert self._policy is not None, "wake the sampler first"
         picker = Picker(sampling, self._vocabulary)
         if self._policy.path.packed:
-            batch: Batch = PackedBatch(self._policy, picker, self._cache_bytes, slots)
+            batch: Batch = PackedBatch(self._policy, picker, self._cache_bytes, slots, graphs=self._graphs)
         else:
             batch = StockBatch(self._policy, picker)
         return with_thinking_budget(batch, sampling, self._vocabulary)
