@@ -97,7 +97,7 @@ class Compiler:
 
     def __call__(self, function: TokenFunction, *inputs: Tensor, trained: int = 0) -> Tensors:
         """`function(*inputs)`. Gradients flow to the first `trained` inputs, which the tokens' must lead."""
-        if self._is_paused or len(inputs[0]) < 2:  # dynamo would compile again for such sizes
+        if self._is_paused or len(inputs[0]) < 2:  # dynamo would compile again for 0 or 1 tokens
             return function(*inputs)
         signature = (function, *((each.dtype, each.shape[1:], each.stride()) for each in inputs))
         if self._is_trying and signature not in self.passed and function.__name__ not in self.problems:

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from grpocli.model.decoder import Policy
-from grpocli.rollout.decoding.decode_attention import BLOCK
 from grpocli.rollout.decoding.graphs import Graphs
 from grpocli.rollout.decoding.kv_cache import KVCache, Prefill
 
@@ -33,16 +32,13 @@ class FlashCache(KVCache):
 
     def _step(self, size: int) -> Tensor:
         token_ids, at = self._inputs[:, :size]
-        rows = torch.arange(size, device=at.device)
-        block = at // BLOCK
-        offset = at % BLOCK
+        write = self._writer(at)
         attention = FlashAttention(at)
 
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
         ) -> Tensor:
-            keys, values = self._stores[2 * layer], self._stores[2 * layer + 1]
-            keys[rows, :, block, offset], values[rows, :, block, offset] = key, value
+            keys, values = write(layer, key, value)
             return attention(query, keys[:size].flatten(2, 3), values[:size].flatten(2, 3), scale, window)
 
         return self._policy.run_packed(token_ids, at, attend)

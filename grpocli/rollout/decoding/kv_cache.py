@@ -1,6 +1,6 @@
 """The torch sampler's forward passes, and the preallocated keys and values that they share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -80,17 +80,15 @@ class KVCache:
         """Feed one token to each of the first rows, and return their hidden states: [rows, dim]."""
         count = len(tokens)
         length = _blocks(max(positions) + 1) * BLOCK
-        token_ids, at, rows = torch.tensor([tokens, positions, range(count)], device=self._stores[0].device)
-        block = at // BLOCK
-        offset = at % BLOCK
+        token_ids, at = torch.tensor([tokens, positions], device=self._stores[0].device)
+        write = self._writer(at)
         attention = self._kernel(self._sources(count, length // BLOCK))
         masks: dict[int | None, Tensor] = {}
 
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
         ) -> Tensor:
-            keys, values = self._stores[2 * layer], self._stores[2 * layer + 1]
-            keys[rows, :, block, offset], values[rows, :, block, offset] = key, value
+            keys, values = write(layer, key, value)
             if window not in masks:
                 masks[window] = causal_mask(at, length, window, query.dtype)[:, None, None]
             grouped = query.reshape(count, key.shape[1], -1, query.shape[2])
@@ -99,6 +97,19 @@ class KVCache:
         compiler = self._policy.compiler
         with compiler.paused() if compiler and at.is_cpu else nullcontext():
             return self._policy.run_packed(token_ids, at, attend)
+
+    def _writer(self, at: Tensor) -> Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """It stores a layer's new key and value at these positions of the first rows, and gives that layer's stores."""
+        rows = torch.arange(len(at), device=at.device)
+        block = at // BLOCK
+        offset = at % BLOCK
+
+        def write(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            keys, values = self._stores[2 * layer], self._stores[2 * layer + 1]
+            keys[rows, :, block, offset], values[rows, :, block, offset] = key, value
+            return keys, values
+
+        return write
 
     def _sources(self, count: int, blocks: int) -> Tensor:
         """[rows, blocks]: the first row with the same prompt for the blocks that it fills, else the row itself."""
