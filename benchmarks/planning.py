@@ -8,6 +8,7 @@ import pickle
 import threading
 import time
 from dataclasses import replace
+from functools import partial
 from statistics import median
 from types import SimpleNamespace
 from typing import Any
@@ -23,7 +24,7 @@ from grpocli.records import no_progress
 from grpocli.rollout import scheduler
 from grpocli.rollout.labels import Labeller
 from grpocli.rollout.sampler import Sampling
-from grpocli.rollout.share import Report, Share
+from grpocli.rollout.share import Carried, Report, Share
 
 RANKS = 256
 STEPS = 6
@@ -38,17 +39,17 @@ class AllShares:
         self.seconds = 0.0
 
     def __call__(self, *arguments: Any) -> "AllShares":
-        self._untimed(lambda: setattr(self, "_share", Share(*arguments)))
+        self.untimed(lambda: setattr(self, "_share", Share(*arguments)))
         return self
 
     def __getattr__(self, name: str) -> Any:
-        member = self._untimed(getattr, self._share, name)  # a property works on all ranks' drafts too
-        return (lambda *arguments: self._untimed(member, *arguments)) if callable(member) else member
+        member = self.untimed(getattr, self._share, name)  # a property works on all ranks' drafts too
+        return (lambda *arguments: self.untimed(member, *arguments)) if callable(member) else member
 
     def gather(self, value: Any) -> list[Any]:
-        return [pickle.loads(each) for each in self._untimed(_pickled_parts, value)]
+        return [pickle.loads(each) for each in self.untimed(_pickled_parts, value)]
 
-    def _untimed(self, function: Any, *arguments: Any) -> Any:
+    def untimed(self, function: Any, *arguments: Any) -> Any:
         started = time.perf_counter()
         result = function(*arguments)
         self.seconds += time.perf_counter() - started
@@ -56,10 +57,12 @@ class AllShares:
 
 
 def _pickled_parts(value: Any) -> list[bytes]:
+    if len(value) == 2:  # the load that was carried over
+        return [pickle.dumps(tuple(total // RANKS for total in value))] * RANKS
     if len(value) != len(Report._fields):
         return [pickle.dumps(value)] * RANKS
-    responses, tokens, whole, _ = value
-    parts = [((responses + at) // RANKS, tokens // RANKS, whole[at::RANKS], False) for at in range(RANKS)]
+    responses, tokens, finished, _ = value
+    parts = [((responses + at) // RANKS, tokens // RANKS, finished[at::RANKS], False) for at in range(RANKS)]
     return [pickle.dumps(part) for part in parts]
 
 
@@ -67,11 +70,12 @@ def planning_seconds() -> float:
     shares = AllShares()
     rank: Any = Rank(0, threading.Barrier(1), [None], WORK)
     rank.history = History(DAPO, WORK.problems)
-    replicas: Any = SimpleNamespace(world=shares, count=RANKS, ranks_each=1, ours=mock.ANY)
+    replicas: Any = SimpleNamespace(world=shares, count=RANKS, ranks_each=1, ours=mock.ANY, gather=shares.gather)
     stream = PromptStream(Problems(WORK.problems), seed=0)
     planner = scheduler.Scheduler(DAPO, stream, rank.history, Labeller(1.0, None), replicas)
     seconds, kept = [], []  # freeing all ranks' tokens is not this one's work either
-    with mock.patch.object(scheduler, "Share", shares):
+    untimed_load = property(partial(shares.untimed, Carried.load.fget))
+    with mock.patch.object(scheduler, "Share", shares), mock.patch.object(Carried, "load", untimed_load):
         for step in range(1, STEPS + 1):
             shares.seconds = 0.0
             started = time.perf_counter()

@@ -67,7 +67,7 @@ class Rank:
         return list(values)
 
     def exchange(self, parcels: Sequence[Any]) -> list[Any]:
-        sent = sum(each.length for part in parcels for each in (part.finished | part.unfinished).values())
+        sent = sum(each.length for part in parcels if part for each in (part.finished | part.unfinished).values())
         self.clock += SECONDS_PER_SENT_TOKEN * sent
         return [theirs[self.rank] for theirs in self.gather(parcels)]
 

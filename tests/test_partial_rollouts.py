@@ -30,7 +30,7 @@ from grpocli.config.resolve import resolve
 from grpocli.errors import RunError, UserError
 from grpocli.model.weights import Weights
 from grpocli.rollout import balance
-from grpocli.rollout.in_flight import InFlight
+from grpocli.rollout.loans import Loans
 from grpocli.run import open_run
 
 
@@ -123,18 +123,18 @@ def test_a_sampler_that_cannot_hold_every_response_says_so_and_resumes_exactly(
     assert_same_run(tmp_path / "unbroken", flags["run_dir"])
 
 
-def train_and_count_moves(world, flags, **changes):
-    """Groups move between the ranks whenever their caches differ."""
-    levelled, moves = InFlight.levelled, []
+def train_and_count_loans(world, flags, **changes):
+    """Responses are lent whenever the ranks' caches differ."""
+    lend, borrowed = Loans.lend, []
 
-    def counted(before, *arguments):
-        after = levelled(before, *arguments)
-        moves.extend(set(after.tickets) - set(before.tickets))
-        return after
+    def counted(loans, *arguments):
+        held = lend(loans, *arguments)
+        borrowed.extend(loans.borrowed)
+        return held
 
-    with mock.patch.object(balance, "WORTH_MOVING", 0), mock.patch.object(InFlight, "levelled", counted):
+    with mock.patch.object(balance, "WORTH_MOVING", 0), mock.patch.object(Loans, "lend", counted):
         train(world, flags, **changes)
-    return len(moves)
+    return sum(world.gather(len(borrowed)))
 
 
 @pytest.mark.slow
@@ -142,11 +142,20 @@ def test_a_checkpoint_with_responses_in_flight_moves_between_one_and_two_ranks(w
     flags |= {"save_ckpt": True, "prompt_selection": "history", "reward_fn": f"{REWARDS}:has_seven"}
     train(world, flags, max_steps=6, run_dir=tmp_path / "unbroken")
     train(world, flags, max_steps=2)
-    assert on_two_ranks(train_and_count_moves, flags, max_steps=4) > 0
+    assert on_two_ranks(train_and_count_loans, flags, max_steps=4) > 0
     train(world, flags, max_steps=6)
     assert all(each["rollout/groups_in_flight"] for each in metrics_of(flags["run_dir"]))
     assert rows_of(flags["run_dir"]) == rows_of(tmp_path / "unbroken")
     assert largest_difference(final_weights(flags["run_dir"]), final_weights(tmp_path / "unbroken")) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_run_that_lends_responses_resumes_exactly(flags, tmp_path):
+    flags |= {"save_ckpt": True, "dynamic_sampling": "refill", "reward_fn": f"{REWARDS}:has_seven"}
+    loans = on_two_ranks(train_and_count_loans, flags, run_dir=tmp_path / "unbroken")
+    before = on_two_ranks(train_and_count_loans, flags, max_steps=2)
+    assert on_two_ranks(train_and_count_loans, flags) == loans - before > 0
+    assert_same_run(tmp_path / "unbroken", flags["run_dir"])
 
 
 def test_a_fork_with_other_sampling_flags_drops_what_is_in_flight(world, flags, tmp_path, capsys):

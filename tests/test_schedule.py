@@ -72,7 +72,8 @@ def test_the_schedule_is_the_same_on_any_number_of_ranks(config, seed, ranks, wo
             for group in collected.rollout.groups
         ]
 
-    with mock.patch.object(balance, "WORTH_MOVING", worth_moving):
+    short_prompt = np.zeros(2, np.int32)  # only responses longer than that are lent
+    with mock.patch.object(balance, "WORTH_MOVING", worth_moving), mock.patch("replay.PROMPT", short_prompt):
         assert schedule(ranks) == schedule(1)
 
 

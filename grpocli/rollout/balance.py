@@ -1,9 +1,12 @@
-"""Which replica decodes which group. A round lasts as long as the fullest cache takes to read, so tokens count."""
+"""Which replica decodes what. A round lasts as long as the fullest cache takes to read, so tokens count."""
 
 import heapq
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from statistics import fmean
+
+from grpocli.rollout.generation import Key
 
 # Reading this many cached tokens of a 1.5B model adds about a quarter to a short decoding step.
 WORTH_MOVING = 50_000
@@ -49,6 +52,14 @@ def deal_afresh(responses: Iterable[tuple[int, int]], replicas: int, slots: int 
     return dict(zip(keys, dealt, strict=True))
 
 
-def is_uneven(loads: Sequence[Load]) -> bool:
-    cached = [tokens for _, tokens in loads]
-    return max(cached) - sum(cached) / len(cached) > WORTH_MOVING
+def deal_singly(lengths: Mapping[Key, int], loads: Sequence[Load], slots: int | None) -> dict[Key, int]:
+    """Each response's replica, from its length and what the replicas hold besides."""
+    keys = sorted(lengths, key=lambda key: (-lengths[key], key))
+    mean_length = sum(lengths.values()) // max(1, len(keys))
+    return dict(zip(keys, deal(((1, lengths[key]) for key in keys), loads, mean_length, slots), strict=True))
+
+
+def is_uneven(loads: Sequence[Load], slots: int | None) -> bool:
+    held, cached = zip(*loads, strict=True)
+    overflows = slots is not None and max(held) > slots  # as a replica can once its loans are back
+    return overflows or max(cached) - fmean(cached) > WORTH_MOVING

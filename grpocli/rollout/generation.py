@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 from grpocli import old_names
 from grpocli.cluster.pulse import Abandoned, abandonable
@@ -14,6 +15,7 @@ from grpocli.reward.process import ProcessScorer
 from grpocli.reward.scorer import Scorer, Submission
 from grpocli.rollout.sampler import Finished, Sampler, Sampling
 
+T = TypeVar("T")
 Key = tuple[int, int]  # a prompt's place, and the sample's number
 
 
@@ -31,6 +33,17 @@ class Replicas:
     @property
     def ours(self) -> int:
         return self.world.rank // self.ranks_each
+
+    def gather(self, value: T) -> list[T]:
+        """Each replica's value, on which its ranks agree."""
+        return self.world.gather(value)[:: self.ranks_each]
+
+    def exchange(self, parcels: Sequence[T]) -> list[T]:
+        """Send each replica its parcel, and return the one that each sent here. Like ranks deal with one another."""
+        peers = slice(self.world.rank % self.ranks_each, None, self.ranks_each)
+        by_rank: list[Any] = [None] * self.world.size
+        by_rank[peers] = parcels
+        return self.world.exchange(by_rank)[peers]
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """What is in flight between two steps, and its form in a checkpoint."""
 
 from dataclasses import dataclass, field
-from itertools import chain
 
 import numpy as np
 
@@ -18,26 +17,6 @@ _PER_TOKEN = {"token_ids": np.int32, "logprobs": np.float32, "weight_steps": np.
 class InFlight:
     tickets: tuple[Ticket, ...] = ()  # of all replicas, oldest first
     ours: Carried = field(default_factory=Carried)
-
-    def levelled(self, replicas: Replicas, slots: int | None) -> "InFlight":
-        """A collective. Every prefix is computed again in the next step, so a move costs only the sending."""
-        world = replicas.world
-        lengths = world.gather([(key, each.length) for (key, _), each in self.ours.unfinished.items()])
-        homes = deal_afresh(chain(*lengths[:: replicas.ranks_each]), replicas.count, slots)
-        parcels = [Carried() for _ in range(world.size)]
-
-        def parcel_for(key: int) -> Carried:
-            return parcels[homes.get(key, replicas.ours) * replicas.ranks_each + world.rank % replicas.ranks_each]
-
-        for (key, sample), completion in self.ours.finished.items():
-            parcel_for(key).finished[key, sample] = completion
-        for (key, sample), completion in self.ours.unfinished.items():
-            parcel_for(key).unfinished[key, sample] = completion
-        ours = Carried()
-        for parcel in world.exchange(parcels):
-            ours.finished.update(parcel.finished)
-            ours.unfinished.update(parcel.unfinished)
-        return InFlight(tuple(each._replace(replica=homes.get(each.key, each.replica)) for each in self.tickets), ours)
 
     def to_arrays(self, replicas: Replicas) -> Arrays:
         """A collective, whose result is whole on rank 0."""

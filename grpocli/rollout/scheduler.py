@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from grpocli.config.sections import RolloutConfig
@@ -23,6 +23,7 @@ from grpocli.rollout.collection import Intake, Rollout
 from grpocli.rollout.generation import Replicas, ResponseGenerator
 from grpocli.rollout.in_flight import InFlight
 from grpocli.rollout.labels import Label
+from grpocli.rollout.loans import Loans
 from grpocli.rollout.sampler import Sampling
 from grpocli.rollout.share import Share
 
@@ -105,7 +106,9 @@ class _Rounds:
         config = self._config = scheduler.config
         self._replicas, self._share, self._progress = replicas, share, progress
         self._stream, self._carried = scheduler.stream, scheduler.in_flight.ours
-        self._backlog = Backlog(scheduler.in_flight.tickets, step, config.rollout_batch_size, config.staleness_limit)
+        tickets = scheduler.in_flight.tickets
+        self._backlog = Backlog(tickets, step, config.rollout_batch_size, config.num_samples, config.staleness_limit)
+        self._loans = Loans(replicas, tickets)
         self._intake = Intake(config, scheduler.label)
         self._selection = Selection(scheduler.stream, scheduler.history)
         self._slots = scheduler.slots
@@ -117,7 +120,8 @@ class _Rounds:
     def run(self) -> Collected:
         started = time.perf_counter()
         self._show_progress()
-        self._share.take_up(self._carried, self._stream.at)
+        held = self._loans.lend(self._carried, self._stream.at, self._slots)
+        self._share.take_up(held, self._stream.at, self._loans.borrowed)
         self._exchange_reports()
         while wanted := self._intake.wanted:
             if tickets := self._worth_grading(wanted):
@@ -147,6 +151,7 @@ class _Rounds:
 
     def _take(self, tickets: list[Ticket]) -> None:
         started = time.perf_counter()
+        self._share.return_finished(self._loans.send_home)
         self._intake.add(self._share.grade({ticket.key: self._stream.at(ticket.key) for ticket in tickets}))
         self._backlog.remove(tickets)
         self._grading_seconds += time.perf_counter() - started
@@ -168,14 +173,14 @@ class _Rounds:
 
     def _exchange_reports(self) -> None:
         reports = self._replicas.world.gather(tuple(self._share.report()))  # a plain tuple unpickles far faster
-        responses, tokens, whole_groups, is_asked_to_stop = zip(*reports, strict=True)
+        responses, tokens, finished_parts, is_asked_to_stop = zip(*reports, strict=True)
         if any(is_asked_to_stop):
             raise Interrupted
         leaders = slice(None, None, self._replicas.ranks_each)
         self._loads = list(zip(responses[leaders], tokens[leaders], strict=True))
         self._open_responses = sum(responses[leaders])
         self._mean_open_length = sum(tokens[leaders]) // max(1, self._open_responses)
-        self._backlog.whole.update(*whole_groups[leaders])
+        self._backlog.count_finished(chain(*finished_parts[leaders]))
 
     def _show_progress(self) -> None:
         """This replica's responses, of which a step that replaces groups needs more than it knows."""
@@ -185,11 +190,9 @@ class _Rounds:
 
     def _finish(self, seconds: float) -> Collected:
         share, rollout = self._share, self._intake.finish()
-        in_flight = InFlight(tuple(self._backlog.tickets.values()), share.pause())
-        if balance.is_uneven(self._loads):
-            in_flight = in_flight.levelled(self._replicas, self._slots)
-        figures = self._replicas.world.gather((share.sampled_tokens, share.batch.usage, share.ran_ahead))
-        tokens, usages, ran_ahead = zip(*figures[:: self._replicas.ranks_each], strict=True)
+        in_flight = InFlight(tuple(self._backlog.tickets.values()), self._loans.send_home(share.pause()))
+        figures = self._replicas.gather((share.sampled_tokens, share.batch.usage, share.ran_ahead))
+        tokens, usages, ran_ahead = zip(*figures, strict=True)
         if steps := max(usage.steps for usage in usages):
             rollout.occupancy = sum(tokens) / (steps * sum(usage.slots for usage in usages))
         rollout.sampler_is_too_small = any(ran_ahead)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from grpocli.records import Completion, Group, Prompt
 from grpocli.reward.scorer import Submission
+from grpocli.rollout.backlog import Part
+from grpocli.rollout.balance import Load
 from grpocli.rollout.generation import Key, ResponseGenerator
 from grpocli.rollout.sampler import Draft, Sampling
 
@@ -21,13 +23,17 @@ class Carried:
     finished: dict[Key, Completion] = field(default_factory=dict)
     unfinished: dict[Key, Completion] = field(default_factory=dict)
 
+    @property
+    def load(self) -> Load:
+        return len(self.unfinished), sum(each.length for each in self.unfinished.values())
+
 
 class Report(NamedTuple):
     """What a replica tells the others after a round."""
 
     open_responses: int
     open_tokens: int  # that those have so far
-    whole_groups: list[int]  # since its last report
+    finished_parts: list[Part]  # since its last report
     is_asked_to_stop: bool
 
 
@@ -37,14 +43,19 @@ class Share:
         self.batch = generator.sampler.open_batch(sampling, slots)
         self._open: list[Draft] = []  # as the schedule sees them: one that ended past its quota is still open
         self._open_in_group: Counter[int] = Counter()
-        self._newly_whole: list[int] = []
+        self._held_in_group: Counter[int] = Counter()
+        self._newly_finished: list[int] = []  # the groups with nothing left open here
+        self._borrowed: frozenset[int] = frozenset()
         self._finished: dict[Key, Completion] = {}
         self._submissions: dict[Key, Submission] = {}
         self._sampled = 0  # tokens, less those of the open drafts
         self.ran_ahead = False
 
-    def take_up(self, carried: Carried, prompt_at: Callable[[int], Prompt]) -> None:
+    def take_up(self, carried: Carried, prompt_at: Callable[[int], Prompt], borrowed: frozenset[int]) -> None:
+        """Another replica grades the `borrowed` groups."""
+        self._borrowed = borrowed
         self._finished = dict(carried.finished)
+        self._held_in_group.update(key for key, _ in carried.finished)
         prompts = {key: prompt_at(key) for key in {key for key, _ in carried.unfinished}}
         drafts = []
         for (key, sample), completion in sorted(carried.unfinished.items()):
@@ -53,7 +64,7 @@ class Share:
             draft.quota = completion.live_tokens
             self._sampled -= completion.live_tokens
         self._add(drafts)
-        self._newly_whole = list({key for key, _ in carried.finished} - prompts.keys())
+        self._newly_finished = list({key for key, _ in carried.finished} - prompts.keys())
 
     def start(self, prompts: Sequence[Prompt]) -> None:
         self._add([self._draft(prompt, sample) for prompt in prompts for sample in range(self._sampling.n)])
@@ -63,7 +74,7 @@ class Share:
         for draft in self._open:
             draft.quota += tokens
         for draft in self.batch.advance(self._generator.beat_and_ask):
-            if self._generator.grades(draft.prompt_index):
+            if self._generator.grades(draft.prompt_index) and draft.prompt_index not in self._borrowed:
                 self._submissions[_key(draft)] = self._generator.submit(draft.prompt, draft.completion(), training=True)
                 self._generator.start_if_whole(self._submissions, draft.prompt_index, self._sampling.n)
             on_finish()
@@ -76,8 +87,14 @@ class Share:
         self._open = still_open
 
     def report(self) -> Report:
-        whole, self._newly_whole = self._newly_whole, []
-        return Report(len(self._open), sum(draft.quota for draft in self._open), whole, self._generator.stop())
+        parts = [(key, self._held_in_group[key]) for key in self._newly_finished]
+        self._newly_finished = []
+        return Report(len(self._open), sum(draft.quota for draft in self._open), parts, self._generator.stop())
+
+    def return_finished(self, send_home: Callable[[Carried], Carried]) -> None:
+        """A collective. Give back the borrowed responses that have ended, and take in those that were lent."""
+        borrowed = [key for key in self._finished if key[0] in self._borrowed]
+        self._finished |= send_home(Carried({key: self._finished.pop(key) for key in borrowed})).finished
 
     def grade(self, prompts: Mapping[int, Prompt]) -> list[Group]:
         """A collective, over whole groups of any replica. They leave the share."""
@@ -87,7 +104,7 @@ class Share:
             completion = self._finished.pop(key)
             if key in self._submissions:
                 ours[key] = self._submissions.pop(key)
-            elif self._generator.grades(key[0]):  # it ended in an earlier step
+            elif self._generator.grades(key[0]):  # it ended in an earlier step, or on loan
                 ours[key] = self._generator.submit(prompts[key[0]], completion, training=True)
         responses = self._generator.grade(ours, training=True)
         return [Group(prompt, tuple(responses[key, sample] for sample in samples)) for key, prompt in prompts.items()]
@@ -119,6 +136,7 @@ class Share:
     def _add(self, drafts: list[Draft]) -> None:
         self._open += drafts
         self._open_in_group.update(draft.prompt_index for draft in drafts)
+        self._held_in_group.update(draft.prompt_index for draft in drafts)
         self.batch.add(drafts)
 
     def _close(self, draft: Draft) -> None:
@@ -127,7 +145,7 @@ class Share:
         self._sampled += draft.length
         self._open_in_group[draft.prompt_index] -= 1
         if not self._open_in_group[draft.prompt_index]:
-            self._newly_whole.append(draft.prompt_index)
+            self._newly_finished.append(draft.prompt_index)
 
 
 def _key(draft: Draft) -> Key:
