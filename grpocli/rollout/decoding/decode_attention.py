@@ -41,13 +41,31 @@ class FusedAttention:
 
 
 @dataclass(frozen=True)
-class _Reads:
-    """The blocks that the rows can see, one entry for each row that sees one."""
+class _Bags:
+    """Runs of a store's rows."""
 
-    rows: Tensor  # [reads]
-    mask: Tensor  # [reads, 1, 1, BLOCK]
-    key_bags: Tensor  # [reads × key heads × queries, dim], into a table of the keys' columns
-    value_bags: Tensor  # [reads × key heads × queries, BLOCK]
+    members: Tensor
+    bounds: Tensor  # [bags + 1], into the members
+
+    def weighted_sums(self, store: Tensor, weights: Tensor) -> Tensor:
+        table = store.view(-1, store.shape[-1])
+        return F.embedding_bag(
+            self.members, table, self.bounds, mode="sum", per_sample_weights=weights.view(-1), include_last_offset=True
+        )
+
+
+@dataclass(frozen=True)
+class _Reads:
+    """One for each block that a query can see, in the order of the queries."""
+
+    queries: Tensor  # [reads]
+    bounds: Tensor  # [queries + 1], into the reads
+    mask: Tensor  # [reads, BLOCK]
+    keys: _Bags  # one for each read, of its block's columns
+    values: _Bags  # one for each query, of all its blocks' positions
+
+    def per_query(self, reduction: str, figures: Tensor) -> Tensor:
+        return torch.segment_reduce(figures, reduction, offsets=self.bounds, unsafe=True)
 
 
 class BagAttention:
@@ -65,39 +83,38 @@ class BagAttention:
         if layer_kind not in self._reads:
             self._reads[layer_kind] = self._plan(mask, query.shape, stored_blocks=values.shape[2])
         reads = self._reads[layer_kind]
-        queries = (query * (scale or query.shape[-1] ** -0.5)).index_select(0, reads.rows)
-        scores = _weighted_rows(keys.mT, reads.key_bags, queries).add_(reads.mask)
-        # A softmax over all of a row's blocks.
-        block_peaks = scores.amax(dim=-1)
-        owners = reads.rows[:, None, None].expand_as(block_peaks)
-        peaks = query.new_full(query.shape[:-1], -torch.inf).scatter_reduce_(0, owners, block_peaks, "amax")
-        weights = scores.sub_(peaks.index_select(0, reads.rows)[..., None]).exp_()
-        mass = torch.zeros_like(peaks).index_add_(0, reads.rows, weights.sum(dim=-1))
-        parts = _weighted_rows(values, reads.value_bags, weights)
-        return parts.new_zeros(len(query), *parts.shape[1:]).index_add_(0, reads.rows, parts).div_(mass[..., None])
+        dim = query.shape[-1]
+        products = reads.keys.weighted_sums(keys.mT, query.reshape(-1, dim).index_select(0, reads.queries))
+        scores = torch.add(reads.mask, products, alpha=scale or dim**-0.5, out=products)
+        # A softmax over all of a query's blocks.
+        peaks = reads.per_query("max", scores.amax(dim=1, keepdim=True))
+        weights = scores.sub_(peaks.index_select(0, reads.queries)).exp_()
+        mass = reads.per_query("sum", weights.sum(dim=1, keepdim=True))
+        return reads.values.weighted_sums(values, weights).div_(mass).view(query.shape)
 
     def _plan(self, mask: Tensor, query_shape: torch.Size, stored_blocks: int) -> _Reads:
         count, heads, queries, dim = query_shape
         by_block = mask.view(count, -1, BLOCK)
-        rows, blocks = (by_block.amax(dim=-1) == 0).nonzero(as_tuple=True)
-        sources = rows if self._sources is None else self._sources[rows, blocks]
-        # The reads of a shared block follow one another, so that only the first comes from memory.
-        first_heads, order = (sources * heads * stored_blocks + blocks).sort(stable=True)
-        rows, blocks = rows[order], blocks[order]
-        places = (first_heads[:, None] + torch.arange(heads) * stored_blocks).int().repeat_interleave(queries)
-        key_bags, value_bags = (places[:, None] * size + torch.arange(size, dtype=torch.int32) for size in (dim, BLOCK))
-        return _Reads(rows, by_block[rows, blocks][:, None, None], key_bags, value_bags)
+        is_seen = (by_block.amax(dim=-1) == 0)[:, None, None].expand(-1, heads, queries, -1)
+        row, head, query, block = is_seen.nonzero(as_tuple=True)
+        source = row if self._sources is None else self._sources[row, block]
+        places = ((source * heads + head) * stored_blocks + block).int()
+        bounds = F.pad(is_seen.sum(dim=-1).flatten().cumsum(0, dtype=torch.int32), (1, 0))
+        return _Reads(
+            queries=(row * heads + head) * queries + query,
+            bounds=bounds,
+            mask=by_block[row, block],
+            keys=_Bags(_table_rows(places, dim), torch.arange(len(places) + 1, dtype=torch.int32) * dim),
+            values=_Bags(_table_rows(places, BLOCK), bounds * BLOCK),
+        )
 
     @staticmethod
     def key_store(store: Tensor) -> Tensor:
         return store.view(store.mT.shape).mT
 
 
-def _weighted_rows(store: Tensor, bags: Tensor, weights: Tensor) -> Tensor:
-    """The rows that each bag names, times its `weights` and summed. The result replaces the weights' last axis."""
-    table = store.view(-1, store.shape[-1])
-    sums = F.embedding_bag(bags, table, per_sample_weights=weights.reshape(bags.shape), mode="sum")
-    return sums.view(*weights.shape[:-1], -1)
+def _table_rows(blocks: Tensor, rows_per_block: int) -> Tensor:
+    return (blocks[:, None] * rows_per_block + torch.arange(rows_per_block, dtype=torch.int32)).flatten()
 
 
 def kernel_for(states: Tensor) -> type[DecodeAttention]:
