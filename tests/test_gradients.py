@@ -104,10 +104,21 @@ def test_head_chunks_kept_or_recomputed(world, models, monkeypatch):
     assert compare_with_naive(world, make_groups(), pretrain=models())[0] < TOLERANCE
 
 
-@pytest.mark.parametrize("has_avx512", [True, False])
-def test_either_library_of_products_gives_the_naive_gradient(world, models, monkeypatch, has_avx512):
-    monkeypatch.setattr(kernels, "_has_avx512", lambda: has_avx512)
+@pytest.mark.parametrize("with_onednn", [True, False])
+def test_either_library_of_products_gives_the_naive_gradient(world, models, monkeypatch, with_onednn):
+    monkeypatch.setattr(kernels, "_outruns_the_blas", lambda: with_onednn)
     assert compare_with_naive(world, make_groups(), pretrain=models("wide"))[0] < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("name", "instructions", "expected"),
+    [("AMD EPYC", "AVX512", True), ("AMD EPYC", "AVX2", False), ("Intel Xeon 2.60GHz", "AVX512", False)],
+)
+def test_training_uses_onednn_only_where_mkl_leaves_avx512_unused(monkeypatch, name, instructions, expected):
+    assert isinstance(torch.cpu.get_capabilities()["cpu_name"], str)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name})
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: instructions)
+    assert kernels._outruns_the_blas.__wrapped__() is expected
 
 
 def test_a_processor_without_onednn_gets_the_same_gradient(world, models, monkeypatch):

@@ -49,13 +49,14 @@ def _is_tuned(weight: Tensor) -> bool:
 
 
 @cache
-def _has_avx512() -> bool:
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+def _outruns_the_blas() -> bool:
+    """With many rows oneDNN leads only by AVX-512, which MKL uses on Intel's processors alone."""
+    is_intel = torch.cpu.get_capabilities()["cpu_name"].startswith("Intel")
+    return torch.backends.cpu.get_cpu_capability() == "AVX512" and not is_intel
 
 
 def _trains_with_onednn(weight: Tensor) -> bool:
-    """With many rows its lead comes from AVX-512. Without that the BLAS is faster, and copies no operand."""
-    return _is_tuned(weight) and _has_avx512()
+    return _is_tuned(weight) and _outruns_the_blas()
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
