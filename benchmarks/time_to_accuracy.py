@@ -17,15 +17,18 @@ from step_time import HERE, run
 
 WORK = {"prompts": 16, "samples": 8, "learning_rate": 1e-4, "epochs": 3, "eval_steps": 4}
 TRAINING, HELD_OUT = 384, 256
+BOTH = ["--partial_rollouts", "--prompt_selection=history"]
 ARMS: dict[str, list[str]] = {
     "plain": [],
-    "both options": ["--partial_rollouts", "--prompt_selection=history"],
+    "both options": BOTH,
+    "all options": [*BOTH, "--dynamic_sampling=refill", "--retire_above=0.9"],  # as in shell/fast.sh
     "history": ["--prompt_selection=history"],
     "partial": ["--partial_rollouts"],
     "partial by sequence": ["--partial_rollouts", "--sampler_correction=sequence_truncate"],
-    "both by sequence": ["--partial_rollouts", "--prompt_selection=history", "--sampler_correction=sequence_truncate"],
+    "both by sequence": [*BOTH, "--sampler_correction=sequence_truncate"],
 }
-PLOTTED = ("plain", "both options", "TRL")
+PLOTTED = ("plain", "both options", "all options", "TRL")
+ABLATED = tuple(arm for arm in ARMS if arm != "all options")
 
 Curve = list[tuple[float, float]]  # seconds of training so far, without evaluating, and the accuracy then
 
@@ -123,7 +126,7 @@ def main() -> None:
         running_sums.write_task(options.folder / "task", TRAINING, HELD_OUT)
     results: dict[str, list[Curve]] = {}
     for seed in range(options.seeds):  # the arms take turns, so that a slow spell of the machine meets them all
-        for arm in ARMS if options.ablation else PLOTTED:
+        for arm in ABLATED if options.ablation else PLOTTED:
             if arm != "TRL" or seed < options.trl_seeds:
                 results.setdefault(arm, []).append(curve(options.folder, arm, seed))
     summarise(results)
