@@ -27,8 +27,7 @@ ARMS: dict[str, list[str]] = {
     "partial by sequence": ["--partial_rollouts", "--sampler_correction=sequence_truncate"],
     "both by sequence": [*BOTH, "--sampler_correction=sequence_truncate"],
 }
-PLOTTED = ("plain", "both options", "all options", "TRL")
-ABLATED = tuple(arm for arm in ARMS if arm != "all options")
+PLOTTED = ("plain", "both options", "TRL")
 
 Curve = list[tuple[float, float]]  # seconds of training so far, without evaluating, and the accuracy then
 
@@ -120,13 +119,13 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--trl-seeds", type=int, default=5)
     parser.add_argument("--plot", type=Path, default=HERE.parent / "docs" / "time_to_accuracy.png")
-    parser.add_argument("--ablation", action="store_true", help="instead, each option apart, with no TRL or plot")
+    parser.add_argument("--ablation", action="store_true", help="instead, other sets of options, with no TRL or plot")
     options = parser.parse_args()
     if not (options.folder / "task" / "model").exists():
         running_sums.write_task(options.folder / "task", TRAINING, HELD_OUT)
     results: dict[str, list[Curve]] = {}
     for seed in range(options.seeds):  # the arms take turns, so that a slow spell of the machine meets them all
-        for arm in ABLATED if options.ablation else PLOTTED:
+        for arm in ARMS if options.ablation else PLOTTED:
             if arm != "TRL" or seed < options.trl_seeds:
                 results.setdefault(arm, []).append(curve(options.folder, arm, seed))
     summarise(results)
