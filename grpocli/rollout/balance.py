@@ -5,8 +5,11 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
+from typing import TypeVar
 
 from grpocli.rollout.generation import Key
+
+K = TypeVar("K", int, Key)  # a group's key, or a response's
 
 # Reading this many cached tokens of a 1.5B model adds about a quarter to a short decoding step.
 WORTH_MOVING = 50_000
@@ -46,17 +49,22 @@ def deal_afresh(responses: Iterable[tuple[int, int]], replicas: int, slots: int 
     for key, length in responses:
         counts[key] += 1
         tokens[key] += length
-    keys = sorted(tokens, key=lambda key: (-tokens[key], key))  # the small ones come last, to level the rest
-    mean_length = tokens.total() // max(1, counts.total())
-    dealt = deal(((counts[key], tokens[key]) for key in keys), [(0, 0)] * replicas, mean_length, slots)
-    return dict(zip(keys, dealt, strict=True))
+    groups = {key: (counts[key], tokens[key]) for key in counts}
+    return _deal_largest_first(groups, [(0, 0)] * replicas, slots)
 
 
 def deal_singly(lengths: Mapping[Key, int], loads: Sequence[Load], slots: int | None) -> dict[Key, int]:
     """Each response's replica, from its length and what the replicas hold besides."""
-    keys = sorted(lengths, key=lambda key: (-lengths[key], key))
-    mean_length = sum(lengths.values()) // max(1, len(keys))
-    return dict(zip(keys, deal(((1, lengths[key]) for key in keys), loads, mean_length, slots), strict=True))
+    return _deal_largest_first({key: (1, length) for key, length in lengths.items()}, loads, slots)
+
+
+def _deal_largest_first(sizes: Mapping[K, Load], loads: Sequence[Load], slots: int | None) -> dict[K, int]:
+    """The small ones come last, to level the rest."""
+    keys = sorted(sizes, key=lambda key: (-sizes[key][1], key))
+    responses = sum(count for count, _ in sizes.values())
+    mean_length = sum(tokens for _, tokens in sizes.values()) // max(1, responses)
+    dealt = deal((sizes[key] for key in keys), loads, mean_length, slots)
+    return dict(zip(keys, dealt, strict=True))
 
 
 def is_uneven(loads: Sequence[Load], slots: int | None) -> bool:
