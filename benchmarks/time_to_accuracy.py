@@ -85,7 +85,7 @@ def seconds_to(points: Curve, accuracy: float) -> float:
 def summarise(results: dict[str, list[Curve]]) -> None:
     plain = results["plain"]
     goal = mean_curve(plain)[-1][1]
-    print(f"| Run | Final accuracy | Whole run | Mean curve reaches {goal:.1%} | Reaches 90%, by seed |")
+    print(f"| Run | Final accuracy | Whole run | Mean curve reaches {goal:.1%} | Reaches 90%, by seed | Mean at 99% |")
     for arm, curves in results.items():
         finals = [points[-1][1] for points in curves]
         spread = stdev(finals) if len(finals) > 1 else 0.0
@@ -93,7 +93,7 @@ def summarise(results: dict[str, list[Curve]]) -> None:
         by_seed = sorted(seconds_to(points, 0.9) for points in curves)
         print(
             f"| {arm} | {fmean(finals):.1%} ± {100 * spread:.1f} | {mean[-1][0]:.0f} s | {seconds_to(mean, goal):.0f} s"
-            f" | {median(by_seed):.0f} s ({by_seed[0]:.0f} to {by_seed[-1]:.0f}) |"
+            f" | {median(by_seed):.0f} s ({by_seed[0]:.0f} to {by_seed[-1]:.0f}) | {seconds_to(mean, 0.99):.0f} s |"
         )
 
 
