@@ -14,6 +14,8 @@ from sweep import sampled
 from tiny import ROOT, write_problems
 
 from grpocli.model.weights import Weights
+from grpocli.rollout import balance
+from grpocli.rollout.loans import Loans
 from grpocli.rollout.vllm_sampler import VllmSampler
 
 pytestmark = pytest.mark.vllm
@@ -243,6 +245,36 @@ def test_carried_responses_resume_exactly_and_a_missing_sync_trips_the_guard(fla
     )
     assert command.wait() == 1
     assert "stale or spoiled" in command.output
+
+
+def lend_whenever_caches_differ():
+    lend = Loans.lend
+
+    def announced(loans, *args):
+        held = lend(loans, *args)
+        if loans.borrowed:
+            print("A replica borrowed responses.", flush=True)
+        return held
+
+    balance.WORTH_MOVING = 0
+    Loans.lend = announced
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("ranks_each", [1, 2])
+def test_lending_between_replicas_changes_no_response_or_reward(flags, tmp_path, ranks_each):
+    flags |= {"gpus": 2 * ranks_each, "num_gpus_per_actor": ranks_each, "partial_rollouts": True}
+    flags |= {"prompt_template": "no", "generate_max_length": 64, "learning_rate": 1e-3, "max_steps": 5}
+    (command := Command(flags, tmp_path / "log", prepare=lend_whenever_caches_differ)).succeed()
+    assert "A replica borrowed responses." in command.output
+    assert max(each["train/sampler_learner_logprob_gap_fresh"] for each in metrics_of(flags["run_dir"])[1:]) < 1e-4
+    Command(flags | {"run_dir": tmp_path / "unlent"}, tmp_path / "log").succeed()
+    lent, unlent = (
+        [read_jsonl(path) for path in sorted(Path(folder).glob("rollouts/*"))]
+        for folder in (flags["run_dir"], tmp_path / "unlent")
+    )
+    assert len(lent) == 5
+    assert lent == unlent
 
 
 def test_renormalised_log_probs_agree_and_thinking_is_closed_across_pauses(flags, tmp_path):
