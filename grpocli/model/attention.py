@@ -4,9 +4,9 @@ The layout reaches each layer as the keyword argument `attend`; there is no glob
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -17,6 +17,8 @@ from transformers import AttentionInterface
 from grpocli.model.layout import Layout
 
 IMPLEMENTATION = "grpocli_packed"
+# A CPU's kernel scores the masked pairs too, which are nearly half of a long segment's unless it is cut up.
+_CPU_PIECE = 128  # queries
 
 
 class Attend(Protocol):
@@ -40,18 +42,36 @@ def _attention(
 AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
+class _Piece(NamedTuple):
+    """A run of a segment's queries, which sees that segment's keys up to its own end."""
+
+    segment: int
+    queries: int
+    keys: int
+
+
+def _pieces(layout: Layout, most_queries: int) -> Iterator[_Piece]:
+    for index, segment in enumerate(layout.segments):
+        length = len(segment.path)
+        for start in range(length - segment.length, length, most_queries):
+            end = min(start + most_queries, length)
+            yield _Piece(index, queries=end - start, keys=end)
+
+
 class SegmentAttention:
     """Each segment attends to its own path, so the cost is per segment and no mask spans the pack."""
 
     def __init__(self, layout: Layout, device: torch.device, *, flash: bool) -> None:
         self._query_lengths = [segment.length for segment in layout.segments]
         self._key_lengths = [len(segment.path) for segment in layout.segments]
+        self._longest_path = max(self._key_lengths)
         self._key_slots = torch.from_numpy(np.concatenate([segment.path for segment in layout.segments])).to(device)
         self._flash = flash
         self._query_starts, self._key_starts = (
             torch.tensor(np.cumsum([0, *lengths]), dtype=torch.int32, device=device)
             for lengths in (self._query_lengths, self._key_lengths)
         )
+        self._pieces = list(_pieces(layout, _CPU_PIECE if device.type == "cpu" else max(self._query_lengths)))
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
 
     def __call__(
@@ -66,11 +86,14 @@ class SegmentAttention:
             key = _one_per_query_head(query, key)
             value = _one_per_query_head(query, value)
         is_grouped = query.shape[1] != key.shape[1]
+        piece_queries = query.split([piece.queries for piece in self._pieces])
+        segment_keys = key.split(self._key_lengths)
+        segment_values = value.split(self._key_lengths)
         outputs = []
-        parts = query.split(self._query_lengths), key.split(self._key_lengths), value.split(self._key_lengths)
-        for segment in zip(*parts, strict=True):
-            mask = self._mask(len(segment[0]), len(segment[1]), window, query)
-            queries, keys, values = (states.transpose(0, 1).unsqueeze(0) for states in segment)
+        for piece, own in zip(self._pieces, piece_queries, strict=True):
+            seen = [states[piece.segment][: piece.keys] for states in (segment_keys, segment_values)]
+            queries, keys, values = (states.transpose(0, 1).unsqueeze(0) for states in (own, *seen))
+            mask = self._mask(piece, window, query)
             output = F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale, enable_gqa=is_grouped)
             outputs.append(output.squeeze(0).transpose(0, 1))
         return torch.cat(outputs)
@@ -92,13 +115,19 @@ class SegmentAttention:
             self._query_starts,
             self._key_starts,
             max(self._query_lengths),
-            max(self._key_lengths),
+            self._longest_path,
             **options,
         )
         assert isinstance(output, Tensor)
         return output
 
-    def _mask(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
+    def _mask(self, piece: _Piece, window: int | None, like: Tensor) -> Tensor:
+        if not like.is_cpu:  # CUDA's kernel needs one that is aligned in memory
+            return self._whole_mask(piece.queries, piece.keys, window, like)
+        longest = self._longest_path
+        return self._whole_mask(min(_CPU_PIECE, longest), longest, window, like)[-piece.queries :, -piece.keys :]
+
+    def _whole_mask(self, queries: int, keys: int, window: int | None, like: Tensor) -> Tensor:
         """Additive and cached, so that all layers keep one copy for their backward."""
         if (queries, keys, window) not in self._masks:
             positions = torch.arange(keys, device=like.device)
