@@ -18,8 +18,8 @@ from grpocli.records import Sample
 from grpocli.rollout.decoding import batches, kv_cache
 from grpocli.rollout.decoding import sampler as torch_sampler
 from grpocli.rollout.decoding.decode_attention import BagAttention, FusedAttention
-from grpocli.rollout.decoding.picking import pick
-from grpocli.rollout.sampler import Sampling
+from grpocli.rollout.decoding.picking import Picker, pick
+from grpocli.rollout.sampler import Sampling, generate_whole
 
 PROMPTS = [make_prompt(key, [BOS, 9, *range(5 + key, 8 + 3 * key)]) for key in range(5)]
 KINDS = ["llama", "wide", "qwen2", "qwen3", "gpt2", "sliding", "hybrid", "softcapped"]
@@ -68,6 +68,18 @@ def test_each_decoding_kernel_across_cache_blocks(models, monkeypatch, kind, ker
     samples = [Sample(prompts[key].token_ids, completion.token_ids) for (key, _), completion in found.items()]
     ours = np.concatenate([completion.logprobs for completion in found.values()])
     assert np.abs(policy(samples, 1.0)[0].cpu().numpy() - ours).max() < 1e-4
+
+
+@pytest.mark.filterwarnings("error::FutureWarning")
+@pytest.mark.parametrize("kind", ["hybrid", "softcapped"])
+def test_a_model_off_the_fast_path_decodes_from_its_own_cache_without_warnings(models, kind):
+    policy, _ = sample(models(kind), Sampling(1, 1))
+    widths = []
+    policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
+    sampling = Sampling(2, 4, to_the_limit=True)
+    batch = batches.StockBatch(policy, Picker(sampling, Vocabulary(make_tokenizer(), frozenset())))
+    list(generate_whole(batch, PROMPTS[:1], sampling, 64, lambda: False))
+    assert widths == [len(PROMPTS[0].token_ids), 1, 1, 1]
 
 
 def test_a_sample_does_not_depend_on_the_batch(models):

@@ -1,5 +1,6 @@
 """The torch sampler's two ways to decode: continuous batching, and a model's own cache."""
 
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice
@@ -131,6 +132,8 @@ class StockBatch:
         self.usage = Usage()
         self._policy, self._picker = policy, picker
         self._waiting: deque[list[Draft]] = deque()
+        takes_new_name = "cache" in inspect.signature(policy.model.forward).parameters  # the old one then warns
+        self._cache_name = "cache" if takes_new_name else "past_key_values"
 
     def add(self, drafts: Sequence[Draft]) -> None:
         for _, rows in groupby(drafts, key=lambda row: (row.prompt_index, len(row.tokens))):
@@ -145,11 +148,12 @@ class StockBatch:
             while live := [index for index, row in enumerate(rows) if not row.done]:
                 if stop():
                     return
-                output = self._policy.model(input_ids=inputs, past_key_values=cache, use_cache=True, logits_to_keep=1)
+                past = {self._cache_name: cache}
+                output = self._policy.model(input_ids=inputs, use_cache=True, logits_to_keep=1, **past)
                 self._picker.extend([rows[index] for index in live], output.logits[live, -1])
                 self.usage.count(len(live))
                 newest = torch.tensor([row.tokens[-1:] for row in rows], device=inputs.device)
-                cache = getattr(output, "past_key_values", None)
+                cache = getattr(output, self._cache_name, None)
                 inputs = newest if cache is not None else torch.cat([inputs, newest], dim=1)
             yield from rows
 
