@@ -27,7 +27,7 @@ ARMS: dict[str, list[str]] = {
     "partial by sequence": ["--partial_rollouts", "--sampler_correction=sequence_truncate"],
     "both by sequence": [*BOTH, "--sampler_correction=sequence_truncate"],
 }
-PLOTTED = ("plain", "both options", "all options", "TRL")
+PLOTTED = ("plain", "both options", "TRL")
 
 Curve = list[tuple[float, float]]  # seconds of training so far, without evaluating, and the accuracy then
 
