@@ -80,7 +80,7 @@ class Rank:
         return True
 
     def submit(self, prompt: Prompt, completion: Completion, *, training: bool) -> Submission:
-        return Submission(prompt, completion, "", None)
+        return Submission(prompt, completion, "", "", None)
 
     def start_if_whole(self, *_: Any) -> None:
         """No reward here is slow."""

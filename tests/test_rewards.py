@@ -90,7 +90,7 @@ def test_the_arithmetic_checker(step, reward):
 def step_rewards(source, text="1+1=2\n\n2*3=7\nabc"):
     vocabulary = Vocabulary(make_tokenizer(), frozenset({1}))
     ids = [*vocabulary.tokenizer(text, add_special_tokens=False).input_ids, 1]
-    submission = Submission(PROMPT, make_response(0, ids).completion, text, None)
+    submission = Submission(PROMPT, make_response(0, ids).completion, text, text, None)
     return ProcessScorer(source, "\\n", vocabulary.decode).step_rewards([submission])[0]
 
 

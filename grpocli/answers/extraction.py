@@ -2,7 +2,9 @@
 
 import re
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+THINK_END = "</think>"
 
 _BOX_OPENING = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -98,7 +100,14 @@ FORMATS: dict[str, tuple[Callable[[str], str | None], str]] = {
 }
 
 
+def after_thinking(response: str, thinking_ends: Iterable[str] = (THINK_END,)) -> str:
+    """What follows the last marker that ends thinking, or the whole response if it has none."""
+    for marker in thinking_ends:
+        response = response.rpartition(marker)[2]
+    return response
+
+
 def extract_answer(response: str, answer_format: str = "boxed") -> str | None:
     """The answer stated after the last `</think>`, or anywhere if there is none."""
     read, _ = FORMATS[answer_format]
-    return (read(response.rpartition("</think>")[2]) or "").strip() or None
+    return (read(after_thinking(response)) or "").strip() or None

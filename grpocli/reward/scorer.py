@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from grpocli.answers.extraction import extract_answer
+from grpocli.answers.extraction import THINK_END, after_thinking, extract_answer
 from grpocli.answers.grader import Grader, PendingVerdict, Verdict
 from grpocli.config.sections import RewardConfig
 from grpocli.config.values import weighted
@@ -22,6 +22,7 @@ class Submission:
     prompt: Prompt
     completion: Completion
     text: str
+    final_text: str  # the text after the model's thinking, where its answer is looked for
     verdict: PendingVerdict | None
     pending: dict[str, Pending] = field(default_factory=dict)  # by reward function
 
@@ -50,8 +51,10 @@ def overlong_penalty(length: int, limit: int, buffer: int) -> float:
 
 
 class Scorer:
-    def __init__(self, config: RewardConfig, length_limit: int, workers: int) -> None:
-        self._config, self._length_limit = config, length_limit
+    def __init__(
+        self, config: RewardConfig, length_limit: int, workers: int, thinking_ends: Sequence[str] = (THINK_END,)
+    ) -> None:
+        self._config, self._length_limit, self._thinking_ends = config, length_limit, thinking_ends
         self.trainer_state = TrainerState()
         self._background = Background()
         self._callers: dict[str, Caller] = {}
@@ -82,11 +85,11 @@ class Scorer:
 
     def submit(self, prompt: Prompt, completion: Completion, text: str, *, training: bool) -> Submission:
         """Start what can be graded of one response while generation goes on."""
-        verdict = None
+        verdict, final_text = None, after_thinking(text, self._thinking_ends)
         is_graded = prompt.answers and (self.uses_built_in or not self._judge)
         if is_graded and not (training and completion.truncated):
-            verdict = self.grader.submit(text, prompt.answers)
-        submission = Submission(prompt, completion, text, verdict)
+            verdict = self.grader.submit(final_text, prompt.answers)
+        submission = Submission(prompt, completion, text, final_text, verdict)
         for caller in self._callers.values():
             caller.start_response(submission)
         return submission
@@ -126,7 +129,7 @@ class Scorer:
     ) -> Verdict:
         """What accuracy counts, which need not be what is rewarded."""
         config = self._config
-        extracted = graded.extracted if graded else extract_answer(submission.text, config.answer_format)
+        extracted = graded.extracted if graded else extract_answer(submission.final_text, config.answer_format)
         if total is None and not self.uses_built_in:
             return Verdict(Reason.ERROR, extracted, "every --reward_fn returned None")
         if self._judge:
