@@ -107,8 +107,8 @@ def awake_sampler(bench: Bench, options: argparse.Namespace) -> TorchSampler:
     model = bench.model("model", SHAPES[options.shape])
     context = 2 * (PROMPT_TOKENS + 4 * options.mean_length)
     policy = ModelLoader(bench.config.model, bench.dtype, bench.world.device, context).frozen(model, "model")
-    vocabulary = metadata.Vocabulary(metadata.load_tokenizer("model", model), frozenset())
-    sampler = TorchSampler(vocabulary, context, options.cache_gib * 2**30, graphs=bool(bench.config.model.compile))
+    chat_format = metadata.ChatFormat(metadata.load_tokenizer("model", model), frozenset())
+    sampler = TorchSampler(chat_format, context, options.cache_gib * 2**30, graphs=bool(bench.config.model.compile))
     sampler.wake(Weights(policy, nullcontext))
     return sampler
 

@@ -20,6 +20,17 @@ _SUMMARY = "Train a language model on verifiable maths rewards with the GRPO fam
 class _Command(TyperCommand):
     """Help by topic, in plain text: boxed help cuts long flag names short and is slow to draw."""
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Record each flag's last place. Refuse stray words here, since click would print a key that is among them."""
+        _, strays, order = self.make_parser(ctx).parse_args(args=list(args))
+        if strays:
+            before = args[args.index(strays[0]) - 1] if args.index(strays[0]) else ""
+            if before.replace("-", "_") == "__use_wb":
+                ctx.fail("--use_wb takes no value. For the key, run wandb login or set WANDB_API_KEY.")
+            ctx.fail(printable(f"Unexpected argument {strays[0]!r}. A switch takes no value; quote one with spaces."))
+        ctx.obj = {parameter.name: place for place, parameter in enumerate(order)}
+        return super().parse_args(ctx, args)
+
     def format_help(self, ctx: Any, formatter: Any) -> None:
         self.format_usage(ctx, formatter)
         for paragraph in (_SUMMARY, reference.SYNTAX):
@@ -54,18 +65,18 @@ def _options() -> list[inspect.Parameter]:
 def build_app(action: Callable[[Config], int]) -> typer.Typer:
     """A typer app that passes the checked Config to `action` and exits with its status."""
 
-    def command(version: bool | None, **flags: Any) -> None:
+    def command(ctx: typer.Context, version: bool | None, **flags: Any) -> None:
         if version:
             print(f"grpo-train {__version__}")
             return
         try:
-            status = action(resolve({name: value for name, value in flags.items() if value not in (None, [])}))
+            status = action(resolve({name: flags[name] for name in sorted(ctx.obj, key=ctx.obj.get) if name in flags}))
         except Stop as stop:
             print(printable(f"Error: {stop}"), file=sys.stderr)
             status = stop.exit_status
         raise typer.Exit(status)
 
-    options = _options()
+    options = [inspect.Parameter("ctx", inspect.Parameter.KEYWORD_ONLY, annotation=typer.Context), *_options()]
     command.__signature__ = inspect.Signature(options)  # type: ignore[attr-defined]
     command.__annotations__ = {option.name: option.annotation for option in options}
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -2,6 +2,8 @@
 
 import re
 
+from grpocli.redaction import redact
+
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -41,10 +43,10 @@ class AlreadyFinished(Stop):
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of our messages."""
-    lines = str(error).strip().splitlines()
+    lines = redact(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 
 def printable(text: str) -> str:
-    """Users' and models' text must not drive the terminal."""
-    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+    """Users' and models' text must not drive the terminal, and no secret may reach it."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], redact(text))

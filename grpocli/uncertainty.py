@@ -8,19 +8,19 @@ import numpy as np
 _Z = 1.959964
 
 
-def accuracy_interval(correct: Sequence[int], samples: int) -> tuple[float, float]:
-    """95% for the mean pass rate; `correct` is each problem's count out of `samples`.
+def accuracy_interval(correct: Sequence[int], samples: int | Sequence[int]) -> tuple[float, float]:
+    """Agresti and Coull's 95% interval for the mean pass rate; `correct` is each problem's count out of its `samples`.
 
-    It is Agresti and Coull's, at the number of independent trials that the spread between problems is worth.
+    Samples of one problem are correlated, so the interval uses their effective sample size.
     """
-    rates = np.asarray(correct) / samples
+    rates = np.divide(correct, samples)
     problems, mean = len(rates), float(rates.mean())
-    trials = float(problems)
-    if samples > 1 and problems > 1 and rates.min() < rates.max():
+    trials, most = float(problems), problems / float(np.mean(np.divide(1, samples)))
+    if most > problems and problems > 1 and rates.min() < rates.max():
         # The spread is itself an estimate, so Student's t stands in for z.
         t = _Z + (_Z**3 + _Z) / (4 * (problems - 1))
         worth = problems * mean * (1 - mean) / float(rates.var(ddof=1)) * (_Z / t) ** 2
-        trials = min(max(worth, problems), problems * samples)
+        trials = min(max(worth, problems), most)
     padded = trials + _Z**2
     centre = (mean * trials + _Z**2 / 2) / padded
     margin = _Z * math.sqrt(centre * (1 - centre) / padded)

@@ -12,7 +12,9 @@ method() { if [ -n "$preset" ]; then echo "--default $1=$2"; else echo "--$1 $2"
 
 GPUS=${GPUS:-8}
 MODEL=${MODEL:-deepseek-ai/DeepSeek-R1-Distill-Qwen-1.5B}
-TEMPLATE=${TEMPLATE:-r1_distill_qwen}
+# oat's template suits only its own model's family.
+if [[ $MODEL == *R1-Distill-Qwen* && " $* " != *" --pretrain"[\ =]* ]]; then fitting=r1_distill_qwen; else fitting=auto; fi
+TEMPLATE=${TEMPLATE:-$fitting}
 MAX_LENGTH=${MAX_LENGTH:-4096}
 PROMPT_DATA=${PROMPT_DATA:-$(local_or_hub ./data/train/math_12k lkevinzc/math-12k)}
 EVAL_DATA=${EVAL_DATA:-$(local_or_hub ./data/evaluation_suite lkevinzc/math-eval)}

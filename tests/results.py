@@ -4,7 +4,8 @@ import hashlib
 from collections import Counter
 from pathlib import Path
 
-from grpocli.storage.attempts import RESULTS, read_metrics
+from grpocli.config.runs import RESULTS
+from grpocli.storage.attempts import read_metrics
 from grpocli.storage.checkpoint import is_rolling
 
 

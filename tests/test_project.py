@@ -2,25 +2,21 @@
 
 import ast
 import configparser
-import importlib
 import re
 import sys
 from functools import cache
 from graphlib import TopologicalSorter
-from operator import attrgetter
 
 import pytest
-import torch
-from tiny import ROOT, make_groups
+from tiny import ROOT
 
 from grpocli.config import reference
 from grpocli.config.config import FLAGS
-from grpocli.config.resolve import resolve
 
 # Each may import only those before it.
 LAYERS = """
-    __init__ errors records user_code uncertainty config cluster objective model answers
-    reward prompts rollout learner storage report startup loop run checkup commands cli __main__ released
+    __init__ redaction errors records user_code uncertainty config cluster objective model answers
+    reward prompts rollout learner storage report startup loop run checkup commands cli __main__
 """.split()
 SOURCES = sorted((ROOT / "grpocli").rglob("*.py"))
 PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -77,44 +73,3 @@ def test_messages_name_flags_that_exist():
         name for path in SOURCES for name in re.findall(r"(?<![\w-])--([a-z][a-z_0-9]+)(?![\w-])", path.read_text())
     }
     assert named - known - {"no_"} == set()
-
-
-RELEASED = [line.split() for line in (ROOT / "tests" / "released_names.txt").read_text().splitlines()]
-
-
-def test_every_released_name_is_still_importable():
-    for module, *names in RELEASED:
-        if module != "grpocli.reward.algebra":  # it changes latex2sympy for the whole process
-            for name in names:
-                assert attrgetter(name)(importlib.import_module(module)) is not None
-    assert importlib.import_module("grpocli.rollout.kv_cache") is importlib.import_module(
-        "grpocli.rollout.decoding.kv_cache"
-    )
-    with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("grpocli.never_was")
-
-
-def test_the_package_does_not_use_its_old_names():
-    importers = [path.name for path in SOURCES if "grpocli.released" in imports(path)]
-    old = {module for module, *_ in RELEASED if not (ROOT / f"{module.replace('.', '/')}.py").exists()}
-    assert (importers, [name for path in SOURCES for name in imports(path) if name in old]) == ([], [])
-
-
-def test_a_program_written_for_the_first_release(world, flags):
-    from grpocli.preflight import preflight
-    from grpocli.storage.saver import RunState, Saver
-    from grpocli.wiring import model_loader
-
-    from grpocli.learner.learner import Learner, Lesson
-    from grpocli.learner.models import Models
-    from grpocli.objective.losses import clipped
-
-    for expected in (RunState(), RunState(1, prompts_drawn=4)):
-        with preflight(resolve(flags | {"save_ckpt": True, "max_logprob_gap": 10}), world) as checked:
-            config, inputs = checked.config, checked.inputs
-            learner = Learner(config, Models(config, model_loader(config, inputs, world), world), world, 2)
-            saver = Saver(config.output, checked.claim, learner, inputs.vocabulary.tokenizer, world)
-            assert saver.restore() == expected
-            assert isinstance(learner.train(make_groups(), 1), Lesson)
-            saver.save(RunState(expected.step + 1, prompts_drawn=4), last=False)
-    assert clipped(torch.tensor(2.0), None, torch.tensor(1.0), 0.5, 0.5) == (1.5, True)

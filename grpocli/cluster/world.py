@@ -128,6 +128,14 @@ class World:
         hosts = self.gather(socket.gethostname())
         return self._on_leader(hosts.index(hosts[self.rank]), action)
 
+    def once_per_cache(self, fetch: Callable[[T | None], T], is_here: Callable[[T], bool]) -> T:
+        """Download on rank 0, and on one rank of each node that cannot see the result, which `fetch` is then given.
+
+        The hub limits calls per address, so the other ranks must not ask it.
+        """
+        first = self.on_main(lambda: fetch(None))
+        return self.on_each_node(lambda: first if is_here(first) else fetch(first))
+
     def on_main_with_help(self, action: Callable[[Mapper], T]) -> T:
         """As `on_main`, but `action` is given a `map` whose work all the ranks share."""
 

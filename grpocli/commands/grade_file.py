@@ -11,8 +11,9 @@ from grpocli.cluster.resources import available_cores
 from grpocli.config.config import Config
 from grpocli.config.notes import notes
 from grpocli.errors import UserError
+from grpocli.prompts.arrow import HubDatasets
 from grpocli.prompts.columns import ANSWER_NAMES, ColumnSpec, cell
-from grpocli.prompts.sources import open_source
+from grpocli.prompts.sources import Reading, open_source
 from grpocli.records import Reason
 
 _ADVICE = 'Each row needs a "response" and an "answer".'
@@ -24,7 +25,8 @@ def grade_file(config: Config) -> int:
     source = config.mode.grade_file or ""
     for note in notes(config, ranks=1):
         print(note, file=sys.stderr)
-    rows = [row for _, row in chain.from_iterable(open_source(source, _RESPONSE, _ANSWER).values())]
+    splits = open_source(source, Reading(_RESPONSE, _ANSWER, config.data.encoding, HubDatasets()))
+    rows = [row for _, row in chain.from_iterable(splits.values())]
     if not rows:
         raise UserError(f"{source} holds no rows. {_ADVICE}")
     response_path = _RESPONSE.require(rows, source)

@@ -14,7 +14,8 @@ from grpocli.cluster.placement import Placement, place, resolve_device
 from grpocli.cluster.signals import StopRequest
 from grpocli.cluster.streams import survive_closed_output
 from grpocli.config.config import Config
-from grpocli.errors import AlreadyFinished, Interrupted, Stop, first_line
+from grpocli.errors import AlreadyFinished, Interrupted, Stop, first_line, printable
+from grpocli.redaction import remember_secrets
 
 if TYPE_CHECKING:
     from grpocli.cluster.world import World
@@ -73,6 +74,7 @@ def run_rank(config: Config, device: str, placement: Placement, stop: StopReques
     from grpocli.cluster.sentry import Sentry
     from grpocli.cluster.world import PeerFailed, join, leave
 
+    remember_secrets(config.values())  # a spawned rank has not read the flags itself
     try:
         world = join(placement, device)
     except (Stop, OSError) as failure:
@@ -86,7 +88,7 @@ def run_rank(config: Config, device: str, placement: Placement, stop: StopReques
     except (AlreadyFinished, Interrupted) as ending:
         status = ending.exit_status
         if world.is_main:
-            print(ending, flush=True)
+            print(printable(str(ending)), flush=True)
     except PeerFailed as failure:
         fail(world, None, failure.exit_status)
     except Exception as failure:
@@ -112,6 +114,10 @@ def _execute(config: Config, world: "World", stop: StopRequest) -> int:
 
 
 def _message(failure: Exception, rank: int) -> str:
+    return printable(_describe(failure, rank))
+
+
+def _describe(failure: Exception, rank: int) -> str:
     if isinstance(failure, Stop):
         return f"Error: {failure}"
     is_full = isinstance(failure, OSError) and failure.errno in (errno.ENOSPC, errno.EDQUOT)

@@ -18,7 +18,7 @@ from grpocli.report.console import Console
 from grpocli.report.plan import plan_lines
 from grpocli.startup.grading_plan import grading_lines
 from grpocli.startup.inputs import Inputs, load_inputs
-from grpocli.startup.models import with_adapter_settings
+from grpocli.startup.models import find_models
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, Inputs 
     try:
         if not config.model.pretrain:
             raise Unavailable("No --pretrain is given.")
-        config = with_adapter_settings(config)
+        config = find_models(config)
         model_config = metadata.load_config("pretrain", config.model.pretrain, trusted)
         parameters = metadata.skeleton("pretrain", model_config, trusted).num_parameters()
         shape = ModelShape.of(model_config.get_text_config(), parameters)
@@ -74,7 +74,7 @@ def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, Inputs 
         log.warning(f"The plan is partial, and a real run would stop here: {problem}")
         return config, shape, None
     inputs.scorer.close()
-    return config, shape, inputs
+    return inputs.config, shape, inputs
 
 
 def _memory(

@@ -17,6 +17,7 @@ def check(config: Config) -> None:
     values.source_shares(config.data)
     values.correction_band(config.objective)
     values.chat_variables(config.data)
+    values.check_encoding(config.data.encoding)
     values.stop_strings(config.rollout.stop)
     values.vllm_arguments(config.sampler.vllm_args)
     for spec in config.reward.reward_fn:

@@ -1,13 +1,27 @@
 """The whole configuration: its sections, and the flat list of flags that they hold."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Self, TypeVar
 
 from grpocli.config import sections
 from grpocli.config.flag import Flag, OnResume
 
 View = TypeVar("View")
+
+
+# The rules by which rows become prompts and responses end. Under those of version 1, text rows get qwen_math whatever
+# the model, no prompt gains options or an instruction, and only the configs' tokens and </think> are markers.
+PROMPT_RULES = 2
+
+
+@dataclass(frozen=True)
+class Pins:
+    """What start-up fixes once for a run, besides its flags. A resumed run takes them from its folder."""
+
+    date: str | None = None  # ISO; the one that chat templates print
+    revisions: Mapping[str, str] = field(default_factory=dict)  # the commit of each hub model and data set
+    prompt_rules: int = PROMPT_RULES
 
 
 def _section(on_resume: OnResume) -> Any:
@@ -29,20 +43,24 @@ class Config:
     engine: sections.EngineConfig = _section(OnResume.FREE)
     output: sections.OutputConfig = _section(OnResume.FREE)
     given: frozenset[str] = frozenset()  # the flags that the user set
+    pins: Pins = Pins()
 
     @classmethod
-    def from_values(cls, values: Mapping[str, Any], given: frozenset[str]) -> Self:
+    def from_values(cls, values: Mapping[str, Any], given: frozenset[str], pins: Pins) -> Self:
         parts = {
             name: section(**{entry.name: values[entry.name] for entry in fields(section)})
             for name, section in SECTIONS.items()
         }
-        return cls(**parts, given=given)
+        return cls(**parts, given=given, pins=pins)
 
     def values(self) -> dict[str, Any]:
         return {name: getattr(getattr(self, flag.section), name) for name, flag in FLAGS.items()}
 
     def with_values(self, **changes: Any) -> Self:
-        return self.from_values(self.values() | changes, self.given)
+        return self.from_values(self.values() | changes, self.given, self.pins)
+
+    def with_pins(self, **changes: Any) -> Self:
+        return replace(self, pins=replace(self.pins, **changes))
 
     def view(self, kind: type[View]) -> View:
         """One of `views.py`, filled with the sections that it names."""

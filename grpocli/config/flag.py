@@ -81,9 +81,9 @@ class Flag:
                     return choice
             raise UserError(f"--{self.name} is {value!r}; choose one of {', '.join(self._spelt_choices)}.")
         if self.kind is bool:
-            if not isinstance(value, bool):
+            if str(value).lower() not in ("true", "false"):
                 raise UserError(f"--{self.name} is a switch; give True or False, not {value!r}.")
-            return value
+            return str(value).lower() == "true"
         return self._parse_number(str(value)) if self.kind in (int, float) else str(value)
 
     def _parse_number(self, text: str) -> float:

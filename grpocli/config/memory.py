@@ -32,7 +32,7 @@ class ModelShape:
     layers: int
     hidden: int
     intermediate: int
-    vocabulary: int
+    chat_format: int
     kv_width: int = 0  # the keys of one token in one layer; 0 where unknown
 
     @classmethod
@@ -87,7 +87,7 @@ def estimate(
     if config.model.gradient_checkpointing:
         per_token = shape.layers * shape.hidden * width + per_layer
     tokens = max(engine.max_tokens_per_device, config.rollout.generate_max_length)
-    head = _HEAD_WORKSPACE[config.cluster.device] + 2 * width * shape.vocabulary * shape.hidden
+    head = _HEAD_WORKSPACE[config.cluster.device] + 2 * width * shape.chat_format * shape.hidden
     if config.sampler.sampler == "vllm" and on_gpu:
         sampler = config.sampler.vllm_gpu_ratio * capacity
         resting = 0.0 if config.sampler.vllm_sleep else sampler
@@ -194,12 +194,18 @@ def storage_lines(
         is_offloaded = engine.ref_offload and config.objective.has_reference and not config.reference_is_the_base
         host["reference"] = is_offloaded * model * local_ranks / (ranks if engine.zero_stage == 3 else 1)
     yield "Host memory", f"about {sum(host.values()) / GIB:.1f} GiB on rank 0's node ({_in_gib(host)})"
-    kept = output.max_save_num if output.save_steps > 0 else 1
-    if steps and output.save_steps > 0:
-        kept = min(kept, math.ceil(steps / output.save_steps))
+    saves = (
+        math.ceil((steps or output.save_steps * output.max_save_num) / output.save_steps)
+        if output.save_steps > 0
+        else 1
+    )
+    kept = min(saves, output.max_save_num)
     checkpoints = (kept if output.save_ckpt else 0) + 1 + (output.checkpoint_minutes > 0)  # one is being written
+    models = (kept if "max_save_num" in config.given else saves) * (
+        4 * shape.parameters if config.model.lora_rank else model
+    )
     dumps = [each for each in (steps, output.keep_rollouts) if each is not None]
-    disk = {"models": kept * model, "checkpoints": checkpoints * 12 * trained}
+    disk = {"models": models, "checkpoints": checkpoints * 12 * trained}
     disk["rollouts" if dumps else "each step's rollout"] = min(dumps, default=1) * tokens * _TEXT_BYTES
     yield "Disk", f"up to about {sum(disk.values()) / GIB:.1f} GiB ({_in_gib(disk)})"
 

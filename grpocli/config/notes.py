@@ -1,16 +1,17 @@
 """Name the flags that have no effect in this run, and the settings that surprise people."""
 
+import os
 from collections.abc import Iterator
 
 from grpocli.config.config import FLAGS, Config
 from grpocli.config.flag import is_plugin
-from grpocli.config.presets import PRESETS, USUAL_VALUES, expand
+from grpocli.config.presets import PRESETS, expand
 
 _IdleRow = tuple[bool, str, str]  # whether they are idle, flag names, why
 
 _TRAINING_SECTIONS = ("objective", "optimiser", "engine", "rollout")
-_USED_BY_EVALUATION = {"seed", "rnd_seed", "stop", "thinking_budget"}
-_USED_BY_GRADE_FILE = {"grade_file", "explain", "answer_format", "prompt_template", "grader_timeout"}
+_USED_BY_EVALUATION = {"seed", "rnd_seed", "stop", "thinking_budget", "generate_max_length"}
+_USED_BY_GRADE_FILE = {"grade_file", "explain", "answer_format", "prompt_template", "grader_timeout", "encoding"}
 USED_BY_CHECK_CLUSTER = {
     *"check_cluster save_path bf16 fp16 flash_attn compile fp32_head".split(),
     *"sampler vllm_gpu_ratio num_gpus_per_actor vllm_args zero_stage adam_offload swap_optimizer".split(),
@@ -19,16 +20,17 @@ USED_BY_CHECK_CLUSTER = {
 
 
 def notes(config: Config, ranks: int) -> list[str]:
-    """Start-up notes for a settled config. Each idle flag is named once."""
-    lines = []
+    """Start-up notes for a settled config. One of them names every idle flag, once."""
+    idle = []
     unnamed = set(config.given)
-    for idle, names, reason in _idle_flags(config):
-        if idle and (named := sorted(unnamed.intersection(names.split()))):
+    for is_idle, names, reason in _idle_flags(config, ranks):
+        if is_idle and (named := sorted(unnamed.intersection(names.split()))):
             unnamed.difference_update(named)
-            lines.append(f"No effect: {', '.join('--' + name for name in named)} ({reason}).")
+            idle.append(f"{', '.join('--' + name for name in named)} ({reason})")
+    lines = [f"No effect: {'; '.join(idle)}."] if idle else []
     mode = config.mode
     if not (mode.eval_only or mode.check_cluster or mode.grade_file is not None or mode.compare is not None):
-        lines += [*_preset_notes(config), *_surprises(config, ranks)]
+        lines += [*_preset_notes(config), *_surprises(config)]
     return lines
 
 
@@ -36,7 +38,7 @@ def _in_sections(*sections: str) -> set[str]:
     return {name for name, flag in FLAGS.items() if flag.section in sections}
 
 
-def _idle_flags(config: Config) -> list[_IdleRow]:
+def _idle_flags(config: Config, ranks: int) -> list[_IdleRow]:
     """A flag is named for the first reason that holds, so the broadest come first."""
     model, output = config.model, config.output
     on_cpu = config.cluster.device == "cpu"
@@ -44,6 +46,9 @@ def _idle_flags(config: Config) -> list[_IdleRow]:
     return [
         *_idle_in_this_mode(config),
         (not config.evaluates, " ".join(_in_sections("evaluation")), "evaluation needs --eval_data and --eval_steps"),
+        (not config.cluster.collocate, "collocate", "the sampler and the learner always share each device"),
+        *_derived_from_ranks(config, ranks),
+        (os.path.isdir(os.path.expanduser(model.pretrain)), "revision", "--pretrain is a folder"),
         (True, "eval_batch_size", "the sampler sizes its own batches"),
         (config.evaluation.eval_temperature == 0, "eval_top_p eval_top_k", "evaluation is greedy"),
         (True, "verifier_version", "there is one grader: exact rules, then math-verify"),
@@ -69,6 +74,15 @@ def _idle_flags(config: Config) -> list[_IdleRow]:
     ]
 
 
+def _derived_from_ranks(config: Config, ranks: int) -> Iterator[_IdleRow]:
+    derived = {
+        "rollout_batch_size_per_device": config.rollout.rollout_batch_size / ranks,
+        "pi_buffer_maxlen_per_device": config.responses_per_step / ranks,
+    }
+    for name, value in derived.items():
+        yield getattr(config.rollout, name) not in (None, value), name, f"with {ranks} rank(s) it is {value:g}"
+
+
 def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
     mode = config.mode
     training = " ".join(_in_sections(*_TRAINING_SECTIONS) - _USED_BY_EVALUATION) + (
@@ -81,6 +95,7 @@ def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
         training += (
             " prompt_data train_split input_key output_key max_train dedup prompt_max_length drop_unreliable_golds"
         )
+    has_own_limit = "eval_generate_max_length" in config.given and config.data.val_size is None
     made_up = " ".join(_in_sections("data", "evaluation", "reward") - {"prompt_max_length"})
     made_up += " max_steps save_steps save_ckpt dynamic_sampling checkpoint_minutes"
     made_up += " partial_rollouts max_staleness prompt_selection retire_above save_best thinking_budget"
@@ -90,6 +105,7 @@ def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
         (mode.check_cluster, " ".join(config.given - USED_BY_CHECK_CLUSTER), "--check_cluster makes its own runs"),
         (True, " ".join(config.given - FLAGS.keys()), "they serve parts of oat that have no counterpart here"),
         (mode.eval_only, training, "--eval_only does not train"),
+        (mode.eval_only and has_own_limit, "generate_max_length", "--eval_generate_max_length is set"),
         (mode.dry_run, made_up, "a dry run makes up its data"),
         (mode.grade_file is None, "explain", "no --grade_file"),
         (not mode.print_plan, "strict", "no --print_plan"),
@@ -146,32 +162,10 @@ def _preset_notes(config: Config) -> Iterator[str]:
     ]
     if overridden:
         yield f"Other flags override part of --preset {preset}: {'; '.join(overridden)}."
-    inherited = [
-        f"--{name} {_shown_default(config, name)} (usually {usual})"
-        for name, usual in USUAL_VALUES.get(preset, {}).items()
-        if name not in config.given and values[name] == FLAGS[name].default
-    ]
-    if inherited:
-        yield f"--preset {preset} leaves these at their defaults: {', '.join(inherited)}."
 
 
-def _shown_default(config: Config, name: str) -> str:
-    if name == "epsilon_high":
-        return f"{config.objective.upper_epsilon:g}, a cap of {1 + config.objective.upper_epsilon:g}"
-    return str(FLAGS[name].default)
-
-
-def _surprises(config: Config, ranks: int) -> Iterator[str]:
+def _surprises(config: Config) -> Iterator[str]:
     rollout, objective = config.rollout, config.objective
-    if not config.cluster.collocate:
-        yield "The sampler and the learner always share each device; --no-collocate has no effect."
-    derived = {
-        "rollout_batch_size_per_device": rollout.rollout_batch_size / ranks,
-        "pi_buffer_maxlen_per_device": config.responses_per_step / ranks,
-    }
-    for name, value in derived.items():
-        if getattr(rollout, name) not in (None, value):
-            yield f"--{name} {getattr(rollout, name)} has no effect: with {ranks} rank(s) it is {value:g}."
     has_ratio_of_1 = config.updates_per_step == 1 and objective.surrogate != "dppo"
     if has_ratio_of_1 and objective.surrogate in ("clipped", "cispo"):
         yield "With one update per rollout the ratio is 1: clipping never acts, and GSPO equals GRPO."

@@ -6,34 +6,27 @@ from grpocli.errors import UserError
 
 Values = dict[str, Any]
 
-_PLAIN: Values = {"beta": 0.0, "learning_rate": 1e-6, "lr_scheduler": "constant"}
+# What a preset has where its paper is silent, so that none of oat's defaults shows through.
+_PLAIN: Values = {"beta": 0.0, "learning_rate": 1e-6, "lr_scheduler": "constant", "num_samples": 8}
 
-PRESETS: dict[str, Values] = {
-    "drgrpo": {
-        "critic_type": "drgrpo",
-        "beta": 0.0,
-        "learning_rate": 1e-6,
-        "lr_scheduler": "constant",
-        "num_samples": 8,
-    },
-    "grpo": {"critic_type": "grpo", "beta": 0.04, "learning_rate": 1e-6, "steps_per_generation": 1},
+_PAPERS: dict[str, Values] = {
+    "drgrpo": {"critic_type": "drgrpo"},
+    "grpo": {"critic_type": "grpo", "beta": 0.04, "steps_per_generation": 1},
     "gspo": {
         "critic_type": "grpo",
         "importance_sampling_level": "sequence",
         "epsilon": 3e-4,
         "epsilon_high": 4e-4,
-        "beta": 0.0,
         "steps_per_generation": 4,
     },
     "dapo": {
         "critic_type": "grpo",
         "loss_aggregation": "token",
         "epsilon_high": 0.28,
-        "beta": 0.0,
         "num_samples": 16,
         "dynamic_sampling": "refill",
     },
-    "cispo": {"critic_type": "grpo", "loss_aggregation": "token", "surrogate": "cispo", "beta": 0.0},
+    "cispo": {"critic_type": "grpo", "loss_aggregation": "token", "surrogate": "cispo", "epsilon_high": 4.0},
     "rloo": {"advantage": "leave_one_out", "loss_aggregation": "constant", "surrogate": "reinforce"},
     "ppo": {"critic_type": "ppo"},
     "scalerl": {
@@ -41,7 +34,6 @@ PRESETS: dict[str, Values] = {
         "epsilon_high": 4.0,
         "loss_aggregation": "prompt",
         "advantage": "batch_standardised",
-        "beta": 0.0,
         "dynamic_sampling": "filter",
         "fp32_head": True,
         "retire_above": 0.9,
@@ -50,28 +42,17 @@ PRESETS: dict[str, Values] = {
         "num_samples": 16,
         "steps_per_generation": 8,
         "learning_rate": 5e-7,
-        "lr_scheduler": "constant",
         "lr_warmup_steps": 100,
         "adam_eps": 1e-15,
         "l2": 0.01,
     },
-    "sapo": _PLAIN | {"critic_type": "grpo", "surrogate": "sapo", "num_samples": 8, "steps_per_generation": 4},
-    "maxrl": _PLAIN | {"advantage": "maxrl", "loss_aggregation": "token", "num_samples": 16, "steps_per_generation": 1},
-    "distill": _PLAIN
-    | {"outcome_weight": 0.0, "loss_aggregation": "token", "num_samples": 1, "steps_per_generation": 1},
+    "sapo": {"critic_type": "grpo", "surrogate": "sapo", "steps_per_generation": 4},
+    "maxrl": {"advantage": "maxrl", "loss_aggregation": "token", "num_samples": 16, "steps_per_generation": 1},
+    "distill": {"outcome_weight": 0.0, "loss_aggregation": "token", "num_samples": 1, "steps_per_generation": 1},
 }
+PRESETS = {name: _PLAIN | values for name, values in _PAPERS.items()}
 
 DAPO_OVERLONG_SHARE = 0.2
-
-_USUAL: Values = {"num_samples": 8, "lr_scheduler": "constant"}
-# What recipes usually set where a preset leaves oat's default.
-USUAL_VALUES: dict[str, Values] = {
-    "grpo": _USUAL,
-    "gspo": _USUAL,
-    "dapo": {"lr_scheduler": "constant"},
-    "cispo": _USUAL | {"epsilon_high": "4, a cap of 5"},
-    "rloo": _USUAL | {"beta": 0},
-}
 
 CRITIC_TYPES: dict[str, Values] = {
     "drgrpo": {"advantage": "centred", "loss_aggregation": "constant"},
@@ -102,7 +83,6 @@ DEMO: Values = {
     "rollout_batch_size": 16,
     "num_samples": 8,
     "generate_max_length": 16,
-    "eval_generate_max_length": 16,
     "max_tokens_per_device": 1024,
     "learning_rate": 2e-5,
     "lr_scheduler": "constant",
@@ -117,7 +97,7 @@ def expand(layer: Values) -> Values:
     for switch, (name, value) in SHORTHANDS.items():
         if layer.get(switch):
             # oat's users pair --apply_chat_template with the empty template.
-            if layer.get(name, value) not in (value, "no"):
+            if layer.get(name, value) not in (value, "no", "auto"):
                 raise UserError(f"--{switch} means --{name} {value}, but --{name} is {layer[name]}. Remove one.")
             expanded[name] = value
     if "train_batch_size" in layer:

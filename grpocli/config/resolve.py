@@ -1,10 +1,13 @@
-"""From the flags that a user gave to a checked Config. Precedence: default < inherited < preset < demo < flag."""
+"""From the flags that a user gave to a checked Config. Precedence: default < inherited < preset < demo < flag.
+
+Where no flag is given, a stored run that is continued keeps the value that it began with.
+"""
 
 import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from grpocli.config import leftovers, runs
+from grpocli.config import continuing, leftovers, runs
 from grpocli.config.checks import check
 from grpocli.config.config import FLAGS, Config
 from grpocli.config.presets import (
@@ -18,6 +21,7 @@ from grpocli.config.presets import (
     expand,
 )
 from grpocli.errors import UserError
+from grpocli.redaction import remember_secrets
 
 _ALIASES = {flag.alias: name for name, flag in FLAGS.items() if flag.alias}
 _TOP_K_TO_RENORMALISE = 256  # the learner remembers this many ids for each token
@@ -30,13 +34,20 @@ _SETS_ANOTHER = {
 
 def resolve(flags: Mapping[str, Any]) -> Config:
     """Build a Config from flag names and their values, given as text or already typed."""
-    given = _with_inherited(_parse(flags))
+    remember_secrets(flags)
+    parsed = _parse(flags)
+    given = _with_inherited(parsed)
     values = {name: flag.default for name, flag in FLAGS.items()}
     demo = given.get("demo", False)
     for layer in (DEMO_METHOD if demo else {}, PRESETS.get(given.get("preset", ""), {}), DEMO if demo else {}, given):
         values |= expand(layer)
+    if "seed" in parsed and parsed.get("rnd_seed") and list(parsed).index("seed") > list(parsed).index("rnd_seed"):
+        values["rnd_seed"] = False
+    kept = continuing.kept_from_stored_run(values, given)
+    values |= kept.values
     _derive(values, given)
-    config = Config.from_values(values, frozenset({*given, *(_ALIASES.get(name, name) for name in flags)}))
+    named = {*given, *(_ALIASES.get(name, name) for name in flags), *kept.given}
+    config = Config.from_values(values, frozenset(named), kept.pins)
     check(config)
     return config
 
@@ -85,6 +96,9 @@ def _derive(values: Values, given: Values) -> None:
         values["pass_k"] = max(1, values["num_samples"] // 2)
     if values["prompt_template"] == "r1" and "answer_format" not in given:
         values["answer_format"] = "answer_tags"
+    has_training_limit = not values["eval_only"] or "generate_max_length" in given or values["demo"]
+    if values["eval_generate_max_length"] is None and has_training_limit:
+        values["eval_generate_max_length"] = values["generate_max_length"]
     if values["demo"] and "eval_data" not in given and "prompt_data" in given:
         values["eval_data"] = None
     if "train_batch_size_per_device" in given and "max_tokens_per_device" not in given:

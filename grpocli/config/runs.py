@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from grpocli.config.config import FLAGS
+from grpocli.config.config import FLAGS, Pins
 from grpocli.config.presets import Values
 from grpocli.errors import UserError
+from grpocli.redaction import redact
 
 # They say where a run was, and not what it did.
 PLACE_FLAGS = frozenset(
     "run_dir resume_dir resume_tag wb_run_name master_addr master_port group_rank flags_from default".split()
 )
+RESULTS = ("rollouts", "eval_results", "saved_models", "checkpoints")
+_DEFAULTS_OF_VERSION_1 = {"prompt_template": "qwen_math", "eval_generate_max_length": 512}
 _PROMPT_AND_GRADING = """
     prompt_template system_prompt system_key instruction_key continue_final_message
-    chat_template_kwargs stop thinking_budget trust_remote_code max_model_len
+    chat_template_kwargs stop thinking_budget trust_remote_code max_model_len encoding
     answer_format reward_fn reward_inputs accuracy_from correct_reward incorrect_reward reward_scale
 """.split()
 _VALIDATION = """
@@ -29,6 +32,8 @@ _VALIDATION = """
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run folder, and the contents of its config.json."""
+
     path: Path
     record: dict[str, Any]
 
@@ -45,9 +50,30 @@ class StoredRun:
         # The first release did not record them, and a program may have started it without a command line.
         words = (re.match(r"--(?:no[-_])?([\w-]+)", word) for word in self.record.get("command", []))
         named = {word[1].replace("-", "_") for word in words if word}
-        changed = {name for name, value in self.flags.items() if value not in (FLAGS[name].default, [])}
         aliased = {name for name, flag in FLAGS.items() if flag.alias in named}
-        return (named & FLAGS.keys()) | aliased if {"pretrain", "demo"} & named else changed
+        return (named & FLAGS.keys()) | aliased if {"pretrain", "demo"} & named else self.changed
+
+    @property
+    def changed(self) -> set[str]:
+        """The flags that differ from their default, as that was when the run began."""
+        defaults = {name: flag.default for name, flag in FLAGS.items()}
+        if self.pins.prompt_rules == 1:
+            defaults |= _DEFAULTS_OF_VERSION_1
+        return {name for name, value in self.flags.items() if value not in (defaults[name], [])}
+
+    @property
+    def pins(self) -> Pins:
+        return Pins(self.record.get("date"), self.record.get("revisions", {}), self.record.get("prompt_rules", 1))
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.flags["eval_data"] or self.flags["val_size"])
+
+    @property
+    def has_results(self) -> bool:
+        """False after a start that failed, which leaves nothing to protect or to continue."""
+        metrics = self.path / "metrics.jsonl"
+        return any((self.path / name).exists() for name in RESULTS) or (metrics.exists() and metrics.stat().st_size > 0)
 
     def model_folders(self) -> Iterator[tuple[int, Path]]:
         """Each with its step."""
@@ -118,11 +144,19 @@ def evaluation_flags(folder: str) -> Values:
     flags = run.flags
     names = [*_PROMPT_AND_GRADING, *(name for name, flag in FLAGS.items() if flag.section == "evaluation")]
     names += _VALIDATION if flags["val_size"] else []
-    chosen = {name for name in names if name in run.given or flags[name] not in (FLAGS[name].default, [])}
+    chosen = set(names) & (run.given | run.changed) | {"bf16", "fp16"} & run.given
     inherited = {name: flags[name] for name in chosen - {"eval_steps", "debug"}}
-    if not (flags["eval_data"] or flags["val_size"]):  # it never evaluated, so its limit for that means nothing
-        inherited.setdefault("eval_generate_max_length", flags["generate_max_length"])
+    if "eval_generate_max_length" not in run.given:
+        limit = "eval_generate_max_length" if run.evaluates else "generate_max_length"
+        inherited["eval_generate_max_length"] = flags[limit]
     return inherited
+
+
+def folder_stem(values: Mapping[str, Any]) -> Path:
+    """How the path of a run begins when no --run_dir names it."""
+    name = values["wb_run_name"] or ("demo" if values["demo"] else Path(values["pretrain"]).name)
+    safe_name = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).strip("._-")[:120]
+    return Path(values["save_path"]).expanduser() / (safe_name or "run")
 
 
 def command_line(flags: Mapping[str, Any]) -> str:
@@ -132,4 +166,4 @@ def command_line(flags: Mapping[str, Any]) -> str:
             words += [] if value is None else [f"--{name}" if value else f"--no-{name}"]
         else:
             words += [f"--{name}={each}" for each in (value if FLAGS[name].repeatable else [value])]
-    return shlex.join(words)
+    return shlex.join(map(redact, words))

@@ -39,6 +39,7 @@ class ModelConfig:
     """Model"""
 
     pretrain: str = flag("", "Hub id or folder of the model to train, or of a LoRA adapter to continue. Required.")
+    revision: str | None = flag(None, "The hub commit, branch or tag of --pretrain.", on_resume=FREE)
     ref_pretrain: str | None = flag(None, "Reference model for the KL terms; --pretrain if unset.")
     critic_pretrain: str | None = flag(None, "Backbone of PPO's value model; --pretrain if unset.")
     tokenizer: str | None = flag(None, "Hub id or folder of the tokenizer; --pretrain if unset.")
@@ -110,6 +111,7 @@ class DataConfig:
     """Data"""
 
     prompt_data: str | None = flag(None, "Files, folders or hub ids (config@repo), separated by commas.")
+    encoding: str | None = flag(None, "Of text files that are not UTF-8 and have no byte-order mark.", on_resume=FREE)
     train_split: str = flag("train", "Split to train on.")
     input_key: str | None = flag(None, "Question column, dotted if nested; detected if unset.")
     output_key: str | None = flag(None, "Answer column, dotted if nested; detected if unset.")
@@ -118,7 +120,7 @@ class DataConfig:
     num_prompt_epoch: int = flag(1, "Passes over the prompts.", at_least=1, on_resume=FREE)
     prompt_max_length: int = flag(1024, "Longer prompts, in tokens, are dropped from training.", at_least=1)
     prompt_template: str = flag(
-        "qwen_math", "qwen_math, r1, r1_distill_qwen, qwen3, no, chat, or a text file holding {question}."
+        "auto", "auto, chat, qwen_math, qwen3, r1, r1_distill_qwen, plain, no, or a text file holding {question}."
     )
     apply_chat_template: bool = flag(False, "The same as --prompt_template chat.")
     system_prompt: str | None = flag(None, "System message for the chat template.")
@@ -172,7 +174,7 @@ class RolloutConfig:
 class RewardConfig:
     """Reward"""
 
-    answer_format: AnswerFormat = flag("boxed", "Where a response states its answer; answer_tags under template r1.")
+    answer_format: AnswerFormat = flag("boxed", "Where a response states its answer; if unset, as the prompts ask.")
     correct_reward: float = flag(1.0, "Reward for a correct answer.")
     incorrect_reward: float = flag(0.0, "Reward for anything else.")
     reward_scale: float = flag(1.0, "Factor on the graders' rewards.", above=0)
@@ -283,7 +285,7 @@ class OptimiserConfig:
     l2: float = flag(0.0, "Weight decay, on matrices only.", at_least=0)
     max_norm: float = flag(1.0, "Clip the gradient to this norm; 0 is off.", at_least=0)
     seed: int = flag(42, "Seeds the data order, the samples and new weights.", at_least=0, below=2**32, on_resume=FIXED)
-    rnd_seed: bool = flag(False, "Draw the seed once and record it.", on_resume=FREE)
+    rnd_seed: bool = flag(False, "Draw the seed once and record it; the later of this and --seed wins.", on_resume=FREE)
     adam_eps: float = flag(1e-8, "AdamW's epsilon.", at_least=1e-30)
     lr_warmup_steps: int | None = flag(None, "Updates that warm up, under any schedule; else the ratio.", at_least=0)
 
@@ -300,7 +302,9 @@ class EvalConfig:
     eval_temperature: float = flag(0.0, "0 is greedy.", at_least=0)
     eval_top_p: float = flag(1.0, "As --top_p.", above=0, at_most=1)
     eval_top_k: int = flag(-1, "As --top_k.", at_least=-1)
-    eval_generate_max_length: int = flag(512, "Most tokens in a response.", at_least=1)
+    eval_generate_max_length: int | None = flag(
+        None, "Most tokens in a response; if unset, as in training, or up to 8,192 under --eval_only.", at_least=1
+    )
     eval_input_key: str | None = flag(None, "Question column; detected if unset or absent.")
     eval_output_key: str | None = flag(None, "Answer column; detected if unset or absent.")
     max_eval: int | None = flag(None, "Use the first N rows of each benchmark.", at_least=1)
@@ -316,8 +320,8 @@ class OutputConfig:
     save_steps: int = flag(-1, "Save the model every N steps; the last step is always saved.", at_least=-1)
     save_from: int = flag(0, "First step at which --save_steps applies.", at_least=0)
     save_ckpt: bool = flag(False, "Write a checkpoint whenever the model is saved.")
-    max_save_num: int = flag(5, "Most checkpoints, and most saved models, to keep.", at_least=1)
-    max_save_mem: float | None = flag(None, "Most GB of each to keep; the newest always stays.", above=0)
+    max_save_num: int = flag(5, "Most checkpoints to keep; if given, most saved models too.", at_least=1)
+    max_save_mem: float | None = flag(None, "Most GB of checkpoints, and of models; the newest stays.", above=0)
     resume_dir: str | None = flag(None, "Another run's folder, or its checkpoints folder, to continue from.")
     resume_tag: str | None = flag(None, "Checkpoint to continue from, such as step_00016; else the newest.")
     logging_steps: int = flag(1, "Print and send metrics every N steps; metrics.jsonl has all.", at_least=1)
@@ -326,7 +330,9 @@ class OutputConfig:
     wb_project: str = flag("grpo-train", "wandb project.")
     wb_group: str | None = flag(None, "wandb group.")
     wb_run_name: str | None = flag(None, "Name of the run, in wandb and in the default run folder.")
-    checkpoint_minutes: float = flag(30.0, "Keep one rolling checkpoint at most this old; 0 is off.", at_least=0)
+    checkpoint_minutes: float = flag(
+        30.0, "Keep one checkpoint at most this old, and the last step's; 0 is off.", at_least=0
+    )
     keep_rollouts: int | None = flag(None, "Keep the dumps of the last N steps only; all if unset.", at_least=0)
     save_best: str | None = flag(None, "Keep the model with the highest such metric, as eval/average/accuracy.")
     use_tb: bool = flag(False, "Write TensorBoard events to the run folder.")

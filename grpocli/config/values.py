@@ -7,10 +7,12 @@ from typing import Any
 
 from grpocli.config.sections import DataConfig, ObjectiveConfig
 from grpocli.errors import UserError
+from grpocli.redaction import REDACTED
 
 # The engine's arguments that a run depends on, and the flag that sets each, if one does.
 _OUR_VLLM_ARGUMENTS = {
     "model": "--pretrain",
+    "revision": "--revision",
     "tokenizer": "--tokenizer",
     "dtype": "--bf16 or --fp16",
     "seed": "--seed",
@@ -25,7 +27,7 @@ _OUR_VLLM_ARGUMENTS = {
 } | dict.fromkeys(
     """
     distributed_executor_backend data_parallel_size pipeline_parallel_size logprobs_mode generation_config
-    override_generation_config revision skip_tokenizer_init runner
+    override_generation_config tokenizer_revision skip_tokenizer_init runner
     """.split(),
     "",
 )
@@ -92,6 +94,13 @@ def chat_variables(data: DataConfig) -> dict[str, Any]:
     return variables
 
 
+def check_encoding(name: str | None) -> None:
+    try:
+        "1".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise UserError(f"--encoding {name}: there is no such encoding. Name one such as cp1252 or gbk.") from None
+
+
 def vllm_arguments(text: str | None) -> dict[str, Any]:
     arguments = _json("vllm_args", text or "{}")
     if not isinstance(arguments, dict) or not isinstance(arguments.get("hf_overrides", {}), dict):
@@ -127,6 +136,11 @@ def weighted(spec: str) -> tuple[str, float]:
 
 def _json(name: str, text: str) -> Any:
     try:
-        return json.loads(text)
+        return json.loads(text, object_pairs_hook=_without_redacted)
     except json.JSONDecodeError as error:
         raise UserError(f"--{name} is not valid JSON ({error}). Put it in single quotes for the shell.") from None
+
+
+def _without_redacted(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A command that is repeated from a run folder lacks its secrets, which then come from the environment."""
+    return {name: value for name, value in pairs if value != REDACTED}

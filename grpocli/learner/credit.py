@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpocli import old_names
 from grpocli.config.sections import ObjectiveConfig
 from grpocli.objective.advantages import (
     ADVANTAGES,
@@ -147,6 +146,3 @@ def _whitened(advantages: dict[int, Tensor], gather: Gather) -> dict[int, Tensor
     mean = sum(gather(ours.sum().item())) / count
     variance = sum(gather((ours - mean).square().sum().item())) / max(1, count - 1)
     return {key: (each - mean) / (variance**0.5 + STD_EPSILON) for key, each in advantages.items()}
-
-
-__getattr__ = old_names(__name__)

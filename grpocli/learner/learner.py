@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from grpocli import old_names
 from grpocli.cluster.resources import return_free_memory
 from grpocli.cluster.world import World
 from grpocli.config.views import LearnerConfig
@@ -264,6 +263,3 @@ class Learner:
     def _check_weights(self) -> None:
         if self._world.any(not all(engine.weights_are_finite() for engine in self.models.engines.values())):
             raise RunError("This step made some weights infinite or NaN, so it is not saved. Lower --learning_rate.")
-
-
-__getattr__ = old_names(__name__)

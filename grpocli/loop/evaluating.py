@@ -4,6 +4,7 @@ from grpocli.config.runs import require_run
 from grpocli.loop.endings import end_early
 from grpocli.loop.session import Session, counters
 from grpocli.startup import wiring
+from grpocli.startup.models import as_evaluated
 
 
 class Evaluation(Session):
@@ -12,8 +13,8 @@ class Evaluation(Session):
 
     def execute(self) -> None:
         try:
-            for step, model in self.world.on_main(self._models).items():
-                if model != self.config.model.pretrain:
+            for place, (step, model) in enumerate(self.world.on_main(self._models).items()):
+                if place:
                     self._change_model(model)
                 with self.phase("wake"):
                     self.sampler.wake(self.weights)
@@ -32,7 +33,7 @@ class Evaluation(Session):
         with self.phase("load"):
             self.sampler.sleep()
             del self.weights  # so that two are never held
-            self.config = self.config.with_values(pretrain=model)
+            self.config = as_evaluated(self.config.with_values(pretrain=model), self.world)
             self._load_models()
         if self.reporter:
             self.reporter.model_name = model

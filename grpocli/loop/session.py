@@ -56,7 +56,9 @@ class Session(ABC):
             with self.phase("evaluate") as progress:
                 sampling = wiring.evaluation_sampling(self.config, self.inputs, int(metrics["step"]))
                 results = evaluate(self.inputs.benchmarks, self.generator, sampling, progress)
-                metrics = metrics | self.world.on_main(lambda: evaluation_metrics(results, self._same_answer))
+                metrics = metrics | self.world.on_main(
+                    lambda: evaluation_metrics(results, self._same_answer, sampling.n)
+                )
             self.watchdog.check_grading([group for groups in results.values() for group in groups])
             self._evaluated(metrics)
         metrics = metrics | self.phase.take("load", "save", "evaluate")

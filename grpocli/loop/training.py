@@ -27,7 +27,6 @@ from grpocli.rollout.scheduler import Collected
 from grpocli.startup import wiring
 from grpocli.startup.preflight import Setup
 from grpocli.storage.best import BEST_MODEL, read_best
-from grpocli.storage.export import Stops
 from grpocli.storage.store import RunStore
 
 
@@ -43,7 +42,7 @@ class Run(Session):
         self._source_names = source_names(problems.sources if problems else [])
         if self.reporter and self.scheduler and problems:
             self.reporter.add_sink("problems.jsonl", ProblemsFile(self.claim.path, problems, self.scheduler.history))
-            cards = ModelCards(self.claim, self.plan, self.inputs.prompt_format, self.inputs.stop_strings)
+            cards = ModelCards(self.claim, self.plan, self.inputs.prompt_format, self.inputs.chat_format.stop_strings)
             self.reporter.add_sink("the model card", cards)
         self._weights_step: int | None = None  # where the sampler's weights come from
         self._sync_seconds = 0.0
@@ -59,10 +58,16 @@ class Run(Session):
         if scheduler := self.scheduler:
             parts += [scheduler.stream, scheduler]
             large_parts += [scheduler.history, scheduler]
-        stops = Stops(self.inputs.vocabulary.stop_ids, self.inputs.stop_strings)
-        tokenizer = self.inputs.vocabulary.tokenizer
+        config = self.config
         self.saver = RunStore(
-            self.config.output, self.claim, self.learner, parts, tokenizer, self.world, large_parts, stops
+            config.output,
+            self.claim,
+            self.learner,
+            parts,
+            self.inputs.chat_format,
+            self.world,
+            large_parts,
+            prunes_models="max_save_num" in config.given,
         )
         self.saver.restore()
 

@@ -14,6 +14,7 @@ from grpocli.config.sections import ModelConfig
 from grpocli.config.values import comma_list
 from grpocli.errors import UserError, first_line
 from grpocli.model.parts import text_backbone, towers
+from grpocli.model.source import commits
 
 ADAPTER = "default"  # peft's name for a model's only adapter
 
@@ -83,6 +84,7 @@ def add_saved_adapter(model: Any, folder: Path, dropout: float = 0.0) -> Any:
 def _inject(model: Any, lora: Any) -> Any:
     from peft import get_peft_model
 
+    lora.revision = commits().get(model.name_or_path)  # a saved adapter names the commit of its base
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You have passed exclude_modules")  # no tower need hold a target
         wrapper = get_peft_model(model, lora, autocast_adapter_dtype=False).eval()

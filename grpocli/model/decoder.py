@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from grpocli import old_names
 from grpocli.model.attention import Attend, SegmentAttention
 from grpocli.model.compiler import Compiler
 from grpocli.model.head import logit_chunks, target_logprobs
@@ -145,6 +144,3 @@ class ValueModel(Decoder):
         """The value of the state before each response token: [tokens]."""
         hidden, slots = self.hidden_states(samples)
         return self.value_head(hidden.index_select(0, self.tensor(slots))).squeeze(1).float()
-
-
-__getattr__ = old_names(__name__)

@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpocli.config.sections import ModelConfig
 from grpocli.errors import UserError, first_line
+from grpocli.model import quantised
 from grpocli.model.adapters import add_lora, add_saved_adapter
 from grpocli.model.decoder import Decoder, Policy, ValueModel
 from grpocli.model.head import use_float32_logits
@@ -29,6 +30,7 @@ def load_weights(
 ) -> Any:
     """For an adapter, its base. On the meta device no weight is read."""
     source = locate("pretrain", name, weights=True)
+    dense = quantised.loading_arguments(load_config("pretrain", name, trust_remote_code))
     try:
         model, report = loader.from_pretrained(
             source.folder,
@@ -37,6 +39,7 @@ def load_weights(
             trust_remote_code=trust_remote_code,
             use_kernels=False,  # or every rank downloads kernels from the hub, chosen for inference
             output_loading_info=True,
+            **dense,
         )
     except (OSError, SafetensorError, ValueError) as error:
         raise UserError(
@@ -51,6 +54,8 @@ def load_weights(
         # Where vLLM runs a family on transformers' own classes, it patches them and then asks every instance for this.
         if isinstance(module, PreTrainedModel):
             module.do_not_compile = True
+    if dense:
+        model._weight_conversions = None  # undoing those of this load would quantise the weights again
     model.name_or_path = source.name  # an adapter records it as its base
     return model.to(device).eval()
 
@@ -108,10 +113,10 @@ class ModelLoader:
     def _load_policy(self, name: str, with_lora: bool) -> tuple[Policy, Any]:
         source = locate("pretrain", name, weights=True)
         trusted = self.config.trust_remote_code
-        loader = auto_class(load_config("pretrain", name, trusted))
+        config = load_config("pretrain", name, trusted)
         device = self.sharding.staging_device if self.sharding else self.device
-        policy = Policy(load_weights(loader, name, self.dtype, device, trusted))
-        policy.origin = Origin(source, policy.model)
+        policy = Policy(load_weights(auto_class(config), name, self.dtype, device, trusted))
+        policy.origin = Origin(source, policy.model, was_quantised=bool(quantised.quantisation(config)))
         if self.config.fp32_head and self.dtype != torch.float32:
             policy.float32_head = True
             use_float32_logits(policy.model.get_output_embeddings())

@@ -1,27 +1,27 @@
 """What can be learned of a model without loading its weights."""
 
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig
 
 from grpocli.errors import Unavailable, UserError, first_line
+from grpocli.model import files
 from grpocli.model.parts import is_wrapper
+from grpocli.model.quantised import check_restorable
 from grpocli.model.source import locate
-from grpocli.records import TokenIds
 
 _UNLIMITED_CONTEXT = 2**30
 # A wrapper is loaded whole, though transformers can load the text model out of some.
 _WRAPPER_CLASSES = ("AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 
 
-def _from_pretrained(loader: Any, described: str, folder: Path, trust_remote_code: bool) -> Any:
+def from_pretrained(loader: Any, described: str, name: Path | str, trusted: bool = False, **options: str) -> Any:
+    """Load a config or a tokenizer. A failure becomes a message about the flag that is `described`."""
     try:
-        return loader.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        return loader.from_pretrained(name, trust_remote_code=trusted, **options)
     except Exception as error:  # a model's own code may raise anything
         raise _refusal(described, error) or Unavailable(
             f"{described} is not a model that transformers {transformers.__version__} can read ({first_line(error)})."
@@ -38,15 +38,9 @@ def _refusal(described: str, error: Exception) -> UserError | None:
 def load_config(flag: str, name: str, trust_remote_code: bool = False) -> Any:
     """For an adapter, that of its base."""
     transformers.logging.disable_progress_bar()
-    return _from_pretrained(AutoConfig, f"--{flag} {name}", locate(flag, name).folder, trust_remote_code)
-
-
-def load_tokenizer(flag: str, name: str, trust_remote_code: bool = False) -> Any:
-    folder = locate(flag, name).tokenizer_folder
-    tokenizer = _from_pretrained(AutoTokenizer, f"--{flag} {name}", folder, trust_remote_code)
-    if not tokenizer("1 + 1", add_special_tokens=False).input_ids:
-        raise UserError(f"--{flag} {name} holds no usable tokenizer. Name one with --tokenizer.")
-    return tokenizer
+    config = from_pretrained(AutoConfig, f"--{flag} {name}", locate(flag, name).folder, trust_remote_code)
+    check_restorable(f"--{flag} {name}", config)
+    return config
 
 
 def auto_class(config: Any) -> Any:
@@ -74,26 +68,10 @@ def context_length(config: Any) -> int:
     return getattr(config.get_text_config(), "max_position_embeddings", None) or _UNLIMITED_CONTEXT
 
 
-@dataclass(frozen=True)
-class Vocabulary:
-    tokenizer: Any
-    stop_ids: frozenset[int]
-
-    @classmethod
-    def of(cls, name: str, config: Any, tokenizer: Any) -> "Vocabulary":
-        """Chat models often end on a token that only one of their three configs names."""
-        named = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
-        folder = locate("pretrain", name).folder
-        if (folder / "generation_config.json").exists():
-            named.append(GenerationConfig.from_pretrained(folder).eos_token_id)
-        ids = [token for each in named for token in (each if isinstance(each, list) else [each])]
-        return cls(tokenizer, frozenset(token for token in ids if token is not None))
-
-    @cached_property
-    def _size(self) -> int:
-        return len(self.tokenizer)
-
-    def decode(self, token_ids: TokenIds | list[int]) -> str:
-        """Special tokens stay, since `</think>` may be one. Ids that only the padded head has decode to nothing."""
-        known = [token for token in map(int, token_ids) if token < self._size and token not in self.stop_ids]
-        return self.tokenizer.decode(known, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+def named_stop_ids(name: str, config: Any, tokenizer: Any) -> set[int]:
+    """Chat models often end on a token that only one of their three configs names."""
+    named = [tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
+    if (path := locate("pretrain", name).folder / files.GENERATION_CONFIG).exists():
+        named.append(files.read_json(path).get("eos_token_id"))
+    ids = [token for each in named for token in (each if isinstance(each, list) else [each])]
+    return {token for token in ids if token is not None}

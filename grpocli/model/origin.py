@@ -18,7 +18,8 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from grpocli.errors import RunError
-from grpocli.model.source import Source, weight_files
+from grpocli.model.files import weight_files
+from grpocli.model.source import Source
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +30,17 @@ Shape = tuple[int, ...]
 class Origin:
     """Made from a freshly loaded model, before it has adapters or is sharded."""
 
-    def __init__(self, source: Source, model: Any) -> None:
+    def __init__(self, source: Source, model: Any, *, was_quantised: bool = False) -> None:
         self.source, self._model = source, model
         self._stored = _stored_shapes(source.folder)
         state = model.state_dict(keep_vars=True)
         self._outlines = {name: torch.empty_like(tensor, device="meta") for name, tensor in state.items()}
         self._converts = True
         self._adopt(state)
+        if was_quantised:
+            # What was not loaded is scales, or needs them. MXFP4 stores a weight under other names than its own.
+            packed = {name.removesuffix("_blocks") for name in self._stored}
+            self._stored = {name: shape for name, shape in self._shapes.items() if name in packed}
         if stray := self._first_stray():
             log.warning(
                 f"{source.name} is saved under transformers' own names: its checkpoint has no {stray} to return to."

@@ -7,7 +7,8 @@ from transformers import AutoModelForTokenClassification
 
 from grpocli.errors import RunError, UserError
 from grpocli.model.loading import load_weights
-from grpocli.model.metadata import context_length, load_config, load_tokenizer
+from grpocli.model.metadata import context_length, load_config
+from grpocli.model.tokenizer import load_tokenizer
 from grpocli.records import Prompt
 
 

@@ -26,35 +26,29 @@ class Weights:
     def adapted(self) -> dict[str, Adapted]:
         return {each.name: each for each in adapted_weights(self.policy.model)}
 
-    def tensors(self, *, merged: bool = True) -> NamedTensors:
-        """The state of the model without adapters, tied names included. LoRA is merged in, or else left out."""
+    def tensors(self, *, merged: bool = True, exact: bool = False) -> NamedTensors:
+        """The state of the model without adapters, tied names included. LoRA is merged in, or else left out.
+
+        Half precision rounds a small adapter's change away, so `exact` merges in float32.
+        """
         for name, tensor in self.policy.model.state_dict(keep_vars=True).items():
             if ".lora_" in name:
                 continue
             name = plain_name(name)
             if merged and name in self.adapted:
                 start, delta = self._start_and_delta(self.adapted[name])
-                yield name, start + delta
+                yield name, start.float() + delta if exact else start + delta
             else:
                 yield name, self.whole(tensor)
 
-    def checkpoint_tensors(self, *, merged: bool = True) -> NamedTensors:
+    def checkpoint_tensors(self, *, merged: bool = True, exact: bool = False) -> NamedTensors:
         """The same under the starting checkpoint's names, and checked against it."""
-        return self.policy.origin.translate(self.tensors(merged=merged))
+        return self.policy.origin.translate(self.tensors(merged=merged, exact=exact))
 
     def whole(self, tensor: Tensor) -> Tensor:
         with self.gathered([tensor]):
             # ZeRO-3 takes the storage back.
             return tensor.detach().clone() if hasattr(tensor, "ds_id") else tensor.detach()
-
-    def share_kept_by_merging(self) -> float:
-        """How much of the adapter's change survives rounding to the weights' precision: 1 - |error|² / |change|²."""
-        error, change = 0.0, 0.0
-        for each in self.adapted.values():
-            start, delta = self._start_and_delta(each)
-            error += ((start + delta).float() - start.float() - delta.float()).square().sum().item()
-            change += delta.float().square().sum().item()
-        return 1 - error / change if change else 1.0
 
     def copy_into(self, target: Policy, writable: Gather = nullcontext) -> None:
         """A target with adapters gets ours as they are. `writable` gathers the tensors of a sharded one."""

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from grpocli import old_names
 from grpocli.config.sections import ObjectiveConfig
 from grpocli.config.values import correction_band
 from grpocli.objective import surrogates
@@ -112,6 +111,3 @@ def policy_loss(
 def value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
     bounded = values.clamp(old_values - clip, old_values + clip)
     return 0.5 * torch.maximum((values - returns).square(), (bounded - returns).square())
-
-
-__getattr__ = old_names(__name__)

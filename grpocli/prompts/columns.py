@@ -1,15 +1,11 @@
 """Find the question and the answer among a data set's columns."""
 
-import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from grpocli import old_names
 from grpocli.errors import UserError
-
-log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 ColumnPath = tuple[str, ...]
@@ -17,7 +13,7 @@ ColumnPath = tuple[str, ...]
 _DEEPEST_COLUMN = 32
 
 # In order of preference.
-QUESTION_NAMES = ("problem", "question", "prompt", "messages", "input", "query")
+QUESTION_NAMES = ("problem", "question", "prompt", "messages", "input", "query", "conversations", "conversation")
 ANSWER_NAMES = ("answer", "final_answer", "reward_model.ground_truth", "ground_truth", "label", "target", "solution")
 
 
@@ -53,8 +49,6 @@ class ColumnSpec:
         name = self.pick(paths)
         if name is None and self.given is not None:
             raise self.missing(rows, source)
-        if name is not None and self.given is not None and fold(name) != fold(self.given):
-            log.info(f"{source} has no column {self.given!r}; reading {name!r} instead.")
         return None if name is None else paths[name]
 
     def require(self, rows: Sequence[Row], source: str) -> ColumnPath:
@@ -86,6 +80,3 @@ def cell(row: Row, path: ColumnPath) -> Any:
         spellings = (name for name in value if fold(name) == fold(key))
         value = value.get(key if key in value else next(spellings, None))
     return value
-
-
-__getattr__ = old_names(__name__)

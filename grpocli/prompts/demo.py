@@ -6,12 +6,13 @@ from grpocli.prompts.columns import Row
 
 _LARGEST_OPERAND = 19
 _HELD_OUT = 128
-_WORKED_EXAMPLE = (3, "+", 4)
+_EXAMPLE_SUM = (3, "+", 4)
 
 # Without a worked example, a model this small does not box its answers.
+WORKED_EXAMPLE = ("What is 3 + 4?", "3 + 4 = \\boxed{7}")
 TEMPLATE = (
-    "<|im_start|>user\nWhat is 3 + 4?<|im_end|>\n"
-    "<|im_start|>assistant\n3 + 4 = \\boxed{7}<|im_end|>\n"
+    f"<|im_start|>user\n{WORKED_EXAMPLE[0]}<|im_end|>\n"
+    f"<|im_start|>assistant\n{WORKED_EXAMPLE[1]}<|im_end|>\n"
     "<|im_start|>user\n{question}<|im_end|>\n"
     "<|im_start|>assistant\n"
 )
@@ -24,7 +25,7 @@ def splits() -> dict[str, list[Row]]:
         for small in range(1, _LARGEST_OPERAND + 1)
         for large in range(small, _LARGEST_OPERAND + 1)
         for sign in "+-"
-        if (small, sign, large) != _WORKED_EXAMPLE
+        if (small, sign, large) != _EXAMPLE_SUM
     ]
     random.Random(0).shuffle(facts)
     held_out = [_row(large, sign, small) for small, sign, large in facts[:_HELD_OUT]]

@@ -2,16 +2,21 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
 
+from grpocli.config.config import Config
 from grpocli.config.presets import DEMO_SOURCE
 from grpocli.config.sections import DataConfig, EvalConfig
 from grpocli.config.values import comma_list, row_limits, source_list
 from grpocli.errors import UserError
+from grpocli.prompts.arrow import HubDatasets
 from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, ColumnSpec, fold
+from grpocli.prompts.encoder import PromptEncoder
 from grpocli.prompts.problems import Problems, RowRules
-from grpocli.prompts.sources import open_source, stem
-from grpocli.prompts.templates import PromptEncoder
+from grpocli.prompts.sources import Reading, open_source, stem
 from grpocli.prompts.textfiles import NumberedRows
 
 log = logging.getLogger(__name__)
@@ -19,35 +24,69 @@ log = logging.getLogger(__name__)
 VALIDATION = "validation"
 
 
-def load_training(
-    config: DataConfig, encoder: PromptEncoder, *, room: int, needs_answer: bool, keeps_columns: bool
-) -> Problems:
-    """`room` is what the context leaves for a prompt; `longest` is exact if it exceeds that."""
-    rules = RowRules(
-        ColumnSpec("Name the question's with --input_key.", config.input_key, QUESTION_NAMES),
-        ColumnSpec("Name the answer's with --output_key.", config.output_key, ANSWER_NAMES),
-        needs_answer,
-        keeps_columns,
-        max_tokens=config.prompt_max_length,
-        exact_above=min(room, config.prompt_max_length),
-        dedup=config.dedup,
-        drops_unreliable_golds=config.drop_unreliable_golds if needs_answer or config.drop_unreliable_golds else None,
-    )
-    problems = Problems(encoder, rules)
-    sources = source_list(config.prompt_data)
-    for source, limit in zip(sources, row_limits(config, len(sources)), strict=True):
-        splits = open_source(source, rules.question, rules.answer)
-        problems.add(source, _training_split(source, splits, config.train_split), limit)
-    log.info(f"Training data: {problems.summary()}.")
-    _require_prompt_columns(config, problems)
-    fix = "They are dropped" if config.drop_unreliable_golds else "--drop_unreliable_golds leaves them out"
-    _report_unreliable_golds("Training data", problems, fix)
-    if not problems:
-        fix = "Raise --prompt_max_length" if problems.counts.overlong else "Check --input_key and --output_key"
-        raise UserError(f"No usable training rows: {problems.summary()}. {fix}.")
-    if len(problems.question_digests) < 0.9 * len(problems):
-        log.info("Many questions repeat; --dedup keeps the first of each.")
-    return problems
+@dataclass(frozen=True)
+class DataLoader:
+    """Loads a run's training prompts and benchmarks."""
+
+    config: Config
+    encoder: PromptEncoder
+    needs_answer: bool
+    keeps_columns: bool  # only plug-ins read them
+    hub: HubDatasets
+
+    def training(self, room: int) -> Problems:
+        """`room` is what the context leaves for a prompt; `longest` is exact if it exceeds that."""
+        data = self.config.data
+        rules = RowRules(
+            ColumnSpec("Name the question's with --input_key.", data.input_key, QUESTION_NAMES),
+            ColumnSpec("Name the answer's with --output_key.", data.output_key, ANSWER_NAMES),
+            self.needs_answer,
+            self.keeps_columns,
+            max_tokens=data.prompt_max_length,
+            exact_above=min(room, data.prompt_max_length),
+            dedup=data.dedup,
+            drops_unreliable_golds=data.drop_unreliable_golds or (False if self.needs_answer else None),
+            reads_all_parts=self.config.pins.prompt_rules > 1,
+        )
+        problems = Problems(self.encoder, rules)
+        sources = source_list(data.prompt_data)
+        for source, limit in zip(sources, row_limits(data, len(sources)), strict=True):
+            problems.add(source, _training_split(source, self._open(source, rules), data.train_split), limit)
+        _require_prompt_columns(data, problems)
+        fix = "They are dropped" if data.drop_unreliable_golds else "--drop_unreliable_golds leaves them out"
+        _report_unreliable_golds("Training data", problems.counts.unreliable_golds, fix)
+        if not problems:
+            fix = "Raise --prompt_max_length" if problems.counts.overlong else "Check --input_key and --output_key"
+            raise UserError(f"No usable training rows: {problems.summary()}. {fix}.")
+        if len(problems.question_digests) < 0.9 * len(problems):
+            log.info("Many questions repeat; --dedup keeps the first of each.")
+        return problems
+
+    def benchmarks(self) -> dict[str, Problems]:
+        flags = self.config.evaluation
+        rules = RowRules(
+            ColumnSpec("Name the question's with --eval_input_key.", flags.eval_input_key, QUESTION_NAMES, True),
+            ColumnSpec("Name the answer's with --eval_output_key.", flags.eval_output_key, ANSWER_NAMES, True),
+            self.needs_answer,
+            self.keeps_columns,
+            max_tokens=None,
+            drops_unreliable_golds=False if self.needs_answer else None,
+            exact_above=0,
+        )
+        benchmarks = {}
+        for name, rows in _selected_splits(flags, partial(self._open, rules=rules)).items():
+            benchmarks[name] = problems = Problems(self.encoder, rules)
+            problems.add(f"Benchmark {name}", rows, flags.max_eval)
+            if not problems:
+                raise UserError(f"Benchmark {name} has no usable rows. Check --eval_input_key and --eval_output_key.")
+        affected = {name: golds for name, rows in benchmarks.items() if (golds := rows.counts.unreliable_golds)}
+        _report_unreliable_golds(
+            f"Benchmark {', '.join(affected)}", [*chain(*affected.values())], "Evaluation keeps them"
+        )
+        return benchmarks
+
+    def _open(self, source: str, rules: RowRules) -> dict[str, NumberedRows]:
+        return open_source(source, Reading(rules.question, rules.answer, self.config.data.encoding, self.hub))
 
 
 def _require_prompt_columns(config: DataConfig, problems: Problems) -> None:
@@ -57,8 +96,8 @@ def _require_prompt_columns(config: DataConfig, problems: Problems) -> None:
             raise UserError(f"No training source has the column {name!r}. Correct or remove {flag}.")
 
 
-def _report_unreliable_golds(data: str, problems: Problems, fix: str) -> None:
-    if golds := problems.counts.unreliable_golds:
+def _report_unreliable_golds(data: str, golds: Sequence[str], fix: str) -> None:
+    if golds:
         examples = ", ".join(repr(gold[:80]) for gold in golds[:3])
         log.warning(f"{data}: {len(golds):,} gold(s) would match only their very words, such as {examples}. {fix}.")
 
@@ -70,7 +109,6 @@ def hold_out_validation(problems: Problems, size: float, limit: int | None) -> P
         raise UserError(f"--val_size {size:g} leaves none of the {distinct} distinct problems to train on. Lower it.")
     validation = problems.hold_out(count)
     validation.keep(range(min(count, limit or count)))
-    log.info(f"Held out {count:,} problems as the benchmark {VALIDATION}; {len(problems):,} rows remain.")
     return validation
 
 
@@ -98,34 +136,12 @@ def _training_split(source: str, splits: Mapping[str, NumberedRows], wanted: str
     raise UserError(f"{source} has no split {wanted!r}. {present} --train_split.")
 
 
-def load_benchmarks(
-    config: EvalConfig, encoder: PromptEncoder, *, needs_answer: bool, keeps_columns: bool
-) -> dict[str, Problems]:
-    rules = RowRules(
-        ColumnSpec("Name the question's with --eval_input_key.", config.eval_input_key, QUESTION_NAMES, True),
-        ColumnSpec("Name the answer's with --eval_output_key.", config.eval_output_key, ANSWER_NAMES, True),
-        needs_answer,
-        keeps_columns,
-        max_tokens=None,
-        drops_unreliable_golds=False if needs_answer else None,
-        exact_above=0,
-    )
-    benchmarks = {}
-    for name, rows in _selected_splits(config, rules).items():
-        benchmarks[name] = problems = Problems(encoder, rules)
-        problems.add(f"Benchmark {name}", rows, config.max_eval)
-        _report_unreliable_golds(f"Benchmark {name}", problems, "Evaluation keeps them")
-        if not problems:
-            raise UserError(f"Benchmark {name} has no usable rows. Check --eval_input_key and --eval_output_key.")
-    return benchmarks
-
-
-def _selected_splits(config: EvalConfig, rules: RowRules) -> dict[str, NumberedRows]:
+def _selected_splits(config: EvalConfig, opener: Callable[[str], dict[str, NumberedRows]]) -> dict[str, NumberedRows]:
     sources = source_list(config.eval_data)
     wanted = None if config.test_split == "all" else comma_list(config.test_split)
     selected, available = {}, []
     for source in sources:
-        splits = open_source(source, rules.question, rules.answer)
+        splits = opener(source)
         if source == DEMO_SOURCE:
             del splits["train"]
         for split, rows in splits.items():

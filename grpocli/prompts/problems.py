@@ -13,14 +13,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import chain, islice
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from grpocli.answers.golds import UnusableGold, gold_answers, is_reliable
 from grpocli.errors import UserError
-from grpocli.prompts.columns import ColumnPath, ColumnSpec, Row, cell
-from grpocli.prompts.questions import QuestionReader, UnusableQuestion
-from grpocli.prompts.templates import PromptEncoder, Question, question_text
+from grpocli.prompts.columns import ColumnPath, ColumnSpec, Row
+from grpocli.prompts.encoder import PromptEncoder
+from grpocli.prompts.questions import Example, RowReader
 from grpocli.prompts.textfiles import NumberedRows
+from grpocli.prompts.turns import Question, UnusableQuestion, question_text
 from grpocli.records import Prompt
 
 log = logging.getLogger(__name__)
@@ -32,6 +33,8 @@ _REASONS: dict[type, str] = {UnicodeEncodeError: "invalid Unicode", RecursionErr
 
 @dataclass(frozen=True)
 class RowRules:
+    """Which columns to read, and which rows to keep."""
+
     question: ColumnSpec
     answer: ColumnSpec
     needs_answer: bool
@@ -40,6 +43,7 @@ class RowRules:
     exact_above: int  # lengths above this are measured exactly
     dedup: bool = False
     drops_unreliable_golds: bool | None = None  # None where the grader gives no reward
+    reads_all_parts: bool = True  # False for the training data of a run under the first prompt rules
 
 
 @dataclass
@@ -49,6 +53,16 @@ class RowCounts:
     duplicates_removed: int = 0
     unreliable_golds: list[str] = field(default_factory=list)
     unusable: Counter[str] = field(default_factory=Counter)
+
+
+class _Stored(NamedTuple):
+    """A usable row, as it lies on disk."""
+
+    question: Question
+    answers: tuple[str, ...]
+    columns: Row
+    source: int
+    index_columns: tuple[str, ...]  # those that give the right option otherwise than by its letter
 
 
 _cached_golds = lru_cache(2**16)(gold_answers)
@@ -76,6 +90,7 @@ class Problems:
         self._digests: list[bytes] = []  # of each problem's question
         self.question_digests: set[bytes] = set()
         self.column_names: dict[str, None] = {}
+        self.columns_read: dict[str, None] = {}  # the question's and the answer's of each source, for the plan
         self.without_gold = 0
         self._overlong_digests: set[bytes] = set()
         self.sources: list[str] = []
@@ -91,25 +106,22 @@ class Problems:
         return self._content_hash.hexdigest()
 
     def prompt(self, index: int, key: int) -> Prompt:
-        question, answers, columns, source = self._row(index)
-        text = self._encoder.render(question)
+        question, answers, columns, source, _ = self._row(index)
+        text, messages = self._encoder.render(question)
         token_ids = self._encoder.encode(text)
         columns = columns if self._rules.keeps_columns else {}
         problem_id = f"{self.ids[index]:016x}"
-        messages = tuple(self._encoder.messages(question))
-        return Prompt(
-            key, question_text(question), text, token_ids, answers, columns, problem_id, self.sources[source], messages
-        )
+        asked, origin = question_text(question), self.sources[source]
+        return Prompt(key, asked, text, token_ids, answers, columns, problem_id, origin, tuple(messages))
 
     def rendered_with(self, text: str) -> str:
         """The first prompt, with `text` for what its user asks."""
-        question = self._row(0)[0]
+        question = self._row(0).question
         if isinstance(question, str):
-            return self._encoder.render(text)
+            return self._encoder.render(text)[0]
         asking = max((at for at, message in enumerate(question) if message["role"] == "user"), default=0)
-        return self._encoder.render(
-            [each | {"content": text} if at == asking else each for at, each in enumerate(question)]
-        )
+        messages = [each | {"content": text} if at == asking else each for at, each in enumerate(question)]
+        return self._encoder.render(messages)[0]
 
     def hold_out(self, count: int) -> "Problems":
         """Remove that many questions, with their repeats. The choice follows from their text and from no seed."""
@@ -131,20 +143,26 @@ class Problems:
         self.question_digests = set(self._digests)
 
     def stored_row(self, index: int) -> tuple[Row, str]:
-        """Its own columns, with `problem` and `answer` added where it has none so named, and its source."""
-        question, _, columns, source = self._row(index)
-        return {"problem": question} | columns, self.sources[source]
+        """Its own columns, with `problem` and `answer` added where it has none so named, and its source.
+
+        A gold that was an option's index is its letter, since a few of the rows may not show how indexes count.
+        """
+        stored = self._row(index)
+        row = {"problem": stored.question} | stored.columns
+        for name in stored.index_columns:
+            row[name] = stored.answers[0]
+        return row, self.sources[stored.source]
 
     def columns_digest(self, is_read: Callable[[str], bool]) -> str:
         """Changes when a cell of a column that `is_read` does."""
         digest = hashlib.blake2b(digest_size=8)
         is_read = cache(is_read)
         for index in range(len(self)):
-            cells = {name: value for name, value in self._row(index)[2].items() if is_read(name)}
+            cells = {name: value for name, value in self._row(index).columns.items() if is_read(name)}
             digest.update(ascii(sorted(cells.items())).encode())
         return digest.hexdigest()
 
-    def _row(self, index: int) -> tuple[Question, tuple[str, ...], Row, int]:
+    def _row(self, index: int) -> _Stored:
         self._spool.seek(self._offsets[index])
         # An unnamed file that only this object writes, so unpickling it is safe.
         return pickle.load(self._spool)
@@ -155,40 +173,52 @@ class Problems:
             raise UserError(f"{source} holds no rows. Check the file.")
         examples = [row for _, row in head]
         rules = self._rules
-        question_path = rules.question.require(examples, source)
-        answer_path = (rules.answer.require if rules.needs_answer else rules.answer.find)(examples, source)
-        questions = QuestionReader(self._encoder.config, question_path, examples, source)
+        reader = RowReader(
+            self._encoder.config,
+            (rules.question, rules.answer),
+            examples,
+            source,
+            needs_answer=rules.needs_answer,
+            reads_all_parts=rules.reads_all_parts,
+        )
+        self._encoder.adopt_answer_format(reader.first_questions())
+        self.columns_read[
+            " and ".join(".".join(path) for path in (reader.question_path, reader.answer_path) if path)
+        ] = None
         self._spool.seek(0, 2)
         self.sources.append(source)
         named: list[str] = []
         before = self.counts.unusable.total()
-        for number, row in islice(chain(head, rows), limit):
+        for number, row, options in islice(reader.with_options(chain(head, rows)), limit):
             self.counts.total += 1
             try:
-                self._add_row(row, questions.read(row), answer_path)
+                self._add_row(row, reader.read(number, row, options), reader.answer_path)
             except (UnusableQuestion, UnusableGold, UnicodeEncodeError, RecursionError) as error:
                 reason = _REASONS.get(type(error), str(error))
                 self.counts.unusable[reason] += 1
                 if len(named) < _ROWS_TO_NAME:
                     named.append(f"row {number} ({reason})")
         self._spool.flush()  # a full disk shows now, and not in the middle of a run
-        questions.report()
+        reader.report()
         if dropped := self.counts.unusable.total() - before:
             more = ", ..." if dropped > len(named) else ""
             log.warning(f"{source}: dropped {dropped} unusable row(s): {', '.join(named)}{more}.")
 
     def summary(self) -> str:
         counts = self.counts
-        parts = [f"{counts.total:,} rows", f"{len(self.question_digests | self._overlong_digests):,} unique"]
-        parts += [f"{counts.unusable.total():,} dropped as unusable", f"{counts.overlong:,} overlong"]
-        if self._rules.dedup:
-            parts.append(f"{counts.duplicates_removed:,} duplicates removed")
-        return f"{', '.join(parts)}; {len(self):,} used"
+        left_out = {
+            "unusable": counts.unusable.total(),
+            "overlong": counts.overlong,
+            "repeated": counts.duplicates_removed,
+        }
+        dropped = ", ".join(f"{count:,} {kind}" for kind, count in left_out.items() if count)
+        distinct = f" ({len(self.question_digests):,} distinct)" if len(self.question_digests) < len(self) else ""
+        return f"{len(self):,} of {counts.total:,} rows{distinct}" + (f"; dropped: {dropped}" if dropped else "")
 
-    def _add_row(self, row: Row, question: Question, answer_path: ColumnPath | None) -> None:
+    def _add_row(self, row: Row, example: Example, answer_path: ColumnPath | None) -> None:
         rules = self._rules
-        answer = cell(row, answer_path) if answer_path else None
-        answers = self._golds(answer)
+        question, answer, gold = example
+        answers = self._golds(gold)
         if rules.drops_unreliable_golds is not None and answers and not any(map(_is_reliable, answers)):
             self.counts.unreliable_golds.append(answers[0])
             if rules.drops_unreliable_golds:
@@ -207,7 +237,10 @@ class Problems:
             self._overlong_digests.add(digest)
             return
         identity = digest + "\0".join(answers).encode()
-        stored = pickle.dumps((question, answers, {"answer": answer} | row, len(self.sources) - 1))
+        columns = {"answer": answer} | row
+        names = ("answer", *(answer_path or ())[:1]) if gold != answer and isinstance(gold, str) else ()
+        index_columns = tuple(name for name in names if columns.get(name) == answer)
+        stored = pickle.dumps(_Stored(question, answers, columns, len(self.sources) - 1, index_columns))
         # Nothing below can refuse the row.
         self.question_digests.add(digest)
         self._digests.append(digest)

@@ -1,42 +1,109 @@
-"""A row's question: text or chat messages, with whatever other parts of the prompt the row holds."""
+"""A row's question and gold, with whatever other parts of the prompt the row holds."""
 
 import json
 import logging
-from collections.abc import Sequence
-from typing import Any
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from grpocli.config.sections import DataConfig
+from grpocli.errors import UserError
 from grpocli.prompts.columns import ColumnPath, ColumnSpec, Row, cell, fold
-from grpocli.prompts.templates import Messages, Question, question_text
+from grpocli.prompts.options import GOLD_NAMES, Options, read_options, with_options
+from grpocli.prompts.textfiles import NumberedRows
+from grpocli.prompts.turns import (
+    Messages,
+    Question,
+    UnusableQuestion,
+    as_messages,
+    is_turn,
+    question_text,
+    templated_turns,
+    with_role_and_content,
+    with_suffix,
+)
+from grpocli.prompts.unsupported import refuse_unsupported
 
 log = logging.getLogger(__name__)
 
 _SYSTEM_NAMES = ("system", "system_prompt", "system_message")
 _INSTRUCTION_NAMES = ("instruction", "instructions", "context", "body", "passage")
+_TURNS_AS_JSON = re.compile(r'\s*\[\s*\{.*"(?:role|from)"', re.DOTALL)
 
 
-class UnusableQuestion(ValueError):
-    pass
+class Example(NamedTuple):
+    """What a row asks, and what it gives as the answer."""
+
+    question: Question
+    answer: Any  # the cell as it is
+    gold: Any  # the same, but for multiple choice the right option's letter
 
 
-class QuestionReader:
-    """Reads one source's rows, and notes what looks like part of a prompt and is left out."""
+class RowReader:
+    """Reads one source's rows, and notes what looks like part of a prompt and is left out.
 
-    def __init__(self, config: DataConfig, question: ColumnPath, examples: Sequence[Row], source: str) -> None:
-        self._question, self._examples, self._source = question, examples, source
+    `examples` are its first rows. Unless it `reads_all_parts`, it reads them as runs under the first prompt rules did.
+    """
+
+    def __init__(
+        self,
+        config: DataConfig,
+        columns: tuple[ColumnSpec, ColumnSpec],
+        examples: Sequence[Row],
+        source: str,
+        *,
+        needs_answer: bool,
+        reads_all_parts: bool,
+    ) -> None:
+        self._examples, self._source, self._reads_all_parts = examples, source, reads_all_parts
         self._continues = config.continue_final_message
         self._closing_turns = 0
+        self.question_path = columns[0].require(examples, source)
+        self.answer_path = self._answer_column(columns[1], needs_answer)
+        self._gold_is_last_turn = needs_answer and self.answer_path is None
         self._system = self._column("system_key", config.system_key, _SYSTEM_NAMES)
         self._instruction = self._column("instruction_key", config.instruction_key, _INSTRUCTION_NAMES)
 
-    def read(self, row: Row) -> Question:
-        question = self._asked(cell(row, self._question))
-        if instruction := _text(row, self._instruction):
-            question = _with_instruction(question, instruction)
-        if system := _text(row, self._system):
-            others = [message for message in _as_messages(question) if message["role"] != "system"]
+    def with_options(self, rows: NumberedRows) -> Iterator[tuple[int, Row, Options | None]]:
+        if self._reads_all_parts:
+            return with_options(rows, self.question_path, self.answer_path, self._source)
+        if self._has_options:
+            log.warning(
+                f"{self._source}: this run began without its rows' options, and goes on so. A new run has them."
+            )
+        return ((number, row, None) for number, row in rows)
+
+    def read(self, number: int, row: Row, options: Options | None) -> Example:
+        asked = self._turns(cell(row, self.question_path))
+        if self._reads_all_parts:
+            refuse_unsupported(row, asked, f"{self._source}, row {number}")
+        answer = cell(row, self.answer_path) if self.answer_path else None
+        if self._gold_is_last_turn and _ends_with_assistant(asked):
+            *asked, last = asked
+            truth = last.get("ground_truth") or last.get("content")
+            answer = truth.get("value") if isinstance(truth, dict) else truth
+        question = self._question(asked)
+        instruction, system = _text(row, self._instruction), _text(row, self._system)
+        listing = options.shown_after(question_text(question), answer) if options else ""
+        if self._reads_all_parts and isinstance(question, str) and (instruction or system or listing):
+            question = templated_turns(question) or question  # they belong inside its turns
+        if instruction:
+            question = self._with_instruction(question, instruction)
+        if system:
+            others = [message for message in as_messages(question) if message["role"] != "system"]
             question = [{"role": "system", "content": system}, *others]
-        return question
+        return Example(with_suffix(question, listing), answer, options.golds(answer) if options else answer)
+
+    def first_questions(self) -> list[Question]:
+        """Those of the examples that have one, without their options."""
+        questions = []
+        for row in self._examples:
+            with suppress(UnusableQuestion, UserError, RecursionError):  # reading the row in its turn reports that
+                questions.append(self.read(0, row, None).question)
+        self._closing_turns = 0
+        return questions
 
     def report(self) -> None:
         if self._closing_turns and not self._continues:
@@ -47,6 +114,22 @@ class QuestionReader:
         elif self._continues and not self._closing_turns:
             log.warning(f"{self._source}: no row closes with an assistant message for --continue_final_message.")
 
+    @property
+    def _has_options(self) -> bool:
+        return any(read_options(row, self.question_path) for row in self._examples)
+
+    def _answer_column(self, spec: ColumnSpec, is_needed: bool) -> ColumnPath | None:
+        """None where there is no gold, or where each conversation's last turn gives it."""
+        if self._reads_all_parts and self._has_options:
+            spec = replace(spec, usual=(*spec.usual, *GOLD_NAMES))
+        path = spec.find(self._examples, self._source)
+        if path is None and is_needed:
+            cells = (cell(row, self.question_path) for row in self._examples)
+            turns = ([with_role_and_content(turn) for turn in each] for each in cells if isinstance(each, list))
+            if self._continues or not any(map(_ends_with_assistant, turns)):
+                raise spec.missing(self._examples, self._source)
+        return path
+
     def _column(self, flag: str, given: str | None, usual: tuple[str, ...]) -> ColumnPath | None:
         if given is not None:
             # One of several sources may lack the column, so that is no error.
@@ -54,7 +137,7 @@ class QuestionReader:
                 log.warning(f"{self._source} has no column {given!r}, so --{flag} adds nothing to its prompts.")
             return path
         for path in filter(None, map(self._named, usual)):
-            if path != self._question and any(_text(row, path) for row in self._examples):
+            if path != self.question_path and any(_text(row, path) for row in self._examples):
                 name = ".".join(path)
                 log.warning(f"{self._source}: the column {name!r} is left out of the prompt. --{flag} {name} uses it.")
         return None
@@ -62,24 +145,48 @@ class QuestionReader:
     def _named(self, name: str) -> ColumnPath | None:
         return ColumnSpec(advice="", given=None, usual=(fold(name),)).find(self._examples, self._source)
 
-    def _asked(self, value: Any) -> Question:
-        if isinstance(value, str) and value.startswith("[{") and '"role"' in value:
+    def _turns(self, value: Any) -> Any:
+        """The question's cell, with any turns as a list of role and content."""
+        if isinstance(value, str) and self._spells_turns(value):
             try:
                 value = json.loads(value)
             except ValueError:
                 raise UnusableQuestion("messages that are not valid JSON") from None
+        if self._reads_all_parts and isinstance(value, list):
+            return [with_role_and_content(turn) for turn in value]
+        return value
+
+    def _spells_turns(self, text: str) -> bool:
+        return bool(_TURNS_AS_JSON.match(text)) if self._reads_all_parts else text.startswith("[{") and '"role"' in text
+
+    def _question(self, value: Any) -> Question:
         opening: Messages = []
         if isinstance(value, list):
             value = [_message(each) for each in value]
-            self._closing_turns += bool(value) and value[-1]["role"] == "assistant"
+            self._closing_turns += _ends_with_assistant(value)
             # By default a closing assistant turn is the solution, which the prompt must not give away.
-            while value and value[-1]["role"] == "assistant":
+            while _ends_with_assistant(value):
                 opening.insert(0, value.pop())
         if not isinstance(value, str | list) or not question_text(value).strip():
             raise UnusableQuestion("no question text")
         if self._continues and question_text(opening).strip():
-            return [*_as_messages(value), {"role": "assistant", "content": question_text(opening)}]
+            return [*as_messages(value), {"role": "assistant", "content": question_text(opening)}]
         return value
+
+    def _with_instruction(self, question: Question, instruction: str) -> Question:
+        """A question from a run's problems.jsonl has its instruction already."""
+        messages = as_messages(question)
+        first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
+        text = messages[first]["content"]
+        if not (self._reads_all_parts and text.startswith(f"{instruction}\n\n")):
+            text = f"{instruction}\n\n{text}"
+        if isinstance(question, str):
+            return text
+        return [message | {"content": text} if at == first else message for at, message in enumerate(messages)]
+
+
+def _ends_with_assistant(turns: Any) -> bool:
+    return isinstance(turns, list) and bool(turns) and is_turn(turns[-1]) and turns[-1].get("role") == "assistant"
 
 
 def _message(value: Any) -> dict[str, str]:
@@ -87,7 +194,7 @@ def _message(value: Any) -> dict[str, str]:
     if isinstance(content, list):
         parts = [part.get("text") if isinstance(part, dict) else part for part in content]
         if not all(isinstance(part, str) for part in parts):
-            raise UnusableQuestion("a message with an image or another part that is not text")
+            raise UnusableQuestion("a message with a part that is not text")
         content = "\n".join(map(str, parts))
     if not isinstance(content, str):
         raise UnusableQuestion("messages without a role or text content")
@@ -97,17 +204,3 @@ def _message(value: Any) -> dict[str, str]:
 def _text(row: Row, path: ColumnPath | None) -> str:
     value = cell(row, path) if path else None
     return value if isinstance(value, str) and value.strip() else ""
-
-
-def _as_messages(question: Question) -> Messages:
-    return [{"role": "user", "content": question}] if isinstance(question, str) else question
-
-
-def _with_instruction(question: Question, instruction: str) -> Question:
-    if isinstance(question, str):
-        return f"{instruction}\n\n{question}"
-    first = next((at for at, message in enumerate(question) if message["role"] == "user"), 0)
-    return [
-        message | {"content": f"{instruction}\n\n{message['content']}"} if at == first else message
-        for at, message in enumerate(question)
-    ]

@@ -3,22 +3,21 @@
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from grpocli.config.presets import DEMO_SOURCE
 from grpocli.errors import Unavailable, UserError, first_line
 from grpocli.prompts import demo
-from grpocli.prompts.columns import ColumnSpec, Row
-from grpocli.prompts.text import MAX_FILE_BYTES, UNREADABLE
+from grpocli.prompts.arrow import BATCH_ROWS, HubDatasets, arrow_rows, saved_splits
+from grpocli.prompts.columns import ColumnSpec
+from grpocli.prompts.text import MAX_FILE_BYTES, UNREADABLE, TextFile
 from grpocli.prompts.textfiles import NumberedRows, json_splits, table_rows
 
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab", ".txt")
 _SUFFIXES = (*_JSON, *_TABLES, ".parquet")
 _SPLIT_FOLDERS = ("train", "validation", "test")
-_BATCH_ROWS = 2048
 # How the hub, Spark, Arrow and people number a table's files. aime_24 and aime_2024 are no shards.
 _SHARD_NUMBER = re.compile(
     r"-\d+-of-\d+.*|^(?:part|shard|chunk|data)[-_.]?\d+.*|^\d+$|[-_.](?:(?:part|shard|chunk)[-_.]?\d+|0\d*|\d{5,})$"
@@ -26,22 +25,30 @@ _SHARD_NUMBER = re.compile(
 )
 
 
-def open_source(source: str, question: ColumnSpec, answer: ColumnSpec) -> dict[str, NumberedRows]:
+@dataclass(frozen=True)
+class Reading:
+    """What it takes to read a source: the columns to look for, --encoding, and the way to the hub."""
+
+    question: ColumnSpec
+    answer: ColumnSpec
+    encoding: str | None
+    hub: HubDatasets
+
+
+def open_source(source: str, reading: Reading) -> dict[str, NumberedRows]:
     """Lazy rows by split name. A source that has no splits gives one whose name is empty."""
     if source == DEMO_SOURCE:
         return {name: enumerate(rows, start=1) for name, rows in demo.splits().items()}
     path = Path(source).expanduser()
     try:
         if path.is_file():
-            splits = _file(path, question, answer)
+            splits = _file(path, reading)
         elif path.is_dir():
-            splits = _folder(path, question, answer)
+            splits = _folder(path, reading)
         elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):
-            splits = {
-                "": chain.from_iterable(_all_rows(each, question, answer) for each in _data_files(source, matches))
-            }
+            splits = {"": chain.from_iterable(_all_rows(each, reading) for each in _data_files(source, matches))}
         elif re.fullmatch(r"([^@/]+@)?[\w-][\w.-]*/[\w.-]+", source) and not _looks_local(path):
-            splits = _hub(source)
+            splits = reading.hub.splits(source)
         else:
             raise Unavailable(f"There is no file or folder {source!r}. Check the path; a hub id is owner/name.")
     except UNREADABLE as error:
@@ -79,14 +86,14 @@ def stem(source: str) -> str:
     return Path(path.name.removesuffix(".gz")).stem if _suffix(path) in _SUFFIXES else path.resolve().name
 
 
-def _file(path: Path, question: ColumnSpec, answer: ColumnSpec) -> dict[str, NumberedRows]:
+def _file(path: Path, reading: Reading) -> dict[str, NumberedRows]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path} is over the limit of 16 GiB for one file. Split it, or keep fewer columns.")
     suffix = _suffix(path)
     if suffix in _JSON:
-        return json_splits(path)
+        return json_splits(TextFile(path, reading.encoding))
     if suffix in _TABLES:
-        return {"": table_rows(path, question, answer)}
+        return {"": table_rows(TextFile(path, reading.encoding), reading.question, reading.answer)}
     if suffix == ".parquet":
         return {"": _parquet_rows(path)}
     raise UserError(f"{path} is not in a supported format. Save it as .jsonl, .json, .csv, .tsv or .parquet.")
@@ -100,14 +107,12 @@ def _parquet_rows(path: Path) -> NumberedRows:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         if sum(group.total_byte_size for group in groups) > MAX_FILE_BYTES:
             raise UserError(f"{path} expands beyond the limit of 16 GiB for one file. Split it.")
-        yield from _arrow_rows(file.iter_batches(_BATCH_ROWS))
+        yield from arrow_rows(file.iter_batches(BATCH_ROWS))
 
 
-def _folder(path: Path, question: ColumnSpec, answer: ColumnSpec) -> dict[str, NumberedRows]:
+def _folder(path: Path, reading: Reading) -> dict[str, NumberedRows]:
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
-        import datasets
-
-        return _dataset_splits(datasets.load_from_disk(str(path)))
+        return saved_splits(path)
     by_split = [
         file for folder in _SPLIT_FOLDERS for file in (*path.glob(f"{folder}/*"), *path.glob(f"data/{folder}/*"))
     ]
@@ -116,7 +121,7 @@ def _folder(path: Path, question: ColumnSpec, answer: ColumnSpec) -> dict[str, N
     shards: dict[str, list[NumberedRows]] = {}
     for file, name in zip(files, names, strict=True):
         alone = stem(file.name) if names.count(name) == 1 and file not in by_split and "-of-" not in file.name else name
-        for inner, rows in _file(file, question, answer).items():
+        for inner, rows in _file(file, reading).items():
             shards.setdefault(inner or alone or ("train" if any(names) else ""), []).append(rows)
     return {split: chain.from_iterable(parts) for split, parts in shards.items()}
 
@@ -133,39 +138,8 @@ def _data_files(source: str, candidates: list[Path]) -> list[Path]:
     return files
 
 
-def _all_rows(file: Path, question: ColumnSpec, answer: ColumnSpec) -> NumberedRows:
-    splits = _file(file, question, answer)
+def _all_rows(file: Path, reading: Reading) -> NumberedRows:
+    splits = _file(file, reading)
     if len(splits) > 1:
         raise UserError(f"{file} holds the splits {', '.join(splits)}, which a glob would mix. Name it on its own.")
     return next(iter(splits.values()))
-
-
-def _hub(source: str) -> dict[str, NumberedRows]:
-    import datasets
-
-    subset, _, repository = source.rpartition("@")
-    try:
-        loaded = datasets.load_dataset(repository, subset or None)
-    except Exception as error:  # the hub client raises its HTTP library's types too
-        raise Unavailable(
-            f"{source!r} is not a local path, and the hub did not give it ({first_line(error)})."
-            " Check the name and the network; a subset is written config@owner/name."
-        ) from error
-    return _dataset_splits(loaded)
-
-
-def _dataset_splits(loaded: Any) -> dict[str, NumberedRows]:
-    splits = loaded if isinstance(loaded, dict) else {"": loaded}
-    return {str(name): _arrow_rows(split.with_format("arrow").iter(_BATCH_ROWS)) for name, split in splits.items()}
-
-
-def _arrow_rows(batches: Iterable[Any]) -> NumberedRows:
-    def rows() -> Iterator[Row]:
-        for batch in batches:
-            for index, column in enumerate(batch.schema):
-                if column.type == "float32":
-                    # Widened directly, 0.1 would become 0.10000000149.
-                    batch = batch.set_column(index, column.name, batch[index].cast("string").cast("float64"))
-            yield from batch.to_pylist()
-
-    return enumerate(rows(), start=1)

@@ -1,24 +1,20 @@
-"""Turn a question into the prompt's text and tokens."""
+"""The built-in prompt templates, and the choice of one that fits the model."""
 
 import os
-from functools import cached_property
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from jinja2 import TemplateError
-
-from grpocli.config.sections import DataConfig
-from grpocli.config.values import chat_variables
-from grpocli.errors import UserError, first_line
+from grpocli.config.config import Config
+from grpocli.errors import UserError
 from grpocli.prompts import demo
+from grpocli.prompts.chat_template import ChatTemplate
+from grpocli.prompts.instructions import INSTRUCTIONS
+from grpocli.prompts.markers import ControlTokens
 from grpocli.prompts.textfiles import read_text
-from grpocli.records import TokenIds
 
-Messages = list[dict[str, str]]
-Question = str | Messages
+SLOT = "{question}"
 
-# oat's (github.com/sail-sg/oat), byte for byte, and the demo's.
+# oat's (github.com/sail-sg/oat), byte for byte, then the demo's and one for base models.
 TEMPLATES = {
     "qwen_math": (
         "<|im_start|>system\nPlease reason step by step, and put your final answer within "
@@ -41,108 +37,84 @@ TEMPLATES = {
     ),
     "no": "{question}",
     "demo": demo.TEMPLATE,
+    "plain": "Problem: {question}\n\nSolution:",
 }
-STOP_STRINGS = {"r1": ("</answer>",)}
-_SLOT = "{question}"
-_TOKEN_SLACK = 4  # for a prefix space, and merges that break where the question meets the template
+# A base model goes on to make up the next problem, and would be graded on that.
+_STOP_STRINGS = {"r1": ("</answer>",), "plain": ("\nProblem:",)}
 
 
-def question_text(question: Question) -> str:
-    return question if isinstance(question, str) else "\n\n".join(message["content"] for message in question)
+@dataclass(frozen=True)
+class Template:
+    """What wraps a question."""
+
+    name: str
+    text: str | None  # holds SLOT; None for the tokenizer's chat template
+    chat_for_messages: bool = False  # whether rows of messages get the chat template instead
+    takes_instruction: bool = False  # whether a prompt that asks for no answer format gets the instruction
+    stop_strings: tuple[str, ...] = ()
 
 
-def _load_template(name: str) -> str:
+def choose_template(config: Config, model_type: str, controls: ControlTokens, chat: ChatTemplate | None) -> Template:
+    """The one that the user named, or else the one that fits the model."""
+    data = config.data
+    name, has_chat = data.prompt_template, chat is not None
+    is_named = name != "auto" and ("prompt_template" in config.given or name == "chat")
+    has_chat_flags = bool(data.system_prompt or (chat.variables if chat else data.chat_template_kwargs))
+    if name == "chat" or (has_chat_flags and not is_named):
+        if not has_chat:
+            fix = "Choose another --prompt_template" if is_named else "Write the prompt in a --prompt_template file"
+            raise UserError(f"This tokenizer has no chat template. {fix}.")
+        return Template("chat", None, chat_for_messages=True)
+    if has_chat_flags:
+        raise UserError("--system_prompt and --chat_template_kwargs need --prompt_template chat.")
+    if is_named:
+        return _named(name, data.encoding, chat_for_messages=False)
+    if config.pins.prompt_rules == 1:
+        return _named("qwen_math" if name == "auto" else name, data.encoding, chat_for_messages=has_chat)
+    fits_qwen_math = _fits_qwen_math(model_type, controls, chat)
+    if name == "demo":
+        return _demo(fits_qwen_math, chat)
+    if fits_qwen_math:
+        answer_format = "boxed" if config.reward.answer_format == "last_number" else config.reward.answer_format
+        text = TEMPLATES["qwen_math"].replace(INSTRUCTIONS["boxed"], INSTRUCTIONS[answer_format])
+        return Template("qwen_math", text, has_chat, takes_instruction=True)
+    return (
+        Template("chat", None, chat_for_messages=True) if has_chat else _named("plain", None, chat_for_messages=False)
+    )
+
+
+def _fits_qwen_math(model_type: str, controls: ControlTokens, chat: ChatTemplate | None) -> bool:
+    """True of Qwen, and of any model whose own template would write the same prompt, such as SmolLM2."""
+    if controls.lacking_from(TEMPLATES["qwen_math"]):
+        return False
+    if chat is None or (model_type.startswith("qwen") and "<|im_start|>" in chat.after_question):
+        return True
+    messages = [{"role": "system", "content": INSTRUCTIONS["boxed"]}, {"role": "user", "content": SLOT}]
+    return chat.try_render(messages) == TEMPLATES["qwen_math"]
+
+
+def _demo(fits_qwen_math: bool, chat: ChatTemplate | None) -> Template:
+    """The demo's worked example, in this model's own turns."""
+    question, answer = demo.WORKED_EXAMPLE
+    if fits_qwen_math:
+        return Template("demo", TEMPLATES["demo"], chat_for_messages=chat is not None)
+    if chat:
+        turns = [("user", question), ("assistant", answer), ("user", SLOT)]
+        return Template("demo", chat.render([{"role": role, "content": text} for role, text in turns]), True)
+    text = f"{TEMPLATES['plain'].replace(SLOT, question)} {answer}\n\n{TEMPLATES['plain']}"
+    return Template("demo", text, stop_strings=_STOP_STRINGS["plain"])
+
+
+def _named(name: str, encoding: str | None, *, chat_for_messages: bool) -> Template:
     if name in TEMPLATES:
-        return TEMPLATES[name]
+        takes_instruction = name not in ("no", "demo")
+        return Template(name, TEMPLATES[name], chat_for_messages, takes_instruction, _STOP_STRINGS.get(name, ()))
     path = Path(name).expanduser()
     if not os.path.isfile(path):  # unlike Path's, it takes a name of any length
-        advice = " Put the template itself in a file." if _SLOT in name else ""
+        advice = " Put the template itself in a file." if SLOT in name else ""
         raise UserError(
-            f"--prompt_template {name[:80]!r} is no file, and not one of chat, {', '.join(TEMPLATES)}.{advice}"
+            f"--prompt_template {name[:80]!r} is no file, and not one of auto, chat, {', '.join(TEMPLATES)}.{advice}"
         )
-    if _SLOT not in (text := read_text(path)):
-        raise UserError(f"The template file {name} lacks {_SLOT}. Put it where the question belongs.")
-    return text
-
-
-class PromptEncoder:
-    """`chosen` says that the user picked the template; otherwise rows of chat messages use the tokenizer's own."""
-
-    def __init__(self, config: DataConfig, tokenizer: Any, *, chosen: bool) -> None:
-        self._tokenizer, self._system_prompt = tokenizer, config.system_prompt
-        self.config = config
-        self._variables = chat_variables(config)
-        self.template = None if config.prompt_template == "chat" else _load_template(config.prompt_template)
-        self._chat_for_messages = not chosen and bool(tokenizer.chat_template)
-        if self.template is None and not tokenizer.chat_template:
-            raise UserError("This tokenizer has no chat template. Choose another --prompt_template.")
-        if self.template is not None and (config.system_prompt or self._variables):
-            raise UserError("--system_prompt and --chat_template_kwargs need --prompt_template chat.")
-        self._bos = tokenizer.bos_token_id
-        self._adds_bos = self._bos is not None and tokenizer("1").input_ids[:1] == [self._bos]
-
-    @property
-    def template_text(self) -> str:
-        """All that may wrap a question."""
-        may_chat = self.template is None or self._chat_for_messages
-        return (self.template or "") + (str(self._tokenizer.chat_template) if may_chat else "")
-
-    def uses_chat(self, question: Question) -> bool:
-        return self.template is None or (self._chat_for_messages and not isinstance(question, str))
-
-    def messages(self, question: Question) -> Messages:
-        messages = [{"role": "user", "content": question}] if isinstance(question, str) else question
-        if self._system_prompt is None:
-            return messages
-        others = [message for message in messages if message["role"] != "system"]
-        return [{"role": "system", "content": self._system_prompt}, *others]
-
-    def render(self, question: Question) -> str:
-        continues = not isinstance(question, str) and question[-1]["role"] == "assistant"
-        if self.template is not None and not self.uses_chat(question):
-            asked, opening = question, ""
-            if continues and not isinstance(question, str):
-                asked, opening = question[:-1], question[-1]["content"]
-            # Not str.format: templates and questions are full of LaTeX braces.
-            return self.template.replace(_SLOT, question_text(asked)) + opening
-        ending = {"continue_final_message": True} if continues else {"add_generation_prompt": True}
-        try:
-            return self._tokenizer.apply_chat_template(
-                self.messages(question), tokenize=False, **ending | self._variables
-            )
-        except (TemplateError, TypeError, ValueError) as error:
-            raise UserError(
-                f"The chat template refused a prompt ({first_line(error)})."
-                " Check --system_prompt, --chat_template_kwargs and the messages' roles."
-            ) from error
-
-    def encode(self, text: str) -> TokenIds:
-        """Exactly one BOS if the tokenizer adds one, whatever the template holds."""
-        ids = self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-        if self._adds_bos:
-            start = next((index for index, token in enumerate(ids) if token != self._bos), len(ids))
-            ids = [self._bos, *ids[start:]]
-        return np.array(ids, dtype=np.int32)
-
-    def length_bound(self, question: Question, limit: int) -> int:
-        """At least the prompt's length in tokens, and exactly that if it exceeds `limit`.
-
-        A character of ASCII makes at most one token, which spares tokenising most rows of a large data set.
-        """
-        text = question_text(question)
-        if text.isascii():
-            if self.uses_chat(question):
-                bound = self._chat_overhead * (1 if isinstance(question, str) else len(question)) + len(text)
-            else:
-                bound = self._overhead + len(text) * (self.template or "").count(_SLOT)
-            if bound <= limit:
-                return bound
-        return len(self.encode(self.render(question)))
-
-    @cached_property
-    def _overhead(self) -> int:
-        return len(self.encode(self.render("?"))) + _TOKEN_SLACK
-
-    @cached_property
-    def _chat_overhead(self) -> int:
-        return len(self.encode(self.render([{"role": "user", "content": "?"}]))) + _TOKEN_SLACK
+    if SLOT not in (text := read_text(path, encoding)):
+        raise UserError(f"The template file {name} lacks {SLOT}. Put it where the question belongs.")
+    return Template(name, text)

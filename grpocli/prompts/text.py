@@ -2,20 +2,16 @@
 
 import gzip
 import io
-import logging
-import math
+import json
+import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-from charset_normalizer import from_bytes
-
 from grpocli.errors import UserError
-
-log = logging.getLogger(__name__)
 
 UNREADABLE = (OSError, ValueError, EOFError, zlib.error)
 
@@ -23,20 +19,43 @@ MAX_FILE_BYTES = 16 * 2**30
 _MAX_EXPANSION = 200  # text shrinks about 5 times; only endless repetition nears gzip's 1,000
 _BYTES_TO_JUDGE_EXPANSION = 64 * 2**20
 _BLOCK = 2**20
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
-_MAX_NOISE = 1 / 3  # other scripts read as Windows-1252 are a string of accents
+_UNDECODED_BYTE = re.compile("[\udc80-\udcff]")
 
 
 class TextFile:
-    def __init__(self, path: Path) -> None:
+    """A file in UTF-8, in the encoding that its byte-order mark names, or else in `encoding`."""
+
+    def __init__(self, path: Path, encoding: str | None) -> None:
         self.path = path
         self._zipped = path.suffix.lower() == ".gz"
         if self._zipped:
             self._check_expansion()
-        self._encoding = self._read_encoding()
+        with self._bytes() as file:
+            self._encoding: str = json.detect_encoding(file.read(4))  # it reads the byte-order mark of any text
+        # A run's other files, such as its benchmarks, may well be UTF-8.
+        if encoding and self._encoding == "utf-8" and self._first_bad_line():
+            self._encoding = encoding
 
-    def open(self) -> IO[str]:
-        return io.TextIOWrapper(self._bytes(), self._encoding)
+    @contextmanager
+    def open(self) -> Iterator[IO[str]]:
+        try:
+            with io.TextIOWrapper(self._bytes(), self._encoding) as file:
+                yield file
+        except UnicodeDecodeError as error:
+            raise UserError(
+                f"{self.path}, line {self._first_bad_line()}: the byte {error.object[error.start]:#04x} is not"
+                f" {self._encoding} text. Mend that line, save the file as UTF-8, or name its encoding, as in"
+                " --encoding cp1252."
+            ) from None
+
+    def _first_bad_line(self) -> int | None:
+        lines_before = 0
+        with io.TextIOWrapper(self._bytes(), self._encoding, errors="surrogateescape") as file:
+            for block in iter(partial(file.read, _BLOCK), ""):
+                if found := _UNDECODED_BYTE.search(block):
+                    return lines_before + block.count("\n", 0, found.start()) + 1
+                lines_before += block.count("\n")
+        return None
 
     def _bytes(self) -> Any:
         return gzip.open(self.path) if self._zipped else self.path.open("rb")
@@ -50,28 +69,3 @@ class TextFile:
                     raise UserError(
                         f"{self.path} expands beyond {_MAX_EXPANSION} times its size. If that is meant, gunzip it."
                     )
-
-    def _read_encoding(self) -> str:
-        with self._bytes() as file:
-            sample = _first_telling_block(file)
-        # Formulas look like noise to the library, so none is refused for that, nor loses to Windows-1252.
-        readings = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-        best = readings.best()
-        if best is not None and best.encoding != "cp1252":
-            return "utf_8_sig" if best.encoding == "utf_8" else best.encoding
-        if any(reading.encoding == "utf_8" for reading in readings):
-            return "utf_8_sig"
-        if best is None or best.chaos > _MAX_NOISE:
-            raise UserError(f"{self.path} is neither UTF-8, UTF-16, UTF-32 nor Windows-1252. Save it as UTF-8.")
-        log.warning(f"{self.path} is not UTF-8, so it is read as Windows-1252. Save it as UTF-8 if that is wrong.")
-        return best.encoding
-
-
-def _first_telling_block(file: IO[bytes]) -> bytes:
-    """The first that is not ASCII, if there is one. It ends between two characters."""
-    blocks: Iterator[bytes] = iter(partial(file.read, _BLOCK), b"")
-    first = next(blocks, b"")
-    block = bytearray(next((each for each in chain([first], blocks) if not each.isascii()), first))
-    while not block[-4:].isascii() and len(block) < 2 * _BLOCK and (more := file.read(4)):
-        block += more
-    return bytes(block)

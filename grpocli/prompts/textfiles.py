@@ -12,6 +12,7 @@ from typing import Any
 from grpocli.errors import UserError, first_line
 from grpocli.prompts.columns import ColumnSpec, Row, fold
 from grpocli.prompts.text import UNREADABLE, TextFile
+from grpocli.prompts.turns import is_turn
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ _PART_OF_A_ROW = re.compile(r'[{}]|^\[|"\s*:')
 _DECIMAL_COMMA = re.compile(r"-?(?:0,\d+|\d+,(?:\d{1,2}|\d{4,})|\d{1,3}(?:\.\d{3})+,\d+)")
 
 
-class _Literal(float):
+class JsonNumber(float):
     """A JSON number that prints as it was written, so that long decimals survive."""
 
     def __init__(self, text: str) -> None:
@@ -37,12 +38,12 @@ class _Literal(float):
         return self._text
 
 
-_DECODER = json.JSONDecoder(parse_float=_Literal, strict=False)
+_DECODER = json.JSONDecoder(parse_float=JsonNumber, strict=False)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str | None) -> str:
     try:
-        return _read_document(TextFile(path))
+        return _read_document(TextFile(path, encoding))
     except UNREADABLE as error:
         raise UserError(f"Cannot read {path} ({first_line(error)}). Check that it is whole.") from error
 
@@ -63,9 +64,9 @@ def _lines(source: TextFile) -> Iterator[str]:
             yield line.lstrip("\ufeff").rstrip("\x1a")
 
 
-def json_splits(path: Path) -> dict[str, NumberedRows]:
+def json_splits(source: TextFile) -> dict[str, NumberedRows]:
     """The lists of rows in a JSON or JSON Lines file, by name; the name is empty if there is just one."""
-    source = TextFile(path)
+    path = source.path
     with source.open() as file:
         start = file.read(MAX_ROW_CHARACTERS + 2).lstrip()
     first, _, rest = start.partition("\n")
@@ -158,11 +159,15 @@ def _json_hint(error: json.JSONDecodeError) -> str:
 
 def _row_lists(document: Any) -> dict[str, list[Any]]:
     if not isinstance(document, dict):
-        return {"": document if isinstance(document, list) else [document]}
+        return {"": document if isinstance(document, list) and not _is_conversation(document) else [document]}
     tables = {
         name: value
         for name, value in document.items()
-        if isinstance(value, list) and value and isinstance(value[0], dict) and "role" not in value[0]
+        if isinstance(value, list)
+        and value
+        and isinstance(value[0], dict)
+        and not is_turn(value[0])
+        and fold(name) not in ("choices", "options")
     }
     if tables:
         return tables if len(tables) > 1 else {"": next(iter(tables.values()))}
@@ -176,16 +181,25 @@ def _row_lists(document: Any) -> dict[str, list[Any]]:
     return {"": [document]}
 
 
+def _is_conversation(value: Any) -> bool:
+    """Whether it is one row's turns. A list of rows may have a column named role too."""
+    return (
+        isinstance(value, list) and bool(value) and is_turn(value[0]) and not {"content", "value"}.isdisjoint(value[0])
+    )
+
+
 def _objects(path: Path, values: Iterator[tuple[int, Any]]) -> NumberedRows:
     for number, value in values:
+        if _is_conversation(value):
+            value = {"messages": value}
         if not isinstance(value, dict):
             raise UserError(f'{path}, row {number}: expected an object such as {{"problem": ..., "answer": ...}}.')
         if value:
             yield number, value
 
 
-def table_rows(path: Path, question: ColumnSpec, answer: ColumnSpec) -> NumberedRows:
-    lines = _lines(TextFile(path))
+def table_rows(source: TextFile, question: ColumnSpec, answer: ColumnSpec) -> NumberedRows:
+    path, lines = source.path, _lines(source)
     top = list(islice(lines, _HEADER_SEARCH_LINES))
     header_index, delimiter = _find_header(top, question, answer)
     csv.field_size_limit(MAX_ROW_CHARACTERS)

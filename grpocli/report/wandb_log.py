@@ -1,9 +1,9 @@
 """Weights & Biases, on a thread of its own so that it never holds up training. Nothing else imports wandb."""
 
 import logging
-import os
 import queue
 import shlex
+import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ from typing import Any
 from grpocli.config.sections import OutputConfig
 from grpocli.errors import first_line
 from grpocli.records import Metrics
+from grpocli.redaction import redact
 from grpocli.report.console import accuracies, is_logging_step
 
 log = logging.getLogger(__name__)
@@ -20,11 +21,15 @@ _SAMPLE_COLUMNS = ["prompt", "response", "answer", "extracted", "reason", "rewar
 _FINISH_SECONDS = 150  # wandb gives its start 90, and a short run may end within those
 
 
-def _has_key() -> bool:
-    from requests.utils import get_netrc_auth
+def _mode(wandb: Any) -> str:
+    """The one in wandb's own settings. Without a key it is offline, since going online would prompt for one."""
+    from wandb.sdk.lib import wbauth
 
-    host = os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")
-    return bool(os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE") or get_netrc_auth(host))
+    settings = wandb.setup().settings
+    if settings.mode not in ("online", "shared", "run"):
+        return settings.mode
+    has_key = settings.api_key or wbauth.authenticate_session(host=settings.base_url, source="grpo-train", prompt=False)
+    return settings.mode if has_key else "offline"
 
 
 class WandbLog:
@@ -83,16 +88,15 @@ class WandbLog:
 
     def _start(self, wandb: Any) -> Any:
         settings = wandb.Settings(console="off", silent=True)
-        mode = os.environ.get("WANDB_MODE") or ("online" if _has_key() else "offline")
-        if mode not in ("offline", "dryrun"):
-            try:
+        sys.argv[:] = map(redact, sys.argv)  # wandb stores the command line
+        try:
+            if (mode := _mode(wandb)) not in ("offline", "dryrun"):
                 run = wandb.init(**self._settings, mode=mode, resume="allow", settings=settings)
-            except wandb.Error as error:
-                log.warning(f"wandb cannot log online ({first_line(error)}).")
-                wandb.teardown()
-            else:
                 log.info(f"wandb: {run.url or mode}")
                 return run
+        except wandb.Error as error:
+            log.warning(f"wandb cannot log online ({first_line(error)}).")
+            wandb.teardown()
         log.info(f"wandb logs offline. To upload later: {self._sync_command()}")
         return wandb.init(**self._settings, mode="offline", settings=settings)
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from grpocli import old_names
 from grpocli.config.sections import RolloutConfig
 from grpocli.records import Group, Metrics, Reason
 from grpocli.rollout.labels import Label, has_signal
@@ -136,6 +135,3 @@ class Intake:
                 f"No group varied in {rollout.rounds} sampling round(s) (--resample_cap), so the update is skipped."
             )
         return rollout
-
-
-__getattr__ = old_names(__name__)

@@ -2,8 +2,8 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import count, islice
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import count, islice, repeat
 from math import comb
 from statistics import fmean
 
@@ -55,11 +55,21 @@ def evaluate(
     keys = count()
     prompts = [problems.prompt(index, next(keys)) for problems in benchmarks.values() for index in range(len(problems))]
     groups = iter(generator(prompts, sampling, progress, training=False).groups)
-    return {name: list(islice(groups, len(problems))) for name, problems in benchmarks.items()}
+    return {name: _by_problem(islice(groups, len(problems))) for name, problems in benchmarks.items()}
 
 
-def evaluation_metrics(results: Mapping[str, Sequence[Group]], same: Same = operator.eq) -> Metrics:
-    by_benchmark = {name: _benchmark_metrics(groups, same) for name, groups in results.items()}
+def _by_problem(groups: Iterable[Group]) -> list[Group]:
+    """A benchmark may repeat its rows to have them sampled more often. They are samples of one problem."""
+    merged: dict[tuple[str, tuple[str, ...]], Group] = {}
+    for group in groups:
+        problem = group.prompt.text, group.prompt.answers or (repr(group.prompt.columns),)
+        first = merged.get(problem)
+        merged[problem] = Group(first.prompt, first.responses + group.responses) if first else group
+    return list(merged.values())
+
+
+def evaluation_metrics(results: Mapping[str, Sequence[Group]], same: Same = operator.eq, eval_n: int = 1) -> Metrics:
+    by_benchmark = {name: _benchmark_metrics(groups, same, eval_n) for name, groups in results.items()}
     each = list(by_benchmark.values())
     shared = [key for key in each[0] if key != "eval_count" and all(key in metrics for metrics in each)]
     average = {key: fmean(metrics[key] for metrics in each) for key in shared}
@@ -73,9 +83,10 @@ def _ks(samples: int) -> list[int]:
     return sorted({samples, *(2**power for power in range(samples.bit_length()))})
 
 
-def _benchmark_metrics(groups: Sequence[Group], same: Same) -> Metrics:
+def _benchmark_metrics(groups: Sequence[Group], same: Same, eval_n: int) -> Metrics:
     responses = [response for group in groups for response in group.responses]
-    samples = len(groups[0].responses)
+    samples = [len(group.responses) for group in groups]
+    ks = sorted({*_ks(min(samples)), *_ks(eval_n)})
     correct = [group.correct_count for group in groups]
     low, high = accuracy_interval(correct, samples)
     rewards = defaultdict(list)
@@ -83,16 +94,16 @@ def _benchmark_metrics(groups: Sequence[Group], same: Same) -> Metrics:
         if value is not None:
             rewards[f"reward_{name}"].append(value)
     return {
-        "accuracy": sum(correct) / len(responses),
+        "accuracy": fmean(map(operator.truediv, correct, samples)),
         "accuracy_low": low,
         "accuracy_high": high,
-        "score": fmean(each.score.reward for each in responses),
+        "score": fmean(fmean(each.score.reward for each in group.responses) for group in groups),
         "response_tok_len": fmean(each.completion.live_tokens for each in responses),
         "frac_truncated": fmean(each.completion.truncated for each in responses),
         "frac_ungraded": fmean(each.score.reason in (Reason.TIMEOUT, Reason.ERROR) for each in responses),
         "eval_count": len(groups),
-        **{f"pass@{k}": fmean(pass_at_k(samples, count, k) for count in correct) for k in _ks(samples)},
-        **{f"maj@{k}": fmean(_majority_at_k(group, k, same) for group in groups) for k in _ks(samples)},
+        **{f"pass@{k}": fmean(map(pass_at_k, samples, correct, repeat(k))) for k in ks},
+        **{f"maj@{k}": fmean(_majority_at_k(group, k, same) for group in groups) for k in ks},
         **{name: fmean(values) for name, values in rewards.items()},
     }
 

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from grpocli import old_names
 from grpocli.cluster.pulse import Abandoned, abandonable
 from grpocli.cluster.world import World
 from grpocli.errors import Interrupted
-from grpocli.model.metadata import Vocabulary
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.records import Completion, Group, Progress, Prompt, Response, StepReward
 from grpocli.reward.process import ProcessScorer
 from grpocli.reward.scorer import Scorer, Submission
@@ -58,7 +57,7 @@ class ResponseGenerator:
     sampler: Sampler
     scorer: Scorer
     process_scorer: ProcessScorer | None
-    vocabulary: Vocabulary
+    chat_format: ChatFormat
     world: World
     ranks_per_replica: int
     stop: Callable[[], bool]
@@ -89,7 +88,7 @@ class ResponseGenerator:
         return (place // self.replicas.count) % self.ranks_per_replica == self.world.rank % self.ranks_per_replica
 
     def submit(self, prompt: Prompt, completion: Completion, *, training: bool) -> Submission:
-        return self.scorer.submit(prompt, completion, self.vocabulary.decode(completion.token_ids), training=training)
+        return self.scorer.submit(prompt, completion, self.chat_format.decode(completion.token_ids), training=training)
 
     def grade(self, submissions: Mapping[Key, Submission], *, training: bool) -> dict[Key, Response]:
         """A collective. Wait for this rank's grades, and return every rank's responses."""
@@ -165,6 +164,3 @@ def share_responses(ours: dict[Key, Response], world: World) -> dict[Key, Respon
         for key, text in share.items():
             everyone[key] = replace(everyone[key], text=text)
     return everyone
-
-
-__getattr__ = old_names(__name__)

@@ -8,8 +8,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from grpocli.model.metadata import Vocabulary
 from grpocli.model.weights import Weights
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.records import Completion, Prompt, TokenIds
 
 _NEVER = 2**62
@@ -43,10 +43,10 @@ class Sampling:
         """The tokens that a stop string lies within: each holds a byte, but for a few that only pad the head."""
         return max((len(string.encode()) + 8 for string in self.stop_strings), default=0)
 
-    def ends_in_stop_string(self, tokens: list[int], vocabulary: Vocabulary) -> bool:
+    def ends_in_stop_string(self, tokens: list[int], chat_format: ChatFormat) -> bool:
         if not self.stop_strings:
             return False
-        tail = vocabulary.decode(tokens[-self.stop_reach :])
+        tail = chat_format.decode(tokens[-self.stop_reach :])
         return any(string in tail for string in self.stop_strings)
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpocli.errors import RunError
-from grpocli.model.metadata import Vocabulary
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.rollout.sampler import Draft, Sampling, Usage
 
 _STEPS_BETWEEN_STOP_CHECKS = 16
@@ -33,11 +33,11 @@ class VllmBatch:
         request: Callable[[Draft], str],
         agrees: Callable[[bool], bool],
         sampling: Sampling,
-        vocabulary: Vocabulary,
+        chat_format: ChatFormat,
     ) -> None:
         self.usage = Usage()
         self._engine, self._request, self._agrees = engine, request, agrees
-        self._sampling, self._vocabulary = sampling, vocabulary
+        self._sampling, self._chat_format = sampling, chat_format
         self._requests: dict[str, _Request] = {}
 
     def add(self, drafts: Sequence[Draft]) -> None:
@@ -83,6 +83,6 @@ class VllmBatch:
         near_the_pause = sampling.stop_reach if request.inherited else 0
         for index in range(len(draft.tokens) - request.inherited, len(tokens)):
             draft.append(tokens[index], logprobs.logprobs[index], sampling.weights_step)
-            if index < near_the_pause and sampling.ends_in_stop_string(draft.tokens, self._vocabulary):
+            if index < near_the_pause and sampling.ends_in_stop_string(draft.tokens, self._chat_format):
                 draft.stopped = True
                 return

@@ -18,6 +18,8 @@ def engine_arguments(config: VllmConfig, context: int, cache_bytes: float, rank:
     arguments: dict[str, Any] = {
         "model": config.model.pretrain,
         "tokenizer": config.model.tokenizer or config.model.pretrain,
+        # Mistral's folders hold a second set of files, whose ids and tensor names are not the learner's.
+        **dict.fromkeys(("tokenizer_mode", "config_format", "load_format"), "hf"),
         "trust_remote_code": config.model.trust_remote_code,
         "language_model_only": True,  # a wrapper's towers would take memory and never run
         "dtype": config.dtype_name,

@@ -22,9 +22,9 @@ from grpocli.cluster.world import World
 from grpocli.config.values import vllm_arguments
 from grpocli.config.views import VllmConfig
 from grpocli.errors import RunError, UserError, first_line
-from grpocli.model.metadata import Vocabulary
 from grpocli.model.source import locate
 from grpocli.model.weights import Weights
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.records import Prompt
 from grpocli.rollout.sampler import Batch, Draft, Finished, Sampling, generate_whole
 from grpocli.rollout.thinking import with_thinking_budget
@@ -75,7 +75,10 @@ def _arguments_for_model(config: VllmConfig, arguments: dict[str, Any]) -> dict[
     from vllm.model_executor.model_loader.utils import get_model_cls
     from vllm.model_executor.models import supports_lora
 
-    describing = "model tokenizer seed trust_remote_code dtype hf_overrides model_impl language_model_only".split()
+    describing = """
+        model tokenizer tokenizer_mode config_format seed trust_remote_code dtype hf_overrides model_impl
+        language_model_only
+    """.split()
     model = EngineArgs(**{name: arguments[name] for name in describing if name in arguments}).create_model_config()
     found: dict[str, Any] = {}
     needs_chunked_prefill = model.is_hybrid and arguments.get("enable_chunked_prefill") is False
@@ -160,14 +163,14 @@ def _use_threads(threads: int) -> None:
 
 class VllmSampler:
     def __init__(
-        self, config: VllmConfig, vocabulary: Vocabulary, context: int, cache_bytes: float, world: World
+        self, config: VllmConfig, chat_format: ChatFormat, context: int, cache_bytes: float, world: World
     ) -> None:
         _prepare_environment(world)
         from vllm import LLM
 
         if world.device.type == "cpu":
             _keep_cpu_replicas_on_gloo()
-        self._config, self._vocabulary, self._context = config.sampler, vocabulary, context
+        self._config, self._chat_format, self._context = config.sampler, chat_format, context
         self._sleep_level = sleep_level(config)
         self._request_numbers = count()
         self._learner_threads = torch.get_num_threads()
@@ -182,6 +185,7 @@ class VllmSampler:
                 f"vLLM did not start ({' '.join(str(error).split())[:400]})."
                 " Check --vllm_gpu_ratio, --max_model_len and --vllm_args, or use --sampler torch."
             ) from error
+        self.llm.llm_engine.output_processor.tokenizer = chat_format.tokenizer  # it finds stop strings with this
         self._engine_threads = torch.get_num_threads()
         self._serves_adapter = arguments.get("enable_lora", False)
         self._holds_base = True  # the frozen weights under an adapter, which it has just read itself
@@ -206,7 +210,7 @@ class VllmSampler:
         return seconds
 
     def _load(self, weights: Weights) -> None:
-        if self._serves_adapter and weights.adapted:  # --eval_only adds none
+        if self._serves_adapter and weights.adapted:  # --eval_only makes no new one
             if not self._holds_base:
                 self._reload(weights, merged=False)
                 self._holds_base = True
@@ -248,8 +252,8 @@ class VllmSampler:
     def open_batch(self, sampling: Sampling, slots: int | None = None) -> Batch:
         assert self not in _sleeping, "wake the sampler first"
         request = partial(self._request, sampling)
-        batch = VllmBatch(self.llm.llm_engine, request, self._replica_agrees, sampling, self._vocabulary)
-        return with_thinking_budget(batch, sampling, self._vocabulary)
+        batch = VllmBatch(self.llm.llm_engine, request, self._replica_agrees, sampling, self._chat_format)
+        return with_thinking_budget(batch, sampling, self._chat_format)
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, stop: Callable[[], bool]) -> Iterator[Finished]:
         return generate_whole(self.open_batch(sampling), prompts, sampling, self._context, stop)
@@ -273,8 +277,8 @@ class VllmSampler:
             max_tokens=draft.room,
             seed=sampling.seed_for(draft.prompt, draft.sample, draft.length),
             stop=list(sampling.stop_strings),
-            stop_token_ids=[] if sampling.to_the_limit else sorted(self._vocabulary.stop_ids),
-            ignore_eos=sampling.to_the_limit,
+            stop_token_ids=[] if sampling.to_the_limit else sorted(self._chat_format.stop_ids),
+            ignore_eos=True,  # the ids above are all that may end a response
             detokenize=bool(sampling.stop_strings),
             skip_special_tokens=False,
             logprobs=0,

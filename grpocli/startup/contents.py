@@ -6,7 +6,8 @@ from pathlib import Path
 
 from grpocli.cluster.world import Mapper
 from grpocli.config.sections import ModelConfig
-from grpocli.model.source import locate, weight_files
+from grpocli.model.files import weight_files
+from grpocli.model.source import locate
 from grpocli.reward.plugins import Plugin
 from grpocli.reward.process import PluginSource
 from grpocli.startup.inputs import Inputs

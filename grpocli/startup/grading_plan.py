@@ -1,4 +1,4 @@
-"""The plan's rows on rewards, accuracy, evaluation and the prompt."""
+"""The plan's rows on the data, rewards, accuracy, evaluation and the prompt."""
 
 from collections.abc import Iterator
 
@@ -15,16 +15,32 @@ def grading_lines(config: Config, inputs: Inputs | None) -> Iterator[tuple[str, 
     """`inputs` is None where the data is not at hand."""
     if config.mode.dry_run:
         return
+    if inputs and inputs.problems:
+        yield "Data", f"{inputs.problems.summary()}; columns {', '.join(inputs.problems.columns_read)}"
+    if revisions := config.pins.revisions:
+        yield "Commits", ", ".join(f"{name} {commit[:12]}" for name, commit in revisions.items())
     yield "Reward", _rewards(config.reward)
     yield "Correct", _correctness(config.reward, inputs)
     if config.evaluates:
         yield "Evaluation", _evaluation(config, inputs)
     if inputs:
-        if inputs.stop_strings:
-            yield "Stops at", ", ".join(map(repr, inputs.stop_strings))
-        problems = inputs.problems or next(iter(inputs.benchmarks.values()))
-        text, half = problems.prompt(0, 0).text, _PROMPT_CHARACTERS // 2
-        yield "First prompt", repr(text) if len(text) <= 2 * half else f"{text[:half]!r} … {text[-half:]!r}"
+        yield from _prompt_lines(inputs)
+
+
+def _prompt_lines(inputs: Inputs) -> Iterator[tuple[str, str]]:
+    chat_format = inputs.chat_format
+    summary, chat = chat_format.summary(), chat_format.chat
+    prompt = (inputs.problems or next(iter(inputs.benchmarks.values()))).prompt(0, 0)
+    template = summary["template"]
+    if chat and chat_format.template.chat_for_messages:
+        template = "the model's own" if template == "chat" else f"{template}; the model's own for rows of messages"
+        template += f", dated {chat.date:%Y-%m-%d}" if "strftime_now" in chat.source else ""
+    yield "Template", template
+    yield "Stops at", ", ".join([*summary["stop_tokens"], *map(repr, summary["stop_strings"])]) or "the length limit"
+    if ends := summary["thinking_ends"]:
+        yield "Thinking", f"the answer is read after {ends[0]}"
+    text, half = chat_format.spell(prompt.token_ids.tolist()), _PROMPT_CHARACTERS // 2
+    yield "First prompt", repr(text) if len(text) <= 2 * half else f"{text[:half]!r} … {text[-half:]!r}"
 
 
 def _rewards(config: RewardConfig) -> str:
@@ -70,4 +86,5 @@ def _evaluation(config: Config, inputs: Inputs | None) -> str:
     if flags.eval_temperature and (flags.eval_top_p < 1 or flags.eval_top_k > 0):
         sampling += f", top-p {flags.eval_top_p:g}, top-k {flags.eval_top_k}"
     when = "" if config.mode.eval_only else f"; every {flags.eval_steps} steps"
-    return f"{names}; {flags.eval_n} per problem, {sampling}, up to {flags.eval_generate_max_length:,} tokens{when}"
+    limit = f", up to {flags.eval_generate_max_length:,} tokens" if flags.eval_generate_max_length else ""
+    return f"{names}; {flags.eval_n} per problem, {sampling}{limit}{when}"

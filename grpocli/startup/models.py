@@ -1,16 +1,22 @@
 """Check the models that the flags name, from their configs alone."""
 
 import logging
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from grpocli.cluster.world import World
 from grpocli.config.checks import check
 from grpocli.config.config import Config
-from grpocli.errors import UserError
+from grpocli.errors import Unavailable, UserError
 from grpocli.model import metadata
 from grpocli.model.adapters import add_lora, add_saved_adapter, coverage_note, read_adapter_config
-from grpocli.model.source import locate
+from grpocli.model.files import ADAPTER_CONFIG
+from grpocli.model.quantised import quantisation
+from grpocli.model.source import commits, locate, use_revisions
+from grpocli.model.tokenizer import load_tokenizer
 from grpocli.reward.process import names_a_model
 
 log = logging.getLogger(__name__)
@@ -30,7 +36,30 @@ def model_names(config: Config) -> dict[str, str]:
     return {flag: name for flag, name in names.items() if name}
 
 
-def with_adapter_settings(config: Config) -> Config:
+def find_models(config: Config, world: World | None = None) -> Config:
+    """Fetch all but the models' weights, and complete the flags from them. Given a `world`, a collective."""
+    asked = {config.model.pretrain: config.model.revision} if config.model.revision else {}
+    use_revisions(asked | dict(config.pins.revisions))
+    config = as_evaluated(config, world)
+    for flag, name in (model_names(config) | {"tokenizer": config.model.tokenizer or config.model.pretrain}).items():
+        locate(flag, name, world=world)
+    return _with_adapter_settings(config.with_pins(revisions={**config.pins.revisions, **commits()}))
+
+
+def as_evaluated(config: Config, world: World | None) -> Config:
+    """Under --eval_only, a saved LoRA model stands for its adapter, whose change half precision would round away."""
+    folder = Path(config.model.pretrain).expanduser()
+    if not (config.mode.eval_only and os.path.isfile(folder / "adapter" / ADAPTER_CONFIG)):
+        return config
+    try:
+        locate("pretrain", str(folder / "adapter"), world=world)
+    except Unavailable as problem:
+        log.warning(f"Evaluating the merged model, which only --no-bf16 keeps whole. {problem}")
+        return config
+    return config.with_values(pretrain=str(folder / "adapter"), tokenizer=config.model.tokenizer or str(folder))
+
+
+def _with_adapter_settings(config: Config) -> Config:
     """Where --pretrain is an adapter, the LoRA flags are that adapter's."""
     folder = locate("pretrain", config.model.pretrain).adapter
     if folder is None:
@@ -65,6 +94,11 @@ def check_models(config: Config) -> tuple[Any, int]:
     model, trusted = config.model, config.model.trust_remote_code
     skeleton = _skeleton("pretrain", model.pretrain, trusted)
     policy = skeleton.config
+    if (method := quantisation(policy)) and config.sampler.sampler == "vllm":
+        raise UserError(
+            f"--pretrain is quantised with {method}, and vLLM cannot take dense weights in its place."
+            " Use the model that it was made from, or --sampler torch, which also saves a dense model."
+        )
     shapes = [each.shape for each in skeleton.parameters()]
     if model.gradient_checkpointing and not skeleton.supports_gradient_checkpointing:
         raise UserError(f"A {policy.model_type} model has no gradient checkpointing. Remove --gradient_checkpointing.")
@@ -90,7 +124,7 @@ def check_models(config: Config) -> tuple[Any, int]:
 
 def check_teachers_tokenizer(teacher: str, tokenizer: Any, trusted: bool) -> None:
     """It may have further tokens, but it must read the policy's as the policy means them."""
-    theirs = metadata.load_tokenizer("teacher", teacher, trusted).get_vocab()
+    theirs = load_tokenizer("teacher", teacher, trusted).get_vocab()
     differing = sorted((index, token) for token, index in tokenizer.get_vocab().items() if theirs.get(token) != index)
     if differing:
         raise UserError(

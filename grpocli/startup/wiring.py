@@ -52,10 +52,10 @@ def build_generator(config: Config, inputs: Inputs, world: World, stop: Callable
             world.device,
             config.model.trust_remote_code,
         )
-    process_scorer = ProcessScorer(source, reward.process_separator, inputs.vocabulary.decode) if source else None
+    process_scorer = ProcessScorer(source, reward.process_separator, inputs.chat_format.decode) if source else None
     sampler = _build_sampler(config, inputs, world)
     return ResponseGenerator(
-        sampler, inputs.scorer, process_scorer, inputs.vocabulary, world, config.sampler.num_gpus_per_actor, stop
+        sampler, inputs.scorer, process_scorer, inputs.chat_format, world, config.sampler.num_gpus_per_actor, stop
     )
 
 
@@ -63,11 +63,11 @@ def _build_sampler(config: Config, inputs: Inputs, world: World) -> Sampler:
     capacity = torch.cuda.get_device_properties(world.device).total_memory if world.device.type == "cuda" else 0
     cache = cache_bytes(config, capacity)
     if config.sampler.sampler == "vllm":
-        return VllmSampler(config.view(VllmConfig), inputs.vocabulary, inputs.context, cache, world)
+        return VllmSampler(config.view(VllmConfig), inputs.chat_format, inputs.context, cache, world)
     sharded = config.engine.zero_stage == 3 and not config.mode.eval_only
     loader = model_loader(config, inputs, world)
     replica = loader.frozen(config.model.pretrain, "sampler's model", with_lora=True) if sharded else None
-    return TorchSampler(inputs.vocabulary, inputs.context, cache, replica, graphs=bool(config.model.compile))
+    return TorchSampler(inputs.chat_format, inputs.context, cache, replica, graphs=bool(config.model.compile))
 
 
 def build_scheduler(config: Config, problems: Problems, labeller: Labeller, world: World) -> Scheduler:
@@ -85,7 +85,7 @@ def training_sampling(config: Config, inputs: Inputs, step: int, weights_step: i
         temperature=flags.temperature,
         top_p=flags.top_p,
         top_k=flags.top_k,
-        stop_strings=inputs.stop_strings,
+        stop_strings=inputs.chat_format.stop_strings,
         seed=(config.optimiser.seed, step, 0),
         weights_step=step - 1 if weights_step is None else weights_step,
         renormalised=flags.renormalise,
@@ -103,11 +103,11 @@ def evaluation_sampling(config: Config, inputs: Inputs, step: int) -> Sampling:
     flags = config.evaluation
     return Sampling(
         n=flags.eval_n,
-        max_tokens=flags.eval_generate_max_length,
+        max_tokens=flags.eval_generate_max_length or inputs.context,
         temperature=flags.eval_temperature,
         top_p=flags.eval_top_p,
         top_k=flags.eval_top_k,
-        stop_strings=inputs.stop_strings,
+        stop_strings=inputs.chat_format.stop_strings,
         seed=(config.optimiser.seed, step, 1),
         weights_step=step,
         thinking_budget=config.rollout.thinking_budget,

@@ -7,12 +7,12 @@ import shutil
 from itertools import count
 from pathlib import Path
 
+from grpocli.config.runs import RESULTS
 from grpocli.records import Metrics
 from grpocli.storage.files import reporting_failure, write_text
 
 log = logging.getLogger(__name__)
 
-RESULTS = ("rollouts", "eval_results", "saved_models", "checkpoints")
 SUMMARIES = ("config.json", "metrics.jsonl", "report.html", "problems.jsonl")
 
 

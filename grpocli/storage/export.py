@@ -1,64 +1,52 @@
 """Save the policy as a folder that `from_pretrained` loads, in the class and the names that it started from."""
 
-import copy
 import json
-import logging
 import shutil
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import GenerationConfig
 
 from grpocli.cluster.world import World
+from grpocli.model import files
 from grpocli.model.origin import NamedTensors
+from grpocli.model.tokenizer import copy_tokenizer
 from grpocli.model.weights import Weights
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.storage.files import atomically
 
-log = logging.getLogger(__name__)
-
 _FILE_BYTES = 50 * 10**9  # as in transformers
-_COMPANIONS = ("*processor*.json", "chat_template.json", "tekken.json")
-
-
-class Stops(NamedTuple):
-    """Where training ended a response."""
-
-    token_ids: Collection[int] = ()
-    strings: Sequence[str] = ()
 
 
 def export_model(
     path: Path,
     weights: Weights,
     adapters: Any,
-    tokenizer: Any,
+    chat_format: ChatFormat,
     world: World,
-    stops: Stops | None = None,
     further_files: Mapping[str, str] | None = None,
 ) -> None:
-    """A collective. With LoRA the folder holds the merged model, and the adapter alone in `adapter/`."""
+    """A collective. With LoRA the folder holds the model merged in float32, and the adapter alone in `adapter/`."""
     model, origin = weights.policy.model, weights.policy.origin
     adapter_state = _adapter_state(weights, adapters)
-    if adapters is not None and model.dtype != torch.float32:
-        log.info(
-            f"Merging in {str(model.dtype).removeprefix('torch.')} keeps {weights.share_kept_by_merging():.0%} of the"
-            f" adapter's change. {path / 'adapter'} holds all of it."
-        )
-    tensors = weights.checkpoint_tensors()
+    tensors = weights.checkpoint_tensors(exact=True)
+    dtype = model.dtype if adapters is None else torch.float32
 
     def write() -> None:
         with atomically(path) as draft:
             draft.mkdir()
             stored = ((name, tensor) for name, tensor in tensors if origin.stores(name))
             _write_weights(draft, chain(stored, origin.unloaded_tensors()))
-            _write_configs(draft, model, origin.source.folder, stops or Stops())
+            _write_config(draft, model, origin.source.folder, dtype)
+            _write_generation_config(draft, model, origin.source.folder, chat_format)
             for name, text in (further_files or {}).items():
                 (draft / name).write_text(text)
-            tokenizer.save_pretrained(draft)
+            copy_tokenizer(chat_format.tokenizer, draft)
             if adapters is not None:
                 adapters.save_pretrained(draft / "adapter", state_dict=adapter_state, save_embedding_layers=False)
 
@@ -103,28 +91,41 @@ def _write_weights(folder: Path, tensors: NamedTensors) -> None:
     if len(contents) == 1:
         (folder / "0").rename(folder / "model.safetensors")
         return
-    files: dict[str, str] = {}
+    weight_map: dict[str, str] = {}
     for index, names in enumerate(contents):
         file = f"model-{index + 1:05d}-of-{len(contents):05d}.safetensors"
         (folder / str(index)).rename(folder / file)
-        files |= dict.fromkeys(names, file)
-    index_text = json.dumps({"metadata": {"total_size": size}, "weight_map": files}, indent=1)
+        weight_map |= dict.fromkeys(names, file)
+    index_text = json.dumps({"metadata": {"total_size": size}, "weight_map": weight_map}, indent=1)
     (folder / "model.safetensors.index.json").write_text(index_text)
 
 
-def _write_configs(folder: Path, model: Any, start: Path, stops: Stops) -> None:
-    own_code = ["*.py"] if hasattr(model.config, "auto_map") else []
-    for pattern in (*_COMPANIONS, *own_code):
+def _write_config(folder: Path, model: Any, start: Path, dtype: torch.dtype) -> None:
+    """Edits the starting file. transformers would write it anew under names that older readers pass over."""
+    config = _as_trained(files.read_json(start / files.CONFIG), str(dtype).removeprefix("torch."))
+    (folder / files.CONFIG).write_text(json.dumps(config | {"architectures": [type(model).__name__]}, indent=2))
+    for pattern in (*files.PROCESSOR_FILES, *(["*.py"] if "auto_map" in config else [])):
         for file in start.glob(pattern):
             shutil.copyfile(file, folder / file.name)
-    model.config.architectures = [type(model).__name__]
-    model.config.save_pretrained(folder)
-    if generation_config := copy.deepcopy(getattr(model, "generation_config", None)):
-        if stops.token_ids:
-            own = generation_config.eos_token_id
-            if set(own if isinstance(own, list) else [own]) != set(stops.token_ids):
-                generation_config.eos_token_id = sorted(stops.token_ids)
-            generation_config.stop_strings = list(stops.strings) or None
-            generation_config._from_model_config = False  # or loading would rebuild it from config.json
-        # Its own save_pretrained refuses an inconsistent one, though published models ship them.
-        generation_config.to_json_file(folder / "generation_config.json")
+
+
+def _as_trained(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """A config, and those of the model's parts within it, for dense weights of this precision."""
+    parts = {name: _as_trained(part, dtype) for name, part in config.items() if isinstance(part, dict)}
+    precision = {name: dtype for name in ("dtype", "torch_dtype") if config.get(name)}
+    return {name: value for name, value in (config | parts | precision).items() if name != "quantization_config"}
+
+
+def _write_generation_config(folder: Path, model: Any, start: Path, chat_format: ChatFormat) -> None:
+    """So that the saved model ends a response where training did."""
+    path = start / files.GENERATION_CONFIG
+    config = files.read_json(path) if path.exists() else GenerationConfig.from_model_config(model.config).to_diff_dict()
+    own = config.get("eos_token_id")
+    changes: dict[str, Any] = {}
+    if chat_format.stop_ids and set(own if isinstance(own, list) else [own]) != chat_format.stop_ids:
+        changes["eos_token_id"] = sorted(chat_format.stop_ids)
+    if list(chat_format.stop_strings) != (config.get("stop_strings") or []):
+        changes["stop_strings"] = list(chat_format.stop_strings) or None
+    if changes:
+        config.pop("_from_model_config", None)  # or loading would rebuild it from config.json
+    (folder / files.GENERATION_CONFIG).write_text(json.dumps(config | changes, indent=2))

@@ -1,6 +1,7 @@
 """Writes that a crash or a full disk cannot leave half done: write, sync, rename, and only then prune."""
 
 import logging
+import math
 import os
 import re
 import shutil
@@ -100,11 +101,11 @@ def write_text(path: Path, text: str) -> None:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
-def prune(parent: Path, newest: int, max_count: int, max_gigabytes: float | None) -> None:
+def prune(parent: Path, newest: int, max_count: int | None, max_gigabytes: float | None) -> None:
     """Delete the oldest step folders beyond the limits. Step `newest` always stays."""
     folders = [path for step, path in reversed(step_folders(parent).items()) if step <= newest]
     used = 0
     for age, folder in enumerate(folders):
         used += sum(file.lstat().st_size for file in folder.rglob("*"))
-        if age and (age >= max_count or (max_gigabytes is not None and used > max_gigabytes * 1e9)):
+        if age and (age >= (max_count or math.inf) or used > (max_gigabytes or math.inf) * 1e9):
             remove(folder)

@@ -5,19 +5,20 @@ import logging
 import os
 import secrets
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
-from grpocli import __version__, old_names
+from grpocli import __version__
 from grpocli.cluster.world import Mapper
 from grpocli.config.config import FLAGS, Config
+from grpocli.config.runs import RESULTS, StoredRun
 from grpocli.errors import AlreadyFinished, UserError
+from grpocli.redaction import redact, redacted_flags
 from grpocli.storage import naming
-from grpocli.storage.attempts import RESULTS, SUMMARIES, set_aside_after
+from grpocli.storage.attempts import SUMMARIES, set_aside_after
 from grpocli.storage.checkpoint import Checkpoint, map_here, newest_checkpoint
 from grpocli.storage.files import step_folders, write_text
 from grpocli.storage.lock import try_lock
@@ -46,17 +47,9 @@ class RunFolder:
     def __init__(self) -> None:
         self._lock_file: IO[str] | None = None
 
-    def claim(
-        self,
-        config: Config,
-        fingerprint: str,
-        total_steps: int,
-        mapper: Mapper = map_here,
-        contents: Mapping[str, str] | None = None,
-    ) -> ClaimedFolder:
-        """Every refusal comes before any change to the folder. `contents` are digests of the files that flags name."""
-        output = config.output
-        experiment = Experiment(config, fingerprint, contents or {})
+    def claim(self, experiment: Experiment, total_steps: int, mapper: Mapper = map_here) -> ClaimedFolder:
+        """Every refusal comes before any change to the folder."""
+        config, output = experiment.config, experiment.config.output
         elsewhere = named_checkpoint(output, mapper) if output.resume_dir and not output.run_dir else None
         try:
             path = self._lock_a_folder(experiment, total_steps)
@@ -72,9 +65,7 @@ class RunFolder:
             _check_own_history(experiment, path, stored, checkpoint, total_steps)
         is_own = checkpoint is not None and same_path(checkpoint.path.parent, path / "checkpoints")
         if checkpoint and not is_own:
-            check_compatible(
-                checkpoint.manifest["run"], config, fingerprint, checkpoint.path, fork=True, contents=contents
-            )
+            check_compatible(checkpoint.manifest["run"], experiment, checkpoint.path, fork=True)
         if checkpoint and checkpoint.step > total_steps:
             raise UserError(f"{checkpoint.path} is past this run's last step, {total_steps}. Raise --max_steps.")
 
@@ -122,7 +113,7 @@ def write_record(path: Path, record: Record) -> None:
 def _new_record(experiment: Experiment, total_steps: int, wandb_id: str | None) -> Record:
     return {
         "format_version": FORMAT_VERSION,
-        "command": sys.argv,
+        "command": [redact(word) for word in sys.argv],
         "seed": experiment.config.optimiser.seed,
         "total_steps": total_steps,
         "finished": False,
@@ -130,8 +121,10 @@ def _new_record(experiment: Experiment, total_steps: int, wandb_id: str | None) 
         "contents": dict(experiment.contents),
         "wandb_id": wandb_id or secrets.token_hex(6),
         "versions": package_versions(),
-        "flags": experiment.config.values(),
+        "flags": redacted_flags(experiment.config.values()),
         "given": sorted(experiment.config.given & FLAGS.keys()),
+        **asdict(experiment.config.pins),
+        "chat_format": dict(experiment.chat_format),
     }
 
 
@@ -147,8 +140,7 @@ def _stored_record(path: Path) -> Record | None:
     if version > FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}, from a newer grpo-train. Upgrade to continue it.")
     # A start that failed before any result leaves nothing to protect, so corrected flags may take its place.
-    metrics = path / "metrics.jsonl"
-    return record if set(present) & set(RESULTS) or (metrics.exists() and metrics.stat().st_size) else None
+    return record if StoredRun(path, record).has_results else None
 
 
 def _is_for(experiment: Experiment, total_steps: int, stored: Record, path: Path) -> bool:
@@ -157,7 +149,9 @@ def _is_for(experiment: Experiment, total_steps: int, stored: Record, path: Path
     differences = compare(stored, experiment)
     if not stored["finished"]:
         return not differences.refused_flags  # an edited file is then refused, and no requeue silently starts again
-    can_go_on = stored["total_steps"] == total_steps or step_folders(path / "checkpoints")
+    can_go_on = stored["total_steps"] == total_steps or (
+        stored["total_steps"] < total_steps and step_folders(path / "checkpoints")
+    )
     return bool(can_go_on) and not (differences.refused or mode.dry_run or mode.eval_only)
 
 
@@ -202,7 +196,7 @@ def _check_own_history(
     is_elsewhere = source and not Path(source).expanduser().resolve().is_relative_to(path.resolve())
     if source and is_elsewhere and not same_path(source, stored["flags"].get("resume_dir") or path):
         raise UserError(f"{path} holds a run that did not start from {source}. Choose a new --run_dir for this one.")
-    check_compatible(stored, config, experiment.fingerprint, path, fork=False, contents=experiment.contents)
+    check_compatible(stored, experiment, path, fork=False)
     if config.mode.dry_run:
         return  # each one is a new test
     if stored["finished"] and stored["total_steps"] == total_steps:
@@ -210,7 +204,7 @@ def _check_own_history(
     has_own = checkpoint is not None and same_path(checkpoint.path.parent, path / "checkpoints")
     if stored["finished"] and not has_own:
         raise UserError(
-            f"The run in {path} finished without a checkpoint, so it cannot go on (--save_ckpt writes one)."
+            f"The run in {path} finished without a checkpoint, so it cannot go on."
             " Choose another --run_dir, with its saved model as --pretrain if you like."
         )
     if checkpoint is None:
@@ -223,6 +217,3 @@ def package_versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[name] = metadata.version(name)
     return versions
-
-
-__getattr__ = old_names(__name__)

@@ -2,7 +2,6 @@
 
 import glob
 import os
-import re
 import shlex
 import time
 from collections.abc import Iterator
@@ -10,13 +9,7 @@ from itertools import chain, count, takewhile
 from pathlib import Path
 
 from grpocli.config.config import Config
-from grpocli.config.runs import command_line, stored_run
-
-
-def _stem(config: Config) -> Path:
-    name = config.output.wb_run_name or ("demo" if config.mode.demo else Path(config.model.pretrain).name)
-    safe_name = re.sub(r"[^\w.-]+", "_", name, flags=re.ASCII).strip("._-")[:120]
-    return Path(config.output.save_path).expanduser() / (safe_name or "run")
+from grpocli.config.runs import command_line, folder_stem, stored_run
 
 
 def _numbered(first: str) -> Iterator[Path]:
@@ -27,11 +20,11 @@ def _numbered(first: str) -> Iterator[Path]:
 def _tagged_stem(config: Config) -> str:
     """The runs of a study differ in these. A name that the user chose stays as it is."""
     if config.output.wb_run_name:
-        return str(_stem(config))
+        return str(folder_stem(config.values()))
     tags: list[str] = [config.objective.preset] if config.objective.preset else []
     if "seed" in config.given and not config.optimiser.rnd_seed:
         tags.append(f"seed{config.optimiser.seed}")
-    return "_".join([str(_stem(config)), *tags])
+    return "_".join([str(folder_stem(config.values())), *tags])
 
 
 def job_folders(config: Config) -> Iterator[Path] | None:
@@ -39,7 +32,7 @@ def job_folders(config: Config) -> Iterator[Path] | None:
     job = os.environ.get("SLURM_JOB_ID")
     if not job:
         return None
-    tagged, untagged = f"{_tagged_stem(config)}_{job}", f"{_stem(config)}_{job}"
+    tagged, untagged = f"{_tagged_stem(config)}_{job}", f"{folder_stem(config.values())}_{job}"
     # A release without tags may have started this job.
     earlier = takewhile(_is_from_before_tags, _numbered(untagged)) if tagged != untagged else ()
     return chain(earlier, _numbered(tagged))
@@ -64,7 +57,7 @@ def make_dated_folder(config: Config) -> Path:
 
 def namesakes(config: Config) -> list[Path]:
     """The default folders of runs with this name, the most recently written first."""
-    stem = _stem(config)
+    stem = folder_stem(config.values())
     records = stem.parent.glob(f"{glob.escape(stem.name)}_*/config.json")
     return [record.parent for record in sorted(records, key=os.path.getmtime, reverse=True)]
 

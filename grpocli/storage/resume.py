@@ -13,6 +13,7 @@ from grpocli.config.config import FLAGS, Config
 from grpocli.config.flag import OnResume
 from grpocli.config.sections import OutputConfig
 from grpocli.errors import UserError
+from grpocli.redaction import redacted_flags
 from grpocli.storage.checkpoint import Checkpoint, TornCheckpoint, map_here, newest_checkpoint, open_checkpoint
 
 log = logging.getLogger(__name__)
@@ -46,9 +47,12 @@ def named_checkpoint(output: OutputConfig, mapper: Mapper = map_here) -> Checkpo
 
 @dataclass(frozen=True)
 class Experiment:
+    """A run's flags, with what start-up found in the files that they name."""
+
     config: Config
     fingerprint: str  # of the training data
     contents: Mapping[str, str]  # by flag, a digest of the files that it names
+    chat_format: Mapping[str, Any]  # for people: the template, the stops and the markers that were worked out
 
 
 @dataclass
@@ -74,9 +78,10 @@ def compare(stored: Mapping[str, Any], experiment: Experiment, *, fork: bool = F
     # A run from before contents were recorded has only its data's fingerprint.
     old = stored.get("contents", {}) | {"prompt_data": stored["data_fingerprint"]}
     new = {**experiment.contents, "prompt_data": experiment.fingerprint}
-    for name, value in json.loads(json.dumps(config.values())).items():
+    stored_flags = redacted_flags(stored["flags"])
+    for name, value in json.loads(json.dumps(redacted_flags(config.values()))).items():
         flag = FLAGS[name]
-        before = stored["flags"].get(name, json.loads(json.dumps(flag.default)))
+        before = stored_flags.get(name, json.loads(json.dumps(flag.default)))
         may_change = flag.on_resume in allowed and not (config.mode.eval_only and flag.section == "evaluation")
         is_recorded = bool(old.get(name) and new.get(name))
         if name == "seed" and config.optimiser.rnd_seed:
@@ -97,17 +102,8 @@ def _is_respelt(before: Any, value: Any) -> bool:
     return is_path and same_path(before, value)
 
 
-def check_compatible(
-    stored: Mapping[str, Any],
-    config: Config,
-    fingerprint: str,
-    where: Path,
-    *,
-    fork: bool,
-    contents: Mapping[str, str] | None = None,
-) -> None:
+def check_compatible(stored: Mapping[str, Any], experiment: Experiment, where: Path, *, fork: bool) -> None:
     """List what has changed, and refuse what the experiment in `where` cannot take."""
-    experiment = Experiment(config, fingerprint, contents or {})
     differences = compare(stored, experiment, fork=fork)
     if differences.refused:
         fix = "start afresh without --resume_dir" if fork else "choose another --run_dir"

@@ -9,16 +9,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from grpocli import old_names
 from grpocli.cluster.world import World
 from grpocli.config.sections import OutputConfig
 from grpocli.errors import RunError
 from grpocli.learner.learner import Learner
 from grpocli.model.origin import NamedTensors
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.records import HoldsArrays, Stateful
 from grpocli.storage.best import BEST_MODEL, RECORD, Best, is_new_best
 from grpocli.storage.checkpoint import is_rolling, write_checkpoint
-from grpocli.storage.export import Stops, export_model
+from grpocli.storage.export import export_model
 from grpocli.storage.files import prune, remove, step_folders, step_name
 from grpocli.storage.folder import ClaimedFolder
 
@@ -37,14 +37,14 @@ class RunStore:
         claim: ClaimedFolder,
         learner: Learner,
         parts: Sequence[Stateful],
-        tokenizer: Any,
+        chat_format: ChatFormat,
         world: World,
         large_parts: Sequence[HoldsArrays] = (),
-        stops: Stops | None = None,
+        prunes_models: bool = False,
     ) -> None:
         self._config, self._claim, self._learner, self._parts = config, claim, learner, parts
-        self._tokenizer, self._world, self._large_parts = tokenizer, world, large_parts
-        self._stops = stops
+        self._chat_format, self._world, self._large_parts = chat_format, world, large_parts
+        self._prunes_models = prunes_models
         self._whole_step: dict[str, Any] = {}
         self._updates_begun = 0
         self._checkpointed_at = self._stepped_at = time.monotonic()
@@ -95,16 +95,19 @@ class RunStore:
         return limit > 0 and self._world.any(age + self._step_seconds >= limit)
 
     def save_as_asked(self, *, last: bool) -> None:
-        """The model, then a checkpoint if asked for. A resumed run ends with one, or it would resume in the past."""
+        """The model, then a checkpoint if asked for. The last step keeps one, so that the run can go on."""
         self.save_model()
-        if self._config.save_ckpt or (last and self._claim.checkpoint):
+        # Without one, a run that was resumed would resume in the past.
+        if self._config.save_ckpt or (last and self._claim.checkpoint and not self._config.checkpoint_minutes):
             self.save_checkpoint()
+        elif last and self._config.checkpoint_minutes:
+            self.save_rolling_checkpoint()
 
     def save_model(self) -> None:
         path = self.model_path(self.step)
         if not self._world.on_main(path.exists):
             self._export(path, {})
-        self._prune(path.parent)
+        self._prune(path.parent, self._config.max_save_num if self._prunes_models else None)
 
     def save_if_best(self, metric: str, value: float) -> None:
         best = Best(self.step, metric, value)
@@ -113,20 +116,20 @@ class RunStore:
 
     def _export(self, path: Path, further_files: dict[str, str]) -> None:
         models = self._learner.models
-        export_model(path, models.weights, models.adapters, self._tokenizer, self._world, self._stops, further_files)
+        export_model(path, models.weights, models.adapters, self._chat_format, self._world, further_files)
 
     def save_checkpoint(self) -> None:
         self._write_checkpoint(rolling=False)
         path = self.checkpoint_path(self.step)
         if not self._world.on_main(lambda: is_rolling(path)):  # this step may have had one already
-            self._prune(path.parent)
+            self._prune(path.parent, self._config.max_save_num)
 
     def save_rolling_checkpoint(self) -> None:
         """Nobody asked for it, so it displaces only its own kind, and a failure ends nothing."""
         try:
             self._write_checkpoint(rolling=True)
         except RunError as failure:
-            log.warning(f"Training goes on without a new rolling checkpoint. {failure}")
+            log.warning(f"There is no rolling checkpoint of step {self.step}. {failure}")
             self._checkpointed_at = time.monotonic()
 
     def drop_rolling_checkpoints(self) -> None:
@@ -165,8 +168,5 @@ class RunStore:
             self._world.pulse.beat()
             yield named
 
-    def _prune(self, parent: Path) -> None:
-        self._world.on_main(lambda: prune(parent, self.step, self._config.max_save_num, self._config.max_save_mem))
-
-
-__getattr__ = old_names(__name__)
+    def _prune(self, parent: Path, max_count: int | None) -> None:
+        self._world.on_main(lambda: prune(parent, self.step, max_count, self._config.max_save_mem))

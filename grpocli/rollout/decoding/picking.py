@@ -10,14 +10,14 @@ from torch import Tensor
 
 from grpocli.errors import RunError
 from grpocli.model.kept import is_past_top_p
-from grpocli.model.metadata import Vocabulary
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.rollout.sampler import Draft, Sampling
 
 
 class Picker:
-    def __init__(self, sampling: Sampling, vocabulary: Vocabulary) -> None:
-        self.sampling, self._vocabulary = sampling, vocabulary
-        self._stop_ids = frozenset() if sampling.to_the_limit else vocabulary.stop_ids
+    def __init__(self, sampling: Sampling, chat_format: ChatFormat) -> None:
+        self.sampling, self._chat_format = sampling, chat_format
+        self._stop_ids = frozenset() if sampling.to_the_limit else chat_format.stop_ids
         self._streams: dict[Draft, np.random.Generator] = {}
 
     def extend(self, rows: Sequence[Draft], logits: Tensor) -> None:
@@ -26,7 +26,7 @@ class Picker:
         tokens, logprobs = pick(logits, sampling, [self._stream(row) for row in rows])
         for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
             row.append(token, logprob, sampling.weights_step)
-            row.stopped = token in self._stop_ids or sampling.ends_in_stop_string(row.tokens, self._vocabulary)
+            row.stopped = token in self._stop_ids or sampling.ends_in_stop_string(row.tokens, self._chat_format)
             if row.done:
                 del self._streams[row]
 

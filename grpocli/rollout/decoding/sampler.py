@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 from grpocli.model.decoder import Policy
 from grpocli.model.kernels import set_prepacked
-from grpocli.model.metadata import Vocabulary
 from grpocli.model.weights import Weights
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.records import Prompt
 from grpocli.rollout.decoding.batches import PackedBatch, StockBatch
 from grpocli.rollout.decoding.picking import Picker
@@ -22,14 +22,14 @@ class TorchSampler:
 
     def __init__(
         self,
-        vocabulary: Vocabulary,
+        chat_format: ChatFormat,
         context: int,
         cache_bytes: float,
         replica: Policy | None = None,
         *,
         graphs: bool = False,
     ) -> None:
-        self._vocabulary, self._context, self._cache_bytes, self._replica = vocabulary, context, cache_bytes, replica
+        self._chat_format, self._context, self._cache_bytes, self._replica = chat_format, context, cache_bytes, replica
         self._graphs = graphs
         self._policy: Policy | None = None
 
@@ -49,12 +49,12 @@ class TorchSampler:
 
     def open_batch(self, sampling: Sampling, slots: int | None = None) -> Batch:
         assert self._policy is not None, "wake the sampler first"
-        picker = Picker(sampling, self._vocabulary)
+        picker = Picker(sampling, self._chat_format)
         if self._policy.path.packed:
             batch: Batch = PackedBatch(self._policy, picker, self._cache_bytes, slots, graphs=self._graphs)
         else:
             batch = StockBatch(self._policy, picker)
-        return with_thinking_budget(batch, sampling, self._vocabulary)
+        return with_thinking_budget(batch, sampling, self._chat_format)
 
     def generate(self, prompts: Sequence[Prompt], sampling: Sampling, stop: Callable[[], bool]) -> Iterator[Finished]:
         return generate_whole(self.open_batch(sampling), prompts, sampling, self._context, stop)

@@ -1,0 +1,114 @@
+"""What a command keeps of the stored run that it resumes, forks, repeats or evaluates.
+
+Defaults and presets change between releases. A run that goes on must not change with them.
+"""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from grpocli.config.config import FLAGS, PROMPT_RULES, Pins
+from grpocli.config.flag import OnResume
+from grpocli.config.presets import Values, expand
+from grpocli.config.runs import StoredRun, folder_stem, stored_run
+
+# These follow from other flags, which a fork may change.
+_DERIVED = {"train_batch_size", "overlong_buffer", "top_k", "pass_k", "answer_format", "seed"}
+_METHOD = {
+    name
+    for name, flag in FLAGS.items()
+    if flag.section in ("rollout", "reward", "objective", "optimiser") and flag.on_resume is not OnResume.FREE
+}
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The values that replace today's defaults, those of them that count as given, and the run's pins."""
+
+    values: Values = field(default_factory=dict)
+    given: frozenset[str] = frozenset()
+    pins: Pins = Pins()
+
+
+def kept_from_stored_run(values: Values, given: Values) -> Kept:
+    """`values` are the flags with today's defaults, and `given` those that the user set."""
+    if run := next(_continued_runs(values, given), None):
+        return _as_it_began(run, values, given)
+    if values["eval_run"] and (run := stored_run(values["eval_run"])):
+        return Kept(pins=run.pins)
+    if values["flags_from"] and (run := stored_run(values["flags_from"])):
+        return Kept(_method(run, values, given), pins=replace(_pins(run, values), prompt_rules=PROMPT_RULES))
+    return Kept()
+
+
+def _continued_runs(values: Values, given: Values) -> Iterator[StoredRun]:
+    """The folder's own run first, and then the one that it forks from."""
+    if values["run_dir"]:
+        own = [stored_run(values["run_dir"])]
+    else:
+        own = [run for run in map(stored_run, _job_folders(values)) if run and _has_flags(run, given)]
+    yield from (run for run in own if run and run.has_results)
+    if values["resume_dir"]:
+        folder = Path(values["resume_dir"]).expanduser().absolute()  # a run, its checkpoints, or one of them
+        checkpoints = [folder / (values["resume_tag"] or ""), *sorted(folder.glob("step_*"), reverse=True)]
+        yield from filter(None, [stored_run(folder), *map(_run_in_checkpoint, checkpoints)])
+
+
+def _run_in_checkpoint(folder: Path) -> StoredRun | None:
+    """A checkpoint holds a copy of its run's record, so it may be moved on its own."""
+    try:
+        return StoredRun(folder, json.loads((folder / "checkpoint.json").read_bytes())["run"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return None  # claiming the folder reports a torn checkpoint
+
+
+def _job_folders(values: Values) -> list[Path]:
+    """Those that this Slurm job has made under this name, before it was requeued."""
+    if not (job := os.environ.get("SLURM_JOB_ID")):
+        return []
+    stem = folder_stem(values)
+    namesakes = sorted(stem.parent.glob(f"{glob.escape(stem.name)}_*"))
+    return [path for path in namesakes if re.search(rf"_{re.escape(job)}(_\d+)?$", path.name)]
+
+
+def _has_flags(run: StoredRun, given: Values) -> bool:
+    """One job may make many runs."""
+    stored = run.flags
+    names = given.keys() & (_METHOD - _DERIVED | {"pretrain", "prompt_data"})
+    return all(FLAGS[name].parse(stored[name]) == given[name] for name in names)
+
+
+def _as_it_began(run: StoredRun, values: Values, given: Values) -> Kept:
+    kept, stored = _method(run, values, given), run.flags
+    if run.pins.prompt_rules > 1:
+        return Kept(kept, pins=_pins(run, values))
+    # The rest are defaults of release 0.1 that today's are worked out in place of.
+    if run.evaluates and "eval_generate_max_length" not in run.given | given.keys():
+        kept["eval_generate_max_length"] = stored["eval_generate_max_length"]
+    if stored["rnd_seed"] and given.get("rnd_seed"):  # it won over a later --seed
+        kept["rnd_seed"] = True
+    if values["prompt_template"] == "auto":
+        kept["prompt_template"] = stored["prompt_template"]
+    return Kept(kept, frozenset(run.given & kept.keys()), _pins(run, values))
+
+
+def _method(run: StoredRun, values: Values, given: Values) -> Values:
+    """The stored value of each flag that was left to its default or its preset, both then and now."""
+    stored = run.flags
+    if (stored["preset"], stored["demo"]) != (values["preset"], values["demo"]):
+        return {}
+    yielding = {default.partition("=")[0].replace("-", "_") for default in values["default"]}
+    chosen_then = expand({name: stored[name] for name in run.given - yielding})
+    return {name: FLAGS[name].parse(stored[name]) for name in _METHOD - _DERIVED - {*chosen_then, *expand(given)}}
+
+
+def _pins(run: StoredRun, values: Values) -> Pins:
+    """Another --revision replaces the commit that was recorded for the model."""
+    pins = run.pins
+    if values["revision"] in (None, run.flags["revision"]):
+        return pins
+    return replace(pins, revisions={name: each for name, each in pins.revisions.items() if name != values["pretrain"]})

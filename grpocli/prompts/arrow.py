@@ -1,0 +1,84 @@
+"""Rows from Arrow tables: data sets on the hub, and those that `save_to_disk` wrote. Nothing else imports datasets."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from grpocli.cluster.world import World
+from grpocli.errors import Unavailable, first_line
+from grpocli.prompts.columns import Row
+from grpocli.prompts.textfiles import NumberedRows
+
+BATCH_ROWS = 2048
+
+
+class _Cached(NamedTuple):
+    """A hub data set in the cache."""
+
+    commit: str | None
+    files: dict[str, list[str]]  # by split
+
+    def is_here(self) -> bool:
+        return all(os.path.exists(file) for files in self.files.values() for file in files)
+
+
+class HubDatasets:
+    """Fetches each data set at its commit in `pinned`, or else the newest. With a `world`, that is a collective."""
+
+    def __init__(self, pinned: Mapping[str, str] | None = None, world: World | None = None) -> None:
+        self.commits = dict(pinned or {})  # a data set's is under datasets/SOURCE, apart from any model's
+        self._world = world
+
+    def splits(self, source: str) -> dict[str, NumberedRows]:
+        import datasets
+
+        fetch = partial(self._fetch, source)
+        cached = self._world.once_per_cache(fetch, _Cached.is_here) if self._world else fetch(None)
+        if cached.commit:
+            self.commits[f"datasets/{source}"] = cached.commit
+        tables = {name: [datasets.Dataset.from_file(file) for file in files] for name, files in cached.files.items()}
+        return {name: _dataset_rows(parts) for name, parts in tables.items()}
+
+    def _fetch(self, source: str, like: _Cached | None) -> _Cached:
+        import datasets
+
+        subset, _, repository = source.rpartition("@")
+        try:
+            commit = like.commit if like else self.commits.get(f"datasets/{source}")
+            loaded = datasets.load_dataset(repository, subset or None, revision=commit)
+        except Exception as error:  # the hub client raises its HTTP library's types too
+            raise Unavailable(
+                f"{source!r} is not a local path, and the hub did not give it ({first_line(error)})."
+                " Check the name and the network; a subset is written config@owner/name."
+            ) from error
+        files = {str(name): [each["filename"] for each in split.cache_files] for name, split in loaded.items()}
+        # The library names its cache folder after the commit, also where it could not ask the hub.
+        folders = (Path(file).parent.name for each in files.values() for file in each)
+        return _Cached(next((name for name in folders if re.fullmatch("[0-9a-f]{40}", name)), None), files)
+
+
+def saved_splits(folder: Path) -> dict[str, NumberedRows]:
+    import datasets
+
+    loaded = datasets.load_from_disk(str(folder))
+    splits = loaded if isinstance(loaded, dict) else {"": loaded}
+    return {str(name): _dataset_rows([split]) for name, split in splits.items()}
+
+
+def _dataset_rows(parts: Iterable[Any]) -> NumberedRows:
+    return arrow_rows(batch for part in parts for batch in part.with_format("arrow").iter(BATCH_ROWS))
+
+
+def arrow_rows(batches: Iterable[Any]) -> NumberedRows:
+    def rows() -> Iterator[Row]:
+        for batch in batches:
+            for index, column in enumerate(batch.schema):
+                if column.type == "float32":
+                    # Widened directly, 0.1 would become 0.10000000149.
+                    batch = batch.set_column(index, column.name, batch[index].cast("string").cast("float64"))
+            yield from batch.to_pylist()
+
+    return enumerate(rows(), start=1)

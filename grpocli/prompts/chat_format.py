@@ -1,0 +1,80 @@
+"""The one record of how a model talks, worked out at start-up from its own files."""
+
+import logging
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from grpocli.config.config import Config
+from grpocli.config.values import chat_variables, stop_strings
+from grpocli.model import metadata
+from grpocli.model.tokenizer import use_processors_template
+from grpocli.prompts.chat_template import ChatTemplate
+from grpocli.prompts.markers import ControlTokens, Thinking, find_thinking, find_turn_ends
+from grpocli.prompts.templates import SLOT, Template, choose_template
+from grpocli.records import TokenIds
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """How this model's prompts are written and its responses end. The samplers, grading and saving all follow it."""
+
+    tokenizer: Any
+    stop_ids: frozenset[int]
+    stop_strings: tuple[str, ...] = ()
+    thinking: Thinking = Thinking()
+    template: Template = field(default_factory=lambda: Template("no", SLOT))
+    chat: ChatTemplate | None = None  # the tokenizer's own, with the run's date
+
+    def encode(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+
+    def decode(self, token_ids: TokenIds | list[int]) -> str:
+        """A response's text, without its stop token. Ids that only the padded head has decode to nothing."""
+        return self.spell([token for token in map(int, token_ids) if token < self._size and token not in self.stop_ids])
+
+    def spell(self, token_ids: list[int]) -> str:
+        """Special tokens stay, since the marker that ends thinking may be one."""
+        return self.tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def controls(self) -> ControlTokens:
+        return ControlTokens(self.tokenizer)
+
+    def summary(self) -> dict[str, Any]:
+        """For the plan and the run's record."""
+        known = [token for token in sorted(self.stop_ids) if token < self._size]
+        return {
+            "template": self.template.name,
+            "stop_tokens": [self.spell([token]) for token in known],
+            "stop_strings": list(self.stop_strings),
+            "thinking_ends": list(self.thinking.ends) if self.thinking.is_known else [],
+        }
+
+    @cached_property
+    def _size(self) -> int:
+        return len(self.tokenizer)
+
+
+def read_chat_format(config: Config, model_config: Any, tokenizer: Any) -> ChatFormat:
+    if config.pins.prompt_rules > 1:
+        use_processors_template(tokenizer)
+    date = datetime.fromisoformat(config.pins.date) if config.pins.date else datetime.now()
+    chat = ChatTemplate(tokenizer, date, chat_variables(config.data)) if tokenizer.chat_template else None
+    controls = ControlTokens(tokenizer)
+    template = choose_template(config, model_config.model_type, controls, chat)
+    text = template.text or ""
+    if lacking := controls.lacking_from(text):
+        log.warning(
+            f"--prompt_template {template.name} holds {', '.join(lacking)}, which this tokenizer lacks, so the model"
+            " reads them as plain text. --prompt_template auto fits the model."
+        )
+    stop_ids, thinking = metadata.named_stop_ids(config.model.pretrain, model_config, tokenizer), Thinking()
+    if config.pins.prompt_rules > 1:
+        thinking = find_thinking(controls, chat, text)
+        stop_ids |= find_turn_ends(controls, chat, text.rpartition(SLOT)[2], thinking)
+    stops = stop_strings(config.rollout.stop) + template.stop_strings
+    return ChatFormat(tokenizer, frozenset(stop_ids), stops, thinking, template, chat)

@@ -1,0 +1,81 @@
+"""A tokenizer's chat template, and what made-up conversations show of it."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from typing import Any
+
+from jinja2 import TemplateError
+
+from grpocli.errors import UserError, first_line
+from grpocli.prompts.turns import Messages
+
+# Words that no template holds, to find in a rendering.
+_QUESTION, _THOUGHT, _ANSWER, _FOLLOW_UP = "Qxqx", "Txtx", "Axax", "Fxfx"
+_ASKING = {"role": "user", "content": _QUESTION}
+_ANSWERING = {"role": "assistant", "content": _ANSWER}
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    """Renders messages as the model was trained to read them, always on the same date."""
+
+    tokenizer: Any
+    date: datetime
+    variables: dict[str, Any] = field(default_factory=dict)  # from --chat_template_kwargs
+
+    @property
+    def source(self) -> str:
+        return str(self.tokenizer.chat_template)
+
+    def render(self, messages: Messages) -> str:
+        """The prompt for a new response, or for the rest of a closing assistant message."""
+        continues = messages[-1]["role"] == "assistant"
+        ending = {"continue_final_message": True} if continues else {"add_generation_prompt": True}
+        try:
+            return self._apply(messages, self._needs_parts, **ending)
+        except (TemplateError, TypeError, ValueError) as error:
+            raise UserError(
+                f"The chat template refused a prompt ({first_line(error)})."
+                " Check --system_prompt, --chat_template_kwargs and the messages' roles."
+            ) from error
+
+    def try_render(self, messages: Messages) -> str:
+        """Empty where the template refuses these messages."""
+        return self._probe(messages, self._needs_parts, add_generation_prompt=True)
+
+    @cached_property
+    def after_question(self) -> str:
+        """What closes the user's turn and opens the assistant's."""
+        return self.try_render([_ASKING]).partition(_QUESTION)[2]
+
+    @cached_property
+    def after_thought(self) -> str:
+        """What stands between the assistant's thinking and its answer; empty if the template shows no thinking."""
+        thinking = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
+        text = self._probe([_ASKING, _ANSWERING | thinking], self._needs_parts)
+        return text.rpartition(_THOUGHT)[2].partition(_ANSWER)[0] if _THOUGHT in text else ""
+
+    @cached_property
+    def after_answer(self) -> tuple[str, str]:
+        """What follows the assistant's answer at the end of a conversation, and in the middle of one."""
+        last = self._probe([_ASKING, _ANSWERING], self._needs_parts)
+        earlier = self._probe([_ASKING, _ANSWERING, {"role": "user", "content": _FOLLOW_UP}], self._needs_parts)
+        return last.partition(_ANSWER)[2], earlier.partition(_ANSWER)[2].partition(_FOLLOW_UP)[0]
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some multimodal models' templates drop a message's text unless it comes as a list of parts."""
+        return _QUESTION not in self._probe([_ASKING], False) and _QUESTION in self._probe([_ASKING], True)
+
+    def _probe(self, messages: Messages, as_parts: bool, **ending: bool) -> str:
+        try:
+            return self._apply(messages, as_parts, **ending)
+        except (TemplateError, TypeError, ValueError):
+            return ""  # a template may refuse a made-up conversation and still take the real ones
+
+    def _apply(self, messages: list[Any], as_parts: bool, **ending: bool) -> str:
+        if as_parts:
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+        variables = ending | {"strftime_now": self.date.strftime} | self.variables
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **variables)

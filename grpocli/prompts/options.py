@@ -1,0 +1,191 @@
+"""Multiple choice: letter a row's options into its question, and turn its gold into the right option's letter."""
+
+import ast
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import chain, tee
+from string import ascii_uppercase
+from typing import Any
+
+from grpocli.errors import UserError
+from grpocli.prompts.columns import ColumnPath, Row, cell, fold
+from grpocli.prompts.textfiles import NumberedRows
+from grpocli.prompts.turns import UnusableQuestion
+
+GOLD_NAMES = ("answerkey", "answer_key", "correct", "correct_answer", "correct_option", "answer_index", "answer_idx")
+_LIST_NAMES = ("choices", "options", "answer_choices", "answer_options")
+_ONE_OPTION = re.compile(r"([A-Z])|(?i:(?:option|choice)[ _-]?([a-z]|\d))")  # a column for each, as spreadsheets have
+_LABEL = re.compile(r"\(?([A-Za-z]|\d{1,2})[).:]?")
+_ROWS_OF_EVIDENCE = 1000
+# What a gold that is a number can mean.
+_FROM_0, _FROM_1, _OWN_TEXT = "an index from 0", "an index from 1", "an option's own text"
+
+
+@dataclass(frozen=True)
+class Options:
+    """One row's options, in order."""
+
+    texts: tuple[str, ...]
+    labels: tuple[str, ...] = ()  # the data's own, if it has any
+    numbering: str = _OWN_TEXT  # what a number means in this source's golds
+
+    def shown_after(self, question: str, gold: Any) -> str:
+        """What to add to the question; nothing if it lists the options itself."""
+        if len(self.texts) > len(ascii_uppercase):
+            raise UnusableQuestion("more options than there are letters")
+        if len(self.texts) == 1:  # all of them in one text, which has its own letters if it has any
+            return "" if self.texts[0] in question else f"\n\n{self.texts[0]}"
+        lettered = list(zip(ascii_uppercase, self.texts, strict=False))
+        if all(text in question and re.search(rf"\b{letter} ?[).:}}]", question) for letter, text in lettered):
+            return ""
+        request = "" if self.place_of(gold) is None else "\n\nAnswer with the letter of the right option."
+        return "\n\n" + "\n".join(f"{letter}. {text}" for letter, text in lettered) + request
+
+    def golds(self, gold: Any) -> Any:
+        """The right option's letter. A gold that is the option's own text stays right as well."""
+        place, text = self.place_of(gold), _gold_text(gold)
+        if place is None:
+            if _is_index(text) and (
+                self.numbering != _OWN_TEXT or (len(self.texts) == 1 and text not in self.texts[0])
+            ):
+                raise UnusableQuestion("an index that names no option")
+            return gold
+        letter = ascii_uppercase[place]
+        is_own_text = text == self.texts[place] and self.numbering == _OWN_TEXT and not re.fullmatch("[A-Za-z]", text)
+        return [letter, text] if is_own_text else letter
+
+    def place_of(self, gold: Any, numbering: str | None = None) -> int | None:
+        """Which option the gold names, from 0."""
+        text, numbering = _gold_text(gold), numbering or self.numbering
+        if len(self.texts) == 1:
+            return None
+        if (place := self.labelled(text)) is not None:
+            return place
+        if numbering == _OWN_TEXT or not _is_index(text):
+            return self.texts.index(text) if text in self.texts else None
+        place = int(float(text)) - (numbering == _FROM_1)
+        return place if 0 <= place < len(self.texts) else None
+
+    def labelled(self, gold: str) -> int | None:
+        labels = [label.upper() for label in self.labels] or list(ascii_uppercase[: len(self.texts)])
+        found = _LABEL.fullmatch(gold)
+        is_an_option = gold in self.texts and not self.labels and not gold.isupper()  # such as x or e
+        return labels.index(found[1].upper()) if found and found[1].upper() in labels and not is_an_option else None
+
+
+def with_options(
+    rows: NumberedRows, question: ColumnPath, answer: ColumnPath | None, source: str
+) -> Iterator[tuple[int, Row, Options | None]]:
+    """Each row with its options. The first gold that is a number makes it read ahead, to see what numbers mean."""
+    numbering = None
+    while (numbered := next(rows, None)) is not None:
+        options = read_options(numbered[1], question)
+        if options and answer and numbering is None and _is_index(_open_gold(numbered[1], options, answer)):
+            rows, ahead = tee(rows)
+            numbering = _numbering(chain([numbered], ahead), question, answer, source)
+            del ahead  # or it would keep every later row in memory
+        yield *numbered, options and Options(options.texts, options.labels, numbering or _OWN_TEXT)
+
+
+def read_options(row: Row, question: ColumnPath) -> Options | None:
+    """From a column beside the question's, or from one column for each option."""
+    beside = cell(row, question[:-1])
+    for holder in [beside, row] if isinstance(beside, dict) and beside is not row else [row]:
+        listed, separate = _option_columns(tuple(holder))
+        found = (_parse(holder[name]) for name in listed)
+        if options := next(filter(None, found), None) or _labelled({label: holder[name] for label, name in separate}):
+            return options
+    return None
+
+
+@lru_cache(64)
+def _option_columns(names: tuple[str, ...]) -> tuple[list[str], list[tuple[str, str]]]:
+    """Those that hold a list of options, and those that hold one each, with its label."""
+    matches = [(_ONE_OPTION.fullmatch(name.strip()), name) for name in names]
+    separate = sorted(((found[1] or found[2]).upper(), name) for found, name in matches if found)
+    labels = "".join(label for label, _ in separate)
+    # Columns named A and B alone may be a problem's operands, and Q and A a question and its answer.
+    is_a_run = len(labels) > 2 and any(run.startswith(labels) for run in (ascii_uppercase, "0123456789", "123456789"))
+    return [name for name in names if fold(name) in _LIST_NAMES], separate if is_a_run else []
+
+
+def _parse(value: Any) -> Options | None:
+    if isinstance(value, str):
+        value = _from_text(value.strip())
+    if isinstance(value, dict) and isinstance(value.get("text"), list):  # the columns of a table, as in ARC
+        value = dict(zip(value["label"], value["text"], strict=False)) if value.get("label") else value["text"]
+    if isinstance(value, list) and value and all(isinstance(each, dict) for each in value):
+        texts = [each.get("text", each.get("content", each.get("value"))) for each in value]
+        labels = [each.get("label", each.get("key")) for each in value]
+        value = dict(zip(labels, texts, strict=True)) if all(labels) else texts
+    if isinstance(value, dict):
+        return _labelled(value)
+    if not isinstance(value, list) or not value:
+        return None
+    texts = [str(each).strip() for each in value]
+    prefixed = [
+        re.match(rf"(?is)\(?{letter} ?[).:]\s*(.+)", text) for letter, text in zip(ascii_uppercase, texts, strict=False)
+    ]
+    return Options(tuple(found[1] for found in prefixed if found) if len(texts) > 1 and all(prefixed) else tuple(texts))
+
+
+def _labelled(options: dict[Any, Any]) -> Options | None:
+    texts = {str(label): str(text).strip() for label, text in options.items() if text not in (None, "")}
+    labels = [found[1] if (found := _LABEL.fullmatch(label)) else None for label in texts]
+    if not texts:
+        return None
+    if not all(labels):
+        return Options(("\n".join(f"{label}: {text}" for label, text in texts.items()),))
+    in_order = sorted(zip(map(str, labels), texts.values(), strict=True), key=lambda pair: (len(pair[0]), pair[0]))
+    return Options(tuple(text for _, text in in_order), tuple(label for label, _ in in_order))
+
+
+def _from_text(text: str) -> Any:
+    """A table's cell spells a list as JSON, Python or numpy does. Other text is shown as it is."""
+    if text.startswith(("[", "{")):
+        with suppress(ValueError, SyntaxError, MemoryError, RecursionError, TypeError):
+            return ast.literal_eval(re.sub(r"(?<=[^\[,\s]['\"])\s+(?=['\"])", ", ", text))
+    return [text] if text.lower() not in ("", "none", "null", "nan") else None
+
+
+def _gold_text(gold: Any) -> str:
+    if isinstance(gold, list) and len(gold) == 1:
+        gold = gold[0]
+    return "" if gold is None else str(gold).strip()
+
+
+def _is_index(text: str) -> bool:
+    return re.fullmatch(r"-1|\d{1,2}(?:\.0)?", text) is not None
+
+
+def _open_gold(row: Row, options: Options, answer: ColumnPath) -> str:
+    """The row's gold, unless a label already settles which option it names."""
+    text = _gold_text(cell(row, answer))
+    is_settled = len(options.texts) == 1 or options.labelled(text) is not None
+    return "" if is_settled else text
+
+
+def _numbering(rows: Iterable[tuple[int, Row]], question: ColumnPath, answer: ColumnPath, source: str) -> str:
+    """The one meaning of a number under which every gold names an option."""
+    places: dict[str, list[int | None]] = {_OWN_TEXT: [], _FROM_0: [], _FROM_1: []}
+    possible = list(places)
+    for _, row in rows:
+        options = read_options(row, question)
+        gold = _open_gold(row, options, answer) if options else ""
+        if options and gold not in ("", "-1"):  # -1 marks a gold that is withheld
+            for numbering, found in places.items():
+                is_readable = numbering == _OWN_TEXT or _is_index(gold)
+                found.append(options.place_of(gold, numbering) if is_readable else None)
+            possible = [each for each in possible if places[each][-1] is not None]
+            if len(possible) <= 1 and len(places[_OWN_TEXT]) >= _ROWS_OF_EVIDENCE:
+                break
+    if possible and all(places[each] == places[possible[0]] for each in possible):
+        return possible[0]
+    named = {numbering: len(found) - found.count(None) for numbering, found in places.items()}
+    if not possible and max(named[_FROM_0], named[_FROM_1]) <= max(named[_OWN_TEXT], len(places[_OWN_TEXT]) / 2):
+        return _OWN_TEXT  # the golds are values, of which some are written otherwise among the options
+    doubt = f"could be {' or '.join(possible)}" if possible else "do not all count the options from 0, nor all from 1"
+    raise UserError(f"{source}: the numbers in {'.'.join(answer)!r} {doubt}. Write each gold as its option's letter.")
