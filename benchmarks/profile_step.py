@@ -26,9 +26,10 @@ from grpocli.config.hardware import settle
 from grpocli.config.resolve import resolve
 from grpocli.config.views import LearnerConfig
 from grpocli.learner.learner import Learner
-from grpocli.model import metadata
 from grpocli.model.loading import ModelLoader
+from grpocli.model.tokenizer import load_tokenizer
 from grpocli.model.weights import Weights
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.records import Group
 from grpocli.rollout.decoding.sampler import TorchSampler
 from grpocli.rollout.dry_run import made_up_groups
@@ -107,7 +108,7 @@ def awake_sampler(bench: Bench, options: argparse.Namespace) -> TorchSampler:
     model = bench.model("model", SHAPES[options.shape])
     context = 2 * (PROMPT_TOKENS + 4 * options.mean_length)
     policy = ModelLoader(bench.config.model, bench.dtype, bench.world.device, context).frozen(model, "model")
-    chat_format = metadata.ChatFormat(metadata.load_tokenizer("model", model), frozenset())
+    chat_format = ChatFormat(load_tokenizer("model", model), frozenset())
     sampler = TorchSampler(chat_format, context, options.cache_gib * 2**30, graphs=bool(bench.config.model.compile))
     sampler.wake(Weights(policy, nullcontext))
     return sampler

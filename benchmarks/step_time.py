@@ -84,6 +84,7 @@ def machine_limit(job: Job, response_tokens: float) -> tuple[float, float]:
     import torch
 
     from grpocli.model import kernels, metadata
+    from grpocli.model.tokenizer import load_tokenizer
     from grpocli.prompts.templates import TEMPLATES
 
     dtype = torch.bfloat16 if job["device"] == "cuda" else torch.float32
@@ -93,7 +94,7 @@ def machine_limit(job: Job, response_tokens: float) -> tuple[float, float]:
         started = time.perf_counter()
         product(matrix, matrix)[0, 0].item()
         best = min(best, time.perf_counter() - started)
-    tokenizer, rate = metadata.load_tokenizer("model", job["model"]), 2 * size**3 / best
+    tokenizer, rate = load_tokenizer("model", job["model"]), 2 * size**3 / best
     rows = map(json.loads, Path(job["data"]).read_text().splitlines())
     prompts = [TEMPLATES["qwen_math"].replace("{question}", row["problem"]) for row in rows]
     tokens = response_tokens + sum(map(len, tokenizer(prompts).input_ids))

@@ -30,10 +30,10 @@ from grpocli.model import attention, compiler
 from grpocli.model.fusion import fuse
 from grpocli.model.head import use_float32_logits
 from grpocli.model.loading import set_training
-from grpocli.model.metadata import Vocabulary
 from grpocli.model.recompute import recompute_layers
 from grpocli.model.weights import Weights
 from grpocli.objective.losses import Targets, policy_loss
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.report.console import Console
 from grpocli.report.phases import Phases
 from grpocli.rollout.decoding import flash_cache
@@ -166,7 +166,7 @@ def flash_forward(query, key, value, query_starts, key_starts, *, scale, window_
 @pytest.mark.parametrize("kind", ["qwen2", "sliding"])
 def test_decoding_by_flash_attention_gives_the_same_samples(world, models, monkeypatch, kind):
     def sample():
-        sampler = TorchSampler(Vocabulary(make_tokenizer(), frozenset({1})), 512, cache_bytes=1e9)
+        sampler = TorchSampler(ChatFormat(make_tokenizer(), frozenset({1})), 512, cache_bytes=1e9)
         sampler.wake(Weights(policy, nullcontext))
         prompts = [make_prompt(key, list(range(5, 5 + length))) for key, length in enumerate([2, 9, 20])]
         return list(sampler.generate(prompts, Sampling(6, 24), lambda: False))

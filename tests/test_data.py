@@ -9,41 +9,20 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from datasource import benchmarks, contents, encoder, load, saved
 from hypothesis import given
 from hypothesis import strategies as st
 from tiny import BOS, ROOT, SHARED_DATA, make_tokenizer
 
-from grpocli.config.sections import DataConfig, EvalConfig
 from grpocli.errors import UserError
 from grpocli.prompts import demo, sources, textfiles
-from grpocli.prompts.loading import load_benchmarks, load_training
 from grpocli.prompts.stream import PromptStream
-from grpocli.prompts.templates import TEMPLATES, PromptEncoder
+from grpocli.prompts.templates import TEMPLATES
 
 EXAMPLES = ROOT / "data" / "examples"
-TOKENIZER = make_tokenizer()
 CSV, JSONL = (EXAMPLES / "table.csv").read_text(), (EXAMPLES / "problem_answer.jsonl").read_text()
 ROWS = json.loads((EXAMPLES / "capitalised.json").read_text())
 EXPECTED = [(row["Problem"], (row["Answer"],)) for row in ROWS]
-
-
-def encoder(chosen=True, tokenizer=TOKENIZER, **flags):
-    return PromptEncoder(DataConfig(**{"prompt_template": "no"} | flags), tokenizer, chosen=chosen)
-
-
-def load(source, **flags):
-    config = DataConfig(prompt_data=str(source), **flags)
-    return load_training(config, encoder(), room=2000, needs_answer=True, keeps_columns=True)
-
-
-def contents(problems):
-    prompts = [problems.prompt(index, index) for index in range(len(problems))]
-    return [(prompt.question, prompt.answers) for prompt in prompts]
-
-
-def saved(tmp_path, name, data):
-    (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return tmp_path / name
 
 
 @pytest.mark.parametrize(
@@ -58,7 +37,7 @@ SAVED_OTHERWISE = {
     "bom.csv": CSV.encode("utf-8-sig"),
     "utf16.tsv": TSV.encode("utf-16"),
     "utf16-no-mark.jsonl": JSONL.encode("utf-16-le"),
-    "windows.csv": CSV.replace("\n", "\r\n").encode("cp1252"),
+    "windows.csv": CSV.replace("\n", "\r\n"),
     "old-mac.csv": CSV.replace("\n", "\r"),
     "semicolons.csv": "sep=;\n" + TSV.replace("\t", ";"),
     "tabs.csv": TSV,
@@ -87,7 +66,7 @@ def test_other_ways_of_saving_give_the_same_rows(tmp_path, name):
         ("a.csv", 'problem,answer\n"open,3\nnext,4\n', "Close each quoted cell"),
         ("a.csv", "problem;answer\nHalf?;0,5\n", "decimal or a list"),
         ("a.csv", "problem,answer,Answer\nq,1,2\n", "two columns"),
-        ("a.csv", "problem,answer\nСколько?,1\n".encode("cp1251"), "Save it as UTF-8"),
+        ("a.csv", "problem,answer\nСколько?,1\n".encode("cp1251"), "line 2: the byte 0xd1 is not utf-8.*--encoding"),
         ("a.csv", "text,result\nq,1\n", "Its columns: 'text', 'result'.*--input_key"),
         ("a.jsonl", JSONL + '{"problem": "cut', "line 5: not valid JSON"),
         ("a.jsonl", "", "no rows"),
@@ -121,7 +100,7 @@ def test_rows_are_counted_and_bad_ones_named(tmp_path, caplog):
     rows = [("a", "1"), ("b", ""), ("", "2"), ("c" * 30, "3"), (" A ", "1"), ("d" * 19, "4")]
     path = saved(tmp_path, "a.jsonl", "\n".join(json.dumps({"problem": q, "answer": a}) for q, a in rows))
     problems = load(path, prompt_max_length=20, dedup=True)
-    assert problems.summary() == "6 rows, 3 unique, 2 dropped as unusable, 1 overlong, 1 duplicates removed; 2 used"
+    assert problems.summary() == "2 of 6 rows; dropped: 2 unusable, 1 overlong, 1 repeated"
     assert "row 2 (empty answer), row 3 (no question text)" in caplog.text
 
 
@@ -137,19 +116,17 @@ def test_sources_limits_splits_and_dotted_keys(tmp_path, caplog):
         load(tmp_path / "disk", train_split="dev")
 
 
-def test_a_hub_id_with_a_subset_reaches_datasets(monkeypatch):
+def test_a_hub_id_with_a_subset_reaches_datasets(monkeypatch, tmp_path):
     with pytest.raises(UserError, match="the hub did not give it"):
         load("no-such-owner/no-such-data")
-    calls, loaded = [], datasets.DatasetDict({"train": datasets.Dataset.from_list(ROWS)})
-    monkeypatch.setattr(datasets, "load_dataset", lambda *arguments: calls.append(arguments) or loaded)
+    datasets.DatasetDict({"train": datasets.Dataset.from_list(ROWS)}).save_to_disk(tmp_path)
+    calls, loaded = [], datasets.load_from_disk(tmp_path)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *arguments, revision: calls.append(arguments) or loaded)
     assert contents(load("main@openai/gsm8k")) == EXPECTED
     assert calls == [("openai/gsm8k", "main")]
 
 
 def test_benchmarks_are_named_and_selected(tmp_path):
-    def benchmarks(**flags):
-        return load_benchmarks(EvalConfig(**flags), encoder(), needs_answer=True, keeps_columns=False)
-
     saved(tmp_path, "aime.csv", CSV)
     saved(tmp_path, "math.jsonl", JSONL)
     assert list(benchmarks(eval_data=str(tmp_path), eval_input_key="input")) == ["aime", "math"]
@@ -189,18 +166,20 @@ def test_one_bos_whatever_the_template_holds(text):
 
 def test_template_files_chat_and_messages(tmp_path):
     template = saved(tmp_path, "template.txt", "\ufeff{x} {question}\r\n\\boxed{}")
-    assert encoder(prompt_template=str(template)).render("{question}{0}") == "{x} {question}{0}\n\\boxed{}"
-    chat = encoder(prompt_template="chat", system_prompt="S", chat_template_kwargs='{"suffix": "!"}')
-    assert chat.render("Q") == "<s>[system]S[user]Q[assistant]!"
+    assert encoder(prompt_template=str(template)).render("{question}{0}")[0] == "{x} {question}{0}\n\\boxed{}"
+    chat = encoder(
+        prompt_template="chat", system_prompt="S", chat_template_kwargs='{"suffix": "!"}', reward_fn="mine.py:reward"
+    )
+    assert chat.render("Q")[0] == "<s>[system]S[user]Q[assistant]!"
     messages = [{"role": "user", "content": "Q"}]
-    assert encoder(chosen=False, prompt_template="qwen_math").render(messages) == "<s>[user]Q[assistant]"
-    assert encoder(prompt_template="no").render(messages) == "Q"
+    assert encoder(prompt_template="auto", reward_fn="mine.py:reward").render(messages)[0] == "<s>[user]Q[assistant]"
+    assert encoder(prompt_template="no").render(messages)[0] == "Q"
 
 
 @given(st.text(min_size=1), st.integers(0, 150), st.sampled_from(["no", "qwen3", "chat"]))
 def test_the_length_bound_never_undercounts(question, limit, template):
     prompts = encoder(prompt_template=template)
-    exact, bound = len(prompts.encode(prompts.render(question))), prompts.length_bound(question, limit)
+    exact, bound = len(prompts.encode(prompts.render(question)[0])), prompts.length_bound(question, limit)
     assert bound == exact or exact <= bound <= limit
 
 
@@ -228,15 +207,15 @@ ENCODINGS = "utf-8 utf-8-sig utf-16 utf-16-le utf-16-be utf-32 utf-32-le utf-32-
 @given(st.lists(st.sampled_from(SYMBOLS), min_size=1, max_size=12), st.sampled_from(ENCODINGS))
 def test_text_full_of_symbols_is_decoded_as_it_was_saved(tmp_path_factory, questions, encoding):
     rows = "".join(json.dumps({"problem": each, "answer": 1}, ensure_ascii=False) + "\n" for each in questions)
-    data = rows.encode(encoding, "ignore")
-    assert textfiles.read_text(saved(tmp_path_factory.mktemp("text"), "a.jsonl", data)) == data.decode(encoding)
+    data, given = rows.encode(encoding, "ignore"), encoding if encoding == "cp1252" else None
+    assert textfiles.read_text(saved(tmp_path_factory.mktemp("text"), "a.jsonl", data), given) == data.decode(encoding)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-16-le", "cp1252"])
 @pytest.mark.parametrize("ascii_characters", [2**19 - 2, 2**20 - 2, 2**20 - 1, 3 * 2**20])
 def test_an_accent_late_in_a_large_file_survives(tmp_path, encoding, ascii_characters):
     text = ("Add the numbers.\n" * 2**18)[:ascii_characters] + "€ for a café\n"
-    assert textfiles.read_text(saved(tmp_path, "a.txt", text.encode(encoding))) == text
+    assert textfiles.read_text(saved(tmp_path, "a.txt", text.encode(encoding)), "cp1252") == text
 
 
 @pytest.mark.parametrize(
@@ -291,24 +270,22 @@ def test_shards_and_globs_are_read_whole(tmp_path, names, source):
 def test_years_in_file_names_are_no_shard_numbers(tmp_path):
     for name in ("aime_2024.csv", "aime_2025.csv"):
         saved(tmp_path, name, CSV)
-    found = load_benchmarks(EvalConfig(eval_data=str(tmp_path)), encoder(), needs_answer=True, keeps_columns=False)
+    found = benchmarks(eval_data=str(tmp_path))
     assert list(found) == ["aime_2024", "aime_2025"]
 
 
 def prompt_of(tmp_path, row, **flags):
-    config = DataConfig(prompt_data=str(saved(tmp_path, "a.jsonl", json.dumps(row | {"answer": 9}))), **flags)
-    prompts = PromptEncoder(config, TOKENIZER, chosen="prompt_template" in flags)
-    return load_training(config, prompts, room=2000, needs_answer=True, keeps_columns=True).prompt(0, 0).text
+    path = saved(tmp_path, "a.jsonl", json.dumps(row | {"answer": 9}))
+    return load(path, **{"prompt_template": "auto", "reward_fn": "mine.py:reward"} | flags).prompt(0, 0).text
 
 
-def test_text_parts_are_joined_and_an_image_is_not_dropped_silently(tmp_path, caplog):
+def test_text_parts_are_joined_and_an_image_is_refused(tmp_path):
     parts = [{"type": "text", "text": "Double 3."}, {"type": "text", "text": "Box it."}]
     row = {"messages": [{"role": "user", "content": parts}]}
     assert prompt_of(tmp_path, row) == "<s>[user]Double 3.\nBox it.[assistant]"
     parts.append({"type": "image", "url": "figure.png"})
-    with pytest.raises(UserError, match="No usable"):
+    with pytest.raises(UserError, match="row 1: a message has a part of type 'image'"):
         prompt_of(tmp_path, row)
-    assert "an image" in caplog.text
 
 
 def test_parts_of_a_prompt_are_used_or_noted(tmp_path, caplog):

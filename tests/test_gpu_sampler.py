@@ -10,8 +10,8 @@ from tiny import make_prompt, make_tokenizer
 
 from grpocli.config.sections import ModelConfig
 from grpocli.model.loading import ModelLoader
-from grpocli.model.metadata import Vocabulary
 from grpocli.model.weights import Weights
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.records import Sample
 from grpocli.rollout.decoding.flash_cache import FlashAttention
 from grpocli.rollout.decoding.sampler import TorchSampler
@@ -41,7 +41,7 @@ def test_each_row_attends_to_its_own_keys_alone(rows, heads, key_heads, window):
 
 
 def sample(policy, graphs):
-    sampler = TorchSampler(Vocabulary(make_tokenizer(), frozenset({1})), 512, cache_bytes=2e6, graphs=graphs)
+    sampler = TorchSampler(ChatFormat(make_tokenizer(), frozenset({1})), 512, cache_bytes=2e6, graphs=graphs)
     sampler.wake(Weights(policy, nullcontext))
     return list(sampler.generate(PROMPTS, Sampling(12, 60), lambda: False))
 

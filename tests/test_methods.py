@@ -33,7 +33,6 @@ from grpocli.model import head
 from grpocli.report.advice import Advisor
 from grpocli.rollout.collection import Rollout
 from grpocli.rollout.labels import Label
-from grpocli.rollout.thinking import CLOSING
 from grpocli.run import Run, open_run
 
 OFF_POLICY = {"steps_per_generation": 2, "num_ppo_epochs": 2, "learning_rate": 3e-3}
@@ -171,7 +170,9 @@ def test_a_teacher_with_another_tokenizer_is_refused(world, flags, models, tmp_p
 @pytest.mark.parametrize(("kind", "carries"), [("llama", False), ("llama", True), ("hybrid", False)])
 def test_thinking_is_closed_at_the_budget_and_the_closing_is_only_context(world, flags, models, kind, carries):
     flags |= {"pretrain": models(kind), "thinking_budget": 4, "generate_max_length": 12, "partial_rollouts": carries}
-    closing = make_tokenizer()(CLOSING, add_special_tokens=False).input_ids
+    closing = make_tokenizer()(
+        "\n\nMy time is up, so I will answer now.\n</think>\n\n", add_special_tokens=False
+    ).input_ids
     with open_run(resolve(flags | {"learning_rate": 0}), world) as run:
         rollouts = watch_rollouts(run)
         run.execute()
@@ -188,7 +189,7 @@ def test_thinking_is_closed_at_the_budget_and_the_closing_is_only_context(world,
 
 
 def test_a_response_that_has_closed_its_own_thinking_is_left_alone(world, flags, monkeypatch):
-    monkeypatch.setattr("grpocli.model.metadata.Vocabulary.decode", lambda _, ids: f"{list(ids)}</think>")
+    monkeypatch.setattr("grpocli.prompts.chat_format.ChatFormat.decode", lambda _, ids: f"{list(ids)}</think>")
     train(world, flags, thinking_budget=2, max_steps=1)
     assert metrics_of(flags["run_dir"])[0]["actor/frac_thinking_closed"] == 0
     assert max(row["tokens"] for row in read_jsonl(Path(flags["run_dir"]) / "rollouts" / "step_00001.jsonl")) == 8

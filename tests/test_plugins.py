@@ -177,7 +177,7 @@ def test_trls_own_rewards_train(world, flags, monkeypatch):
     rows = [{"problem": f"{n}+1=", "solution": "$2$"} for n in range(4)]
     Path(flags["prompt_data"]).write_text("".join(json.dumps(row) + "\n" for row in rows))
     texts = ["\\boxed{2}", "<think>a</think>\\boxed{3}"]
-    monkeypatch.setattr("grpocli.model.metadata.Vocabulary.decode", lambda _, ids: texts[ids[0] % 2])
+    monkeypatch.setattr("grpocli.prompts.chat_format.ChatFormat.decode", lambda _, ids: texts[ids[0] % 2])
     flags |= {"reward_fn": ["trl.rewards:accuracy_reward", "trl.rewards:think_format_reward@0.5"], "max_steps": 1}
     with pytest.raises(UserError, match="--reward_inputs messages"):
         train(world, flags)

@@ -149,6 +149,16 @@ def test_what_is_kept(world, flags, changes, kept):
         assert sorted(os.listdir(Path(flags["run_dir"]) / name)) == [f"step_{step:05d}" for step in kept]
 
 
+def test_by_default_every_model_stays_and_a_finished_run_can_go_on(world, flags, tmp_path):
+    flags |= {"save_ckpt": False, "lr_scheduler": "constant", "eval_data": None}
+    train(world, flags, max_steps=7, run_dir=tmp_path / "unbroken")
+    train(world, flags, max_steps=6)
+    train(world, flags, max_steps=7)
+    assert_same_run(tmp_path / "unbroken", flags["run_dir"])
+    assert len(os.listdir(Path(flags["run_dir"]) / "saved_models")) == 7
+    assert os.listdir(Path(flags["run_dir"]) / "checkpoints") == ["step_00007"]
+
+
 def test_changed_flags_and_data(world, flags, tmp_path, capsys):
     flags |= {"lr_scheduler": "constant", "rnd_seed": True}
     train(world, flags, max_steps=2)
@@ -183,7 +193,7 @@ def test_resume_dir_continues_in_a_new_folder(world, flags, tmp_path):
 def test_folders_that_must_not_be_overwritten(world, flags):
     with pytest.raises(UserError, match="no run folder of ours"):
         train(world, flags, run_dir=shutil.copytree(flags["pretrain"], flags["run_dir"] + "-model"))
-    train(world, flags, save_ckpt=False, max_steps=1)
+    train(world, flags, save_ckpt=False, checkpoint_minutes=0, max_steps=1)
     with pytest.raises(UserError, match="finished without a checkpoint"):
         train(world, flags)
 
@@ -227,6 +237,23 @@ def test_a_checkpoint_of_format_version_2_still_resumes_its_responses_in_flight(
     monkeypatch.chdir(tmp_path / "format_v2")
     train(world, json.loads(Path("flags.json").read_text()), max_steps=5)
     assert largest_difference(load_file("expected.safetensors"), final_weights("run")) < 1e-5
+
+
+EARLIER_DEFAULTS = json.loads((ROOT / "tests" / "format_v2_defaults" / "flags.json").read_text())
+
+
+@pytest.mark.parametrize("name", EARLIER_DEFAULTS)
+def test_a_run_keeps_the_defaults_and_the_preset_that_it_began_with(world, tmp_path, monkeypatch, name):
+    """Runs of release 0.1, stopped after their first step. Another fixture never to regenerate."""
+    for fixture in ("format_v1", "format_v2_defaults"):
+        shutil.copytree(ROOT / "tests" / fixture, tmp_path / fixture)
+    monkeypatch.chdir(tmp_path / "format_v2_defaults")
+    began_with = json.loads(Path(name, "config.json").read_text())["flags"]
+    train(world, EARLIER_DEFAULTS[name])
+    assert largest_difference(load_file(f"{name}.safetensors"), final_weights(name)) < 1e-6
+    now = json.loads(Path(name, "config.json").read_text())["flags"]
+    unused = set() if began_with["eval_data"] else {"eval_generate_max_length"}
+    assert {flag for flag, value in began_with.items() if now[flag] != value} <= unused
 
 
 def test_a_newer_format_is_refused(world, flags):

@@ -10,8 +10,8 @@ from transformers import AutoModelForTokenClassification
 
 from grpocli.config.sections import RewardConfig, RolloutConfig
 from grpocli.errors import RunError, UserError
-from grpocli.model.metadata import Vocabulary
 from grpocli.model.reward_model import RewardModel
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.records import Group, Reason, StepReward
 from grpocli.reward.arithmetic import arithmetic_reward
 from grpocli.reward.process import ProcessScorer, arithmetic_source, function_source, last_tokens
@@ -88,10 +88,10 @@ def test_the_arithmetic_checker(step, reward):
 
 
 def step_rewards(source, text="1+1=2\n\n2*3=7\nabc"):
-    vocabulary = Vocabulary(make_tokenizer(), frozenset({1}))
-    ids = [*vocabulary.tokenizer(text, add_special_tokens=False).input_ids, 1]
+    chat_format = ChatFormat(make_tokenizer(), frozenset({1}))
+    ids = [*chat_format.tokenizer(text, add_special_tokens=False).input_ids, 1]
     submission = Submission(PROMPT, make_response(0, ids).completion, text, text, None)
-    return ProcessScorer(source, "\\n", vocabulary.decode).step_rewards([submission])[0]
+    return ProcessScorer(source, "\\n", chat_format.decode).step_rewards([submission])[0]
 
 
 def test_steps_end_at_the_sampled_tokens():

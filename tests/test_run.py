@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from grpocli.errors import RunError
 from grpocli.learner.learner import Learner
-from grpocli.model.metadata import Vocabulary
 from grpocli.model.weights import Weights
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.report.console import printable
 from grpocli.rollout.decoding.sampler import TorchSampler
 from grpocli.rollout.sampler import Draft
@@ -187,7 +187,7 @@ def test_eval_only(world, flags, tmp_path):
 
 
 def test_a_correct_answer_needs_no_think_tags_under_r1_distill_qwen(world, flags, monkeypatch):
-    monkeypatch.setattr(Vocabulary, "decode", lambda *_: "It is \\boxed{2}.")
+    monkeypatch.setattr(ChatFormat, "decode", lambda *_: "It is \\boxed{2}.")
     train(
         world, flags, prompt_template="r1_distill_qwen", reward_fn="math", rollout_batch_size=8, generate_max_length=99
     )

@@ -12,8 +12,9 @@ from tiny import BOS, END, EOS, VOCABULARY, make_prompt, make_tokenizer
 
 from grpocli.config.sections import ModelConfig
 from grpocli.model.loading import ModelLoader
-from grpocli.model.metadata import Vocabulary, load_config
+from grpocli.model.metadata import load_config, named_stop_ids
 from grpocli.model.weights import Weights
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.records import Sample
 from grpocli.rollout.decoding import batches, kv_cache
 from grpocli.rollout.decoding import sampler as torch_sampler
@@ -27,7 +28,11 @@ KINDS = ["llama", "wide", "qwen2", "qwen3", "gpt2", "sliding", "hybrid", "softca
 
 def sample(path, sampling, prompts=PROMPTS, cache_bytes=1e8, stop=lambda: False):
     policy = ModelLoader(ModelConfig(), torch.float32, torch.device(DEVICE), 64).frozen(path, "model")
-    sampler = torch_sampler.TorchSampler(Vocabulary.of(path, load_config("", path), make_tokenizer()), 64, cache_bytes)
+    sampler = torch_sampler.TorchSampler(
+        ChatFormat(make_tokenizer(), frozenset(named_stop_ids(path, load_config("", path), make_tokenizer()))),
+        64,
+        cache_bytes,
+    )
     sampler.wake(Weights(policy, nullcontext))
     found = {
         (prompts[each.prompt].key, each.sample): each.completion for each in sampler.generate(prompts, sampling, stop)
@@ -77,7 +82,7 @@ def test_a_model_off_the_fast_path_decodes_from_its_own_cache_without_warnings(m
     widths = []
     policy.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: widths.append(inputs[0].shape[1]))
     sampling = Sampling(2, 4, to_the_limit=True)
-    batch = batches.StockBatch(policy, Picker(sampling, Vocabulary(make_tokenizer(), frozenset())))
+    batch = batches.StockBatch(policy, Picker(sampling, ChatFormat(make_tokenizer(), frozenset())))
     list(generate_whole(batch, PROMPTS[:1], sampling, 64, lambda: False))
     assert widths == [len(PROMPTS[0].token_ids), 1, 1, 1]
 
@@ -114,12 +119,12 @@ def test_every_end_token_stops_and_only_the_limit_truncates(models):
 
 
 def test_a_stop_string_that_spans_tokens(models):
-    vocabulary = Vocabulary(make_tokenizer(), frozenset({EOS, END}))
-    free = {key: vocabulary.decode(each.token_ids) for key, each in sample(models(), Sampling(4, 20))[1].items()}
+    chat_format = ChatFormat(make_tokenizer(), frozenset({EOS, END}))
+    free = {key: chat_format.decode(each.token_ids) for key, each in sample(models(), Sampling(4, 20))[1].items()}
     stop = next(text[2:4] for text in free.values() if len(text) > 8 and text[:5].isalnum())
     for key, completion in sample(models(), Sampling(4, 20, stop_strings=(stop,)))[1].items():
         before, found, _ = free[key].partition(stop)
-        assert vocabulary.decode(completion.token_ids) == before + found
+        assert chat_format.decode(completion.token_ids) == before + found
         assert not (found and completion.truncated)
 
 
@@ -128,7 +133,7 @@ def test_a_stop_request_abandons_generation(models):
 
 
 def test_ids_beyond_the_tokenizer_decode_to_nothing():
-    assert Vocabulary(make_tokenizer(), frozenset({EOS})).decode([5, VOCABULARY - 1, 6, EOS]) == "12"
+    assert ChatFormat(make_tokenizer(), frozenset({EOS})).decode([5, VOCABULARY - 1, 6, EOS]) == "12"
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_a_family_that_vllm_cannot_reload_is_refused(flags, tmp_path):
 
 def never_merge():
     tensors = Weights.checkpoint_tensors
-    Weights.checkpoint_tensors = lambda self, merged=True: tensors(self, merged=False)
+    Weights.checkpoint_tensors = lambda self, **_: tensors(self, merged=False)
 
 
 def test_half_precision_with_an_adapter_a_float32_head_and_further_arguments(flags, tmp_path):

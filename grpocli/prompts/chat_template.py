@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
+from string import ascii_letters
 from typing import Any
 
 from jinja2 import TemplateError
@@ -14,6 +15,11 @@ from grpocli.prompts.turns import Messages
 _QUESTION, _THOUGHT, _ANSWER, _FOLLOW_UP = "Qxqx", "Txtx", "Axax", "Fxfx"
 _ASKING = {"role": "user", "content": _QUESTION}
 _ANSWERING = {"role": "assistant", "content": _ANSWER}
+# It takes the place of the function that transformers gives templates, since no function can be passed in.
+_FIXED_CLOCK = (
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}{% for code, part in date_parts.items() %}"
+    "{% set date.text = date.text.replace(code, part) %}{% endfor %}{{ date.text }}{% endmacro %}\n"
+)
 
 
 @dataclass(frozen=True)
@@ -77,5 +83,12 @@ class ChatTemplate:
     def _apply(self, messages: list[Any], as_parts: bool, **ending: bool) -> str:
         if as_parts:
             messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
-        variables = ending | {"strftime_now": self.date.strftime} | self.variables
-        return self.tokenizer.apply_chat_template(messages, tokenize=False, **variables)
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **ending | self._dating | self.variables)
+
+    @cached_property
+    def _dating(self) -> dict[str, Any]:
+        """The arguments that give the template our date for today's."""
+        if "strftime_now" not in self.source:
+            return {}
+        parts = {code: self.date.strftime(code) for letter in ascii_letters for code in (f"%{letter}", f"%-{letter}")}
+        return {"chat_template": _FIXED_CLOCK + self.tokenizer.get_chat_template(), "date_parts": parts}

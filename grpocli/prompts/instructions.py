@@ -16,7 +16,7 @@ _QUOTE = "[\"'`“‘]"
 _REQUESTS = {
     "boxed": re.compile(
         r"\\boxed(?!\s*\{)|\\boxed\s*\{\W*\}|\\boxed\s*\{[^}]*(?:answer|result|number|letter)"
-        r"|\b(?:in|within|inside|into|using|format)\W{1,6}boxed",
+        r"|\b(?:in|within|inside|into|using|format)\W{1,6}boxed(?!\s*\{\s*\\\w*(?:phantom|quad|space))",
         re.IGNORECASE,
     ),
     "answer_tags": re.compile("<answer>"),

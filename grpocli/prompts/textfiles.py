@@ -176,7 +176,8 @@ def _row_lists(document: Any) -> dict[str, list[Any]]:
         list(column.values()) if isinstance(column, dict) and all(map(str.isdecimal, column)) else column
         for column in document.values()
     ]
-    if all(isinstance(column, list) for column in columns) and len(set(map(len, columns))) == 1:
+    are_columns = all(isinstance(column, list) and not _is_conversation(column) for column in columns)
+    if are_columns and len(set(map(len, columns))) == 1:
         return {"": [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]}
     return {"": [document]}
 

@@ -39,10 +39,10 @@ class WandbLog:
         self._config, self._total_steps = config, total_steps
         self._settings = {
             "id": run_id,
-            "entity": config.wb_org,
-            "project": config.wb_project,
-            "group": config.wb_group,
-            "name": config.wb_run_name or folder.name,
+            "entity": flags["wb_org"],
+            "project": flags["wb_project"],
+            "group": flags["wb_group"],
+            "name": flags["wb_run_name"] or folder.name,
             "dir": str(folder),
             "config": flags,
         }

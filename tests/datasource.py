@@ -1,0 +1,43 @@
+"""Load data as a run would, with the character tokenizer and no model."""
+
+from types import SimpleNamespace
+
+from tiny import ROOT, make_tokenizer
+
+from grpocli.config.resolve import resolve
+from grpocli.prompts.arrow import HubDatasets
+from grpocli.prompts.chat_format import read_chat_format
+from grpocli.prompts.encoder import PromptEncoder
+from grpocli.prompts.loading import DataLoader
+
+TOKENIZER = make_tokenizer()
+
+
+def loader(tokenizer=TOKENIZER, **flags):
+    model = {"pretrain": str(ROOT / "tests" / "format_v1" / "model"), "prompt_data": "unused", "prompt_template": "no"}
+    config = resolve(model | flags)
+    model_config = SimpleNamespace(model_type="llama", get_text_config=SimpleNamespace)
+    encoder = PromptEncoder(config, read_chat_format(config, model_config, tokenizer))
+    return DataLoader(config, encoder, needs_answer=True, keeps_columns=True, hub=HubDatasets())
+
+
+def encoder(**flags):
+    return loader(**flags).encoder
+
+
+def load(source, **flags):
+    return loader(prompt_data=str(source), **flags).training(room=2000)
+
+
+def benchmarks(**flags):
+    return loader(**flags).benchmarks()
+
+
+def contents(problems):
+    prompts = [problems.prompt(index, index) for index in range(len(problems))]
+    return [(prompt.question, prompt.answers) for prompt in prompts]
+
+
+def saved(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return tmp_path / name

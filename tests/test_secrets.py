@@ -1,0 +1,100 @@
+"""No password, key or token reaches a run's files or its output."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+from harness import Command, arguments
+
+from grpocli.redaction import redact
+from grpocli.report import wandb_log
+
+SECRET = "s3cr3t" + "0123456789abcdef" * 2 + "00"
+PLANTED_FLAGS = {
+    "vllm_args": json.dumps({"hf_token": SECRET + "a", "model_loader_extra_config": {"s3_secret_key": SECRET + "b"}}),
+    "chat_template_kwargs": json.dumps({"api_key": SECRET + "c"}),
+    "wb_group": f"https://me:{SECRET}d@localhost/group",
+}
+PLANTED_VARIABLES = {
+    "HF_TOKEN": SECRET + "e",
+    "WANDB_API_KEY": SECRET,
+    "JUDGE_API_KEY": SECRET + "f\r",
+    "OPENAI_API_KEY": SECRET + "g",
+    "JUDGE_URL": f"http://me:{SECRET}h@127.0.0.1:9/v1",
+    "HF_ENDPOINT": f"http://me:{SECRET}i@127.0.0.1:9",
+}
+
+
+def run_with_secrets(flags, log):
+    words = arguments(flags)
+    command = Command(flags, log, PLANTED_VARIABLES, prepare=_TypedAs(words))
+    return command.wait(), command.output
+
+
+class _TypedAs:
+    """Gives the process the command line that a shell would."""
+
+    def __init__(self, words):
+        self.words = words
+
+    def __call__(self):
+        sys.argv[1:] = self.words
+
+
+def test_planted_secrets_are_in_no_file_and_no_output(flags, tmp_path):
+    flags |= PLANTED_FLAGS | {"prompt_template": "chat", "use_wb": True, "use_tb": True, "save_ckpt": True}
+    outputs = [run_with_secrets(flags | changes, tmp_path / "log") for changes in ({}, {"max_steps": 3})]
+    outputs.append(run_with_secrets(flags | {"vllm_args": "{}", "learning_rate": 1}, tmp_path / "log"))
+    assert [status for status, _ in outputs] == [0, 0, 2], outputs
+    assert not [output for _, output in outputs if SECRET in output]
+    files = [path for path in Path(flags["run_dir"]).rglob("*") if path.is_file()]
+    assert any(path.suffix == ".wandb" for path in files)
+    assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"use_wb": SECRET},
+        {"vllm_args": f'{{"hf_token": "{SECRET}z",}}'},
+        {"prompt_data": f"https://me:{SECRET}z@127.0.0.1:9/rows.jsonl"},
+        {"pretrain": f"https://127.0.0.1:9/model?token={SECRET}z"},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_a_refusal_does_not_quote_a_secret(flags, tmp_path, changes):
+    command = Command(flags | changes, tmp_path / "log")
+    assert command.wait() == 2
+    assert SECRET not in command.output
+
+
+def test_names_that_only_look_secret_stay():
+    text = '{"eos_token": "<|endoftext|>", "input_key": "the_question"}'
+    assert redact(text) == text
+
+
+def print_wandbs_mode():
+    import wandb
+
+    print("mode:", wandb_log._mode(wandb))
+    sys.exit()
+
+
+@pytest.mark.parametrize(
+    ("settings", "netrc_host", "mode"),
+    [
+        ("", None, "offline"),
+        ("base_url = http://127.0.0.1:9", "127.0.0.1:9", "online"),
+        ("base_url = http://127.0.0.1:9", "127.0.0.1:8", "offline"),
+        ("base_url = http://127.0.0.1:9\nmode = offline", "127.0.0.1:9", "offline"),
+    ],
+)
+def test_wandbs_mode_host_and_key_come_from_its_own_settings(tmp_path, settings, netrc_host, mode):
+    """No run is started, so nothing is sent."""
+    (tmp_path / "settings").write_text(f"[default]\n{settings}\n")
+    (tmp_path / "netrc").write_text(f"machine {netrc_host} login user password {'0' * 40}\n" if netrc_host else "")
+    places = {"WANDB_CONFIG_DIR": str(tmp_path), "NETRC": str(tmp_path / "netrc")}
+    command = Command({}, tmp_path / "log", places | {"WANDB_MODE": None, "WANDB_API_KEY": None}, print_wandbs_mode)
+    command.succeed()
+    assert f"mode: {mode}" in command.output
