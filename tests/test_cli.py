@@ -65,7 +65,7 @@ def test_spellings():
     [
         ("", {"beta": 0.1, "advantage": "centred", "loss_aggregation": "constant", "max_tokens_per_device": 1536}),
         ("--critic_type grpo", {"beta": 0.1, "advantage": "standardised", "loss_aggregation": "sequence"}),
-        ("--preset gspo", {"epsilon": 3e-4, "epsilon_high": 4e-4, "beta": 0, "train_batch_size": 64}),
+        ("--preset gspo", {"epsilon": 3e-4, "epsilon_high": 4e-4, "beta": 0, "train_batch_size": 256}),
         ("--train_batch_size 128 --preset gspo --beta 0.5", {"train_batch_size": 128, "beta": 0.5}),
         ("--preset dapo --generate_max_length 100", {"overlong_buffer": 20, "loss_aggregation": "token"}),
         ("--preset dapo --critic_type drgrpo", {"advantage": "centred", "dynamic_sampling": "refill"}),
@@ -189,10 +189,9 @@ def test_the_recipes_of_newer_presets_override_none_of_them(preset, tmp_path):
     assert not any("override" in note for note in notes(config, 8))
 
 
-def test_start_up_names_what_overrides_a_preset_and_what_it_leaves(tmp_path):
-    overrides, inherits, *_ = notes(parse(*"--preset cispo --critic_type drgrpo --beta 0.5".split()), 1)
+def test_start_up_names_what_overrides_a_preset(tmp_path):
+    overrides, *_ = notes(parse(*"--preset cispo --critic_type drgrpo --beta 0.5".split()), 1)
     assert all(text in overrides for text in ("--advantage is centred, not standardised", "--beta is 0.5, not 0"))
-    assert all(text in inherits for text in ("--num_samples 2 (usually 8)", "a cap of 1.2 (usually 4", "cosine"))
     assert parse(*script_words("math_rl.sh", tmp_path, "--preset=grpo", "--beta", "1")).objective.beta == 1
 
 
@@ -273,3 +272,27 @@ def test_placement():
     for visible in (0, 4):
         with pytest.raises(UserError, match="--device cpu"):
             place(ClusterConfig(gpus=8), visible, {})
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_none_of_oats_defaults_shows_through_a_preset(preset):
+    config = parse("--preset", preset, *["--teacher=t"] * (preset == "distill"))
+    assert config.rollout.num_samples >= (1 if preset == "distill" else 8)
+    assert (config.objective.beta, config.optimiser.lr_scheduler) == (0.04 if preset == "grpo" else 0, "constant")
+    assert config.objective.surrogate != "cispo" or config.objective.upper_epsilon == 4
+
+
+def test_the_later_of_seed_and_rnd_seed_wins(tmp_path):
+    optimiser = parse(*script_words("math_rl.sh", tmp_path, "--seed", "7")).optimiser
+    assert (optimiser.seed, optimiser.rnd_seed) == (7, False)
+    assert parse("--seed", "7", "--rnd_seed").optimiser.rnd_seed
+
+
+@pytest.mark.parametrize("script", ["math_rl.sh", "distill.sh", "drgrpo_qwen_math_7b.sh"])
+def test_a_recipe_gives_another_model_the_template_that_fits_it(script, tmp_path):
+    assert parse(*script_words(script, tmp_path, "--pretrain", "us/llama")).data.prompt_template == "auto"
+
+
+def test_the_reference_recipe_prints_one_note(tmp_path):
+    config = parse(*script_words("math_rl.sh", tmp_path)).with_values(device="cuda", sampler="vllm")
+    assert len(notes(config, ranks=8)) == 1

@@ -278,7 +278,7 @@ def test_after_kill_9_a_new_run_prints_the_command_that_resumes_its_twin(world, 
     assert "unfinished" not in capsys.readouterr().out
     train(world, flags, rnd_seed=True)
     command = capsys.readouterr().out.partition("unfinished at step 3. To continue that one:\n")[2].splitlines()[0]
-    assert not list(max((tmp_path / "my runs").iterdir(), key=os.path.getmtime).glob("checkpoints/*"))
+    assert os.listdir(max((tmp_path / "my runs").iterdir(), key=os.path.getmtime) / "checkpoints") == ["step_00004"]
     with pytest.raises(SystemExit, match="0"):
         cli.build_app(lambda config: train(world, {name: config.values()[name] for name in config.given}) or 0)(
             args=shlex.split(command)[1:]

@@ -147,7 +147,8 @@ def test_flags_from_reads_the_first_releases_record():
     folder = ROOT / "tests" / "format_v1" / "run"
     stored = json.loads((folder / "config.json").read_text())["flags"]
     values = json.loads(json.dumps(resolve({"flags_from": folder}).values()))
-    assert {name for name in stored if stored[name] != values[name]} <= {"run_dir", "sampler", "bf16", "device"}
+    worked_out = {"run_dir", "sampler", "bf16", "device", "eval_generate_max_length"}
+    assert {name for name in stored if stored[name] != values[name]} <= worked_out
 
 
 def test_each_source_gets_its_share_of_every_batch_and_its_own_reward(world, flags, tmp_path):

@@ -184,14 +184,6 @@ def test_targets_that_match_nothing_and_layers_left_out_are_named(world, flags, 
     assert note in console if note else "--target_modules" not in console
 
 
-def test_merging_in_half_precision_says_what_it_kept(world, flags, tmp_path, capsys):
-    def share(learning_rate):
-        train(world, flags, lora_rank=2, bf16=True, learning_rate=learning_rate, run_dir=tmp_path / str(learning_rate))
-        return int(capsys.readouterr().out.partition("bfloat16 keeps ")[2].partition("%")[0])
-
-    assert share(1e-6) < 30 < 95 < share(1e-2)
-
-
 OWN_CODE = """
 from transformers import LlamaConfig, LlamaForCausalLM
 

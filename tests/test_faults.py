@@ -26,6 +26,7 @@ from grpocli.config.resolve import resolve
 from grpocli.errors import UserError
 from grpocli.objective.surrogates import SURROGATES, Surrogate, reinforce
 from grpocli.prompts import sources, textfiles
+from grpocli.prompts.arrow import HubDatasets
 from grpocli.prompts.columns import ColumnSpec
 from grpocli.records import Reason
 from grpocli.reward.process import names_a_model
@@ -177,7 +178,7 @@ def test_a_very_deep_column_drops_its_row(world, flags, capsys):
 
 def rows_of(path):
     spec = ColumnSpec("", None, ("problem",))
-    return sources.open_source(str(path), spec, spec)[""]
+    return sources.open_source(str(path), sources.Reading(spec, spec, None, HubDatasets()))[""]
 
 
 def test_a_gzip_that_is_damaged_in_the_middle(tmp_path):

@@ -1,5 +1,6 @@
 """Scores, plug-ins, step rewards, group labels, dynamic sampling and the watchdog."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
@@ -17,8 +18,7 @@ from grpocli.reward.arithmetic import arithmetic_reward
 from grpocli.reward.process import ProcessScorer, arithmetic_source, function_source, last_tokens
 from grpocli.reward.scorer import Scorer, Submission
 from grpocli.reward.watchdog import Watchdog
-from grpocli.rollout.collection import collect
-from grpocli.rollout.generation import Generated
+from grpocli.rollout.collection import Intake
 from grpocli.rollout.labels import Label, Labeller
 
 PROMPT = replace(make_prompt(0, answers=("4",)), columns={"answer": "four"})
@@ -155,11 +155,11 @@ def test_group_labels(made, weight, label):
     ],
 )
 def test_dynamic_sampling(mode, varied, expected, caplog):
-    def draw(positions):
-        return Generated([group([0, position in varied]) for position in positions], 0, 0)
-
     config = RolloutConfig(rollout_batch_size=4, dynamic_sampling=mode, resample_cap=2)
-    metrics = collect(draw, Labeller(1.0, None), config, start=10).metrics()
+    intake, positions = Intake(config, Labeller(1.0, None)), itertools.count(10)
+    while wanted := intake.wanted:
+        intake.add([group([0, position in varied]) for position in itertools.islice(positions, wanted)])
+    metrics = intake.finish().metrics()
     assert tuple(metrics[f"dyn/{name}"] for name in ("n_groups", "n_kept", "resample", "cap_exhausted")) == expected
     assert sum(name.startswith("dyn/") for name in metrics) == 8
     assert ("update is skipped" in caplog.text) == (expected[1] == 0)
