@@ -40,6 +40,8 @@ class HoldsArrays(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
+    """A problem as the model is given it, with all that grading needs."""
+
     key: int  # distinct among the prompts of a step; seeds the samples
     question: str
     text: str
@@ -49,6 +51,7 @@ class Prompt:
     problem_id: str = ""  # follows from the question and the answers alone, so it holds across runs and files
     source: str = ""
     messages: tuple[Mapping[str, str], ...] = ()  # the question as a conversation, for plug-ins
+    gold_cell: Any = None  # the cell that --output_key names, as it is in the data; `answers` are read from it
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,12 +114,18 @@ class Reason(StrEnum):
 
 @dataclass(frozen=True)
 class Score:
+    """What the graders and reward functions say of one response."""
+
     reason: Reason
     extracted: str | None
     outcome: float  # what the graders gave
     reward: float  # the outcome after length shaping; what is trained on
     detail: str = ""  # what went wrong, when the grader itself failed
     rewards: Mapping[str, float | None] = field(default_factory=dict)  # each function's own, before its weight
+    # False where every function returned None. Its reward is then a placeholder, for no baseline or mean to use.
+    is_scored: bool = True
+    extras: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by function, what it adds to the dumps
+    logged: tuple[tuple[str, float], ...] = ()  # from log_metric, as ("function/name", value)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Load the function that a flag names as file.py:name or package.module:name."""
 
+import asyncio
 import importlib.util
 import inspect
 import os
@@ -9,9 +10,13 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, SupportsFloat
 
 from grpocli.errors import RunError, UserError, first_line
+
+# Of a reward or an advantage. A gradient's norm sums squares in float32, which ends near 3e38.
+LARGEST_VALUE = 1e18
+FAILURES = (Exception, SystemExit, asyncio.CancelledError, BaseExceptionGroup)  # all but the run's own interruptions
 
 
 def load_function(described: str, spec: str) -> tuple[Callable[..., Any], bytes]:
@@ -35,13 +40,23 @@ def failure_of(described: str, error: BaseException, hint: str = "") -> RunError
     return RunError(f"{described} raised {first_line(error)}{hint}\n{trace}".rstrip())
 
 
+def as_number(value: Any) -> float | None:
+    """None for what is not one real number, such as text, a longer tensor or an integer that no float can hold."""
+    if isinstance(value, str) or not isinstance(value, SupportsFloat):
+        return None
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return None
+
+
 def _from_file(described: str, path: Path) -> tuple[ModuleType, bytes]:
     if not os.path.isfile(path):
         raise UserError(f"{described}: there is no file {path}. Check the path.")
     try:
         source = path.read_bytes()
         return _import_file(path, source), source
-    except (Exception, SystemExit) as error:
+    except FAILURES as error:
         raise UserError(f"{described}: importing the file raised {first_line(error)}. Fix the file.") from error
 
 
@@ -50,7 +65,7 @@ def _from_module(described: str, name: str) -> tuple[ModuleType, bytes]:
         sys.path.append(os.getcwd())  # as under python -m
     try:
         module = importlib.import_module(name)
-    except (Exception, SystemExit) as error:
+    except FAILURES as error:
         raise UserError(f"{described}: importing {name} raised {first_line(error)}. Install it, or fix it.") from error
     file = getattr(module, "__file__", None)
     return module, Path(file).read_bytes() if file and os.path.isfile(file) else b""

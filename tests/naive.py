@@ -49,20 +49,26 @@ def values(critic, prompt, response):
     return head(hidden)[len(prompt) - 1 : len(prompt) - 1 + len(response), 0]
 
 
-def pass_at_k_advantages(rewards, k):
-    n, c = len(rewards), sum(reward > 0.5 for reward in rewards)
+def pass_at_k_advantages(passed, k):
+    n, c = len(passed), sum(passed)
+    if n <= k:
+        return [0.0] * n
     chance = 1 - math.comb(n - c, k) / math.comb(n, k)
     s = math.sqrt(chance * (1 - chance)) + 1e-6
     return [
-        (1 - chance) / s if reward > 0.5 else (1 - chance - math.comb(n - c - 1, k - 1) / math.comb(n - 1, k - 1)) / s
-        for reward in rewards
+        (1 - chance) / s if right else (1 - chance - math.comb(n - c - 1, k - 1) / math.comb(n - 1, k - 1)) / s
+        for right in passed
     ]
 
 
 def group_advantages(rewards, kind, k=None):
+    """None is a response with no reward. Under pass_at_k, `rewards` are whether each response is correct."""
+    if None in rewards:
+        others = iter(group_advantages([each for each in rewards if each is not None], kind, k))
+        return [0.0 if reward is None else next(others) for reward in rewards]
     if kind == "pass_at_k":
         return pass_at_k_advantages(rewards, k)
-    if max(rewards) == min(rewards):
+    if len(set(rewards)) < 2:
         return [0.0] * len(rewards)
     if kind == "leave_one_out":
         return [reward - statistics.mean(rewards[:i] + rewards[i + 1 :]) for i, reward in enumerate(rewards)]
@@ -95,11 +101,18 @@ def _row(flags, prompt, response, old_model, frozen):
     return scores | {"pair": pair, "trained": trained, "kept": kept, "response": response}
 
 
+def _outcome(flags, row):
+    score = row["response"].score
+    if not score.is_scored:
+        return None
+    return score.reason == "correct" if flags["advantage"] == "pass_at_k" else sum(row["rewards"])
+
+
 def _rows(flags, groups, old_model, frozen, critic):
     rows = []
     for group in groups:
         members = [_row(flags, group.prompt, response, old_model, frozen) for response in group.responses]
-        outcomes = group_advantages([sum(row["rewards"]) for row in members], flags["advantage"], flags["pass_k"])
+        outcomes = group_advantages([_outcome(flags, row) for row in members], flags["advantage"], flags["pass_k"])
         steps = [step for response in group.responses for step in response.steps]
         step_scores = iter(group_advantages([step.reward for step in steps], "standardised") if steps else ())
         for row, outcome in zip(members, outcomes, strict=True):
@@ -108,17 +121,20 @@ def _rows(flags, groups, old_model, frozen, critic):
             if flags["advantage"] == "gae":
                 row["values"] = values(critic, *row["pair"])[row["trained"]].tolist()
                 row["outcome"] = gae(row["rewards"], row["values"], flags["gamma"], flags["lam"])
+                if not row["response"].score.is_scored:
+                    row["outcome"] = [0.0] * len(row["old"])
                 row["returns"] = [a + v for a, v in zip(row["outcome"], row["values"], strict=True)]
             scored = [(step.last_token, next(step_scores)) for step in row["response"].steps]
             row["process"] = [sum(score for end, score in scored if end >= t) for t in row["trained"]]
         rows += members
+    rewarded = [row for row in rows if row["response"].score.is_scored]
     if flags["advantage"] == "batch_standardised":
-        scale = statistics.stdev(row["outcome"][0] for row in rows) + 1e-6
+        scale = statistics.stdev(row["outcome"][0] for row in rewarded) + 1e-6
         for row in rows:
             row["outcome"] = [a / scale for a in row["outcome"]]
     if flags["whiten_adv"]:
-        whitened = iter(group_advantages([a for row in rows for a in row["outcome"]], "standardised"))
-        for row in rows:
+        whitened = iter(group_advantages([a for row in rewarded for a in row["outcome"]], "standardised"))
+        for row in rewarded:
             row["outcome"] = [next(whitened) for _ in row["outcome"]]
     return rows
 

@@ -1,11 +1,16 @@
-"""TRL's own loss, given the same batch, has the same gradient."""
+"""TRL's own loss, given the same batch, has the same gradient, and its rewards give the same advantages."""
+
+import runpy
 
 import pytest
 import torch
-from harness import make_learner, record_updates, relative_error, with_sampler_logprobs
+from harness import make_learner, read_jsonl, record_updates, relative_error, watch_rollouts, with_sampler_logprobs
 from naive import group_advantages, load, logprobs
-from tiny import make_groups, make_tokenizer
+from tiny import make_groups, make_tokenizer, write_problems
 from torch.nn.utils.rnn import pad_sequence
+
+from grpocli.config.resolve import resolve
+from grpocli.run import open_run
 
 pytestmark = pytest.mark.slow
 
@@ -38,7 +43,7 @@ METHODS = {
 }
 
 
-def trl_trainer(model, folder, settings):
+def trl_trainer(model, folder, settings, rewards=lambda completions, **_: []):
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
@@ -46,7 +51,7 @@ def trl_trainer(model, folder, settings):
     plain = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
     config = GRPOConfig(output_dir=folder, temperature=0.7, **sizes, **plain, **settings)
     data = Dataset.from_list([{"prompt": "1"}] * 16)
-    trainer = GRPOTrainer(model, lambda completions, **_: [], config, data, processing_class=make_tokenizer())
+    trainer = GRPOTrainer(model, rewards, config, data, processing_class=make_tokenizer())
     trainer.use_vllm = "vllm_importance_sampling_mode" in settings  # its loss then corrects for the sampler
     trainer.current_gradient_accumulation_steps = 1
     model.train()
@@ -94,3 +99,61 @@ def test_the_same_gradient_on_and_off_policy(world, models, tmp_path, method):
             parameter.data, parameter.grad = snapshot[name].clone(), None
         trainer._compute_loss(model, batch).backward()
         assert relative_error(ours, {name: each.grad for name, each in named.items()}) < 1e-4
+
+
+REWARD_FUNCTIONS = """
+import zlib
+
+def checksum(ids, salt):
+    return zlib.crc32(bytes([*ids, salt]))
+
+def plain(completion_ids, answer, log_metric, **_):
+    log_metric("seen", len(completion_ids))
+    pairs = zip(completion_ids, answer)
+    return [None if checksum(ids, 0) % 5 < 2 else checksum(ids, int(gold)) % 7 for ids, gold in pairs]
+
+async def longest_of_its_group(prompts, completion_ids, **_):
+    def longest(prompt):
+        return max(len(ids) for other, ids in zip(prompts, completion_ids) if other == prompt)
+
+    pairs = zip(prompts, completion_ids)
+    return [None if checksum(ids, 1) % 3 == 0 else len(ids) / longest(prompt) for prompt, ids in pairs]
+"""
+
+
+def trl_advantages(trainer, groups):
+    """From TRL's whole scoring step, with its sampling replaced by these responses."""
+    prompts = [group.prompt for group in groups for _ in group.responses]
+    completions = [each.completion.token_ids.tolist() for group in groups for each in group.responses]
+    trainer._generate_single_turn = lambda *_, **__: (completions, None, None)
+    rows = [{"prompt": prompt.text, "answer": prompt.columns["answer"]} for prompt in prompts]
+    return trainer._generate_and_score_completions(rows)["advantages"].tolist()
+
+
+@pytest.mark.parametrize("partial_rollouts", [False, True])
+@pytest.mark.parametrize(("advantage", "scale_rewards"), [("centred", "none"), ("standardised", "group")])
+def test_rewards_with_none_give_the_same_advantages(
+    world, flags, tmp_path, monkeypatch, partial_rollouts, advantage, scale_rewards
+):
+    monkeypatch.setattr("grpocli.objective.advantages.STD_EPSILON", 1e-4)  # TRL's
+    path, weights = tmp_path / "functions.py", {"plain": 0.5, "longest_of_its_group": 2.0}
+    path.write_text(REWARD_FUNCTIONS)
+    flags |= {"reward_fn": [f"{path}:{name}@{weight}" for name, weight in weights.items()], "advantage": advantage}
+    flags |= {"prompt_data": write_problems(tmp_path / "many.jsonl", 40), "partial_rollouts": partial_rollouts}
+    with open_run(resolve(flags | {"generate_max_length": 64, "max_steps": 4, "learning_rate": 1e-4}), world) as run:
+        rollouts = watch_rollouts(run)
+        run.execute()
+
+    functions = [runpy.run_path(str(path))[name] for name in weights]
+    settings = {"scale_rewards": scale_rewards, "reward_weights": list(weights.values())}
+    trainer = trl_trainer(load(flags["pretrain"]), tmp_path / "trl", settings, functions)
+    dumps = [read_jsonl(dump) for dump in sorted((tmp_path / "run" / "rollouts").iterdir())]
+    for groups, rows in zip(rollouts, dumps, strict=True):
+        assert [row["advantage"] for row in rows] == pytest.approx(trl_advantages(trainer, groups), abs=1e-4)
+
+    abstentions = {list(row["rewards"].values()).count(None) for rows in dumps for row in rows}
+    assert abstentions == {0, 1, 2}
+    last_steps = [
+        {max(each.completion.tokens_by_step) for each in group.responses} for step in rollouts for group in step
+    ]
+    assert any(len(steps) > 1 for steps in last_steps) == partial_rollouts  # some group ended over several steps

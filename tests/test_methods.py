@@ -106,7 +106,7 @@ def test_each_option_at_another_budget_on_two_ranks_and_off_the_fast_path(world,
 def test_each_option_with_responses_carried_over(world, flags, models, name):
     sizes = {"partial_rollouts": True, "generate_max_length": 30, "max_steps": 3, "steps_per_generation": 1}
     flags |= option(name, models) | sizes | {"adam_beta_1": 0, "max_norm": 0, "learning_rate": 3e-3}
-    config = resolve(flags | {"reward_fn": f"{REWARDS}:has_seven", "incorrect_reward": 0})
+    config = resolve(flags | {"reward_fn": f"{REWARDS}:has_seven", "incorrect_reward": 0, "accuracy_from": "has_seven"})
     with open_run(config, world) as run:
         rollouts = watch_rollouts(run)
         snapshots, gradients = record_updates(run.learner)

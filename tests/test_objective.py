@@ -1,35 +1,79 @@
 """Properties of advantages, schedules, the layout and packing."""
 
+import statistics
+from dataclasses import replace
+
 import naive
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from tiny import make_prompt, make_response
 
 from grpocli.config.sections import ObjectiveConfig, OptimiserConfig
+from grpocli.learner.credit import outcome_advantages
 from grpocli.learner.packing import plan_packs
 from grpocli.learner.schedule import learning_rate_factor
 from grpocli.model.layout import lay_out
-from grpocli.objective.advantages import GROUP_ADVANTAGES, generalised_advantages
+from grpocli.objective.advantages import ADVANTAGES, GROUP_ADVANTAGES, AdvantageResult, generalised_advantages
 from grpocli.objective.corrections import CORRECTIONS, CorrectionInputs
 from grpocli.objective.losses import Targets, policy_loss, token_weights
-from grpocli.records import Sample
+from grpocli.records import Group, Reason, Sample
 from grpocli.rollout.evaluation import pass_at_k
 
 rewards = st.floats(-10, 10).map(lambda value: round(value, 3))
 token_lists = st.lists(st.sampled_from([0, 1, 256]), min_size=1, max_size=12).map(lambda ids: np.array(ids, np.int32))
 
 
-@given(st.lists(rewards, min_size=2, max_size=16), st.sampled_from(list(GROUP_ADVANTAGES)))
+def advantages_of(groups, kind, k=None, correct=None):
+    """None is a response that no function scored."""
+
+    def response(reward):
+        is_correct = reward is not None and (correct or (lambda value: value > 5))(reward)
+        made = make_response(reward or 0.0, reason=Reason.CORRECT if is_correct else Reason.WRONG)
+        return replace(made, score=replace(made.score, is_scored=reward is not None))
+
+    made = [Group(make_prompt(key), tuple(map(response, group))) for key, group in enumerate(groups)]
+    return outcome_advantages(made, ObjectiveConfig(advantage=kind, pass_k=k)).advantages.tolist()
+
+
+@given(st.lists(rewards | st.none(), min_size=1, max_size=16), st.sampled_from(list(GROUP_ADVANTAGES)))
 def test_group_advantages_follow_their_formulas(group, kind):
-    ours = GROUP_ADVANTAGES[kind](torch.tensor([group], dtype=torch.float64))[0]
-    assert ours.tolist() == pytest.approx(naive.group_advantages(group, kind), abs=1e-8)
+    assert advantages_of([group], kind)[0] == pytest.approx(naive.group_advantages(group, kind), abs=1e-8)
+
+
+@given(st.lists(st.lists(rewards.map(abs) | st.none(), min_size=4, max_size=4), min_size=1, max_size=3))
+def test_the_other_advantages_leave_out_unscored_responses(groups):
+    centred = [naive.group_advantages(group, "centred") for group in groups]
+    scored = [a for pair in zip(groups, centred, strict=True) for r, a in zip(*pair, strict=True) if r is not None]
+    spread = statistics.stdev(scored) if len(scored) > 1 else 0
+    passed = [[None if reward is None else reward > 5 for reward in group] for group in groups]
+    expected = {
+        "batch_standardised": np.array(centred) / (spread + 1e-6),
+        "maxrl": [naive.group_advantages(group, "maxrl") for group in groups],
+        "pass_at_k": [naive.group_advantages(group, "pass_at_k", 2) for group in passed],
+    }
+    for kind, values in expected.items():
+        assert np.allclose(advantages_of(groups, kind, k=2), values, atol=1e-8), kind
 
 
 @given(rewards, st.integers(2, 64), st.sampled_from(list(GROUP_ADVANTAGES)))
 def test_constant_fractional_rewards_give_exactly_zero(reward, size, kind):
-    assert not GROUP_ADVANTAGES[kind](torch.full((1, size), reward)).any()
+    assert not any(advantages_of([[None, *[reward] * size]], kind)[0])
+
+
+def test_pass_at_k_follows_correctness_and_not_the_summed_reward():
+    (advantages,) = advantages_of([[2, 1, 1, 1]], "pass_at_k", k=2, correct=lambda reward: reward == 2)
+    assert advantages == pytest.approx([1, -1 / 3, -1 / 3, -1 / 3], abs=1e-5)
+
+
+def test_a_plugin_advantage_that_ignores_scored_still_finds_the_baseline(monkeypatch):
+    def shifted(inputs):
+        return AdvantageResult(inputs.rewards - inputs.rewards.mean(dim=-1, keepdim=True) + 1)
+
+    monkeypatch.setitem(ADVANTAGES, "mine", shifted)
+    assert advantages_of([[None, 1, 1, 4]], "mine") == [[0, 0, 0, 3]]
 
 
 @given(st.integers(1, 300), st.floats(0, 1), st.floats(0, 1))

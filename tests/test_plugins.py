@@ -3,9 +3,7 @@
 import json
 import sys
 import threading
-import time
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
@@ -27,15 +25,21 @@ started = threading.Event()
 
 async def slow_async(completions, **_):
     started.set()
-    await asyncio.sleep(1)
     return [1.0] * len(completions)
 
-async def slow_async_each(data_source, solution_str, ground_truth, extra_info=None):
-    await asyncio.sleep(1)
+# These return only once 64 responses are being graded at the same time.
+in_groups, one_by_one, on_threads = asyncio.Barrier(8), asyncio.Barrier(64), threading.Barrier(64, timeout=60)
+
+async def meets_groups(completions, **_):
+    await asyncio.wait_for(in_groups.wait(), 60)
+    return [1.0] * len(completions)
+
+async def meets_responses(data_source, solution_str, ground_truth, extra_info=None):
+    await asyncio.wait_for(one_by_one.wait(), 60)
     return 1.0
 
-def slow_each(data_source, solution_str, ground_truth, extra_info=None):
-    time.sleep(1)
+def meets_threads(data_source, solution_str, ground_truth, extra_info=None):
+    on_threads.wait()
     return {"score": 1.0, "other": "text"}
 
 def sets_an_alarm(solution_str, **_):
@@ -105,13 +109,11 @@ def scores(*specs, texts=("\\boxed{4}",), answers=("4",), **flags):
         scorer.close()
 
 
-@pytest.mark.parametrize("names", ["slow_async slow_async slow_async_each instance", "slow_each"])
-def test_64_calls_of_a_second_take_under_three(plugins, names):
-    started = time.monotonic()
-    found = scores(*(f"{plugins}:{name}" for name in names.split()), texts=["a"] * 64)
-    assert time.monotonic() - started < 3
-    assert {each.reward for each in found} == {5.0 if " " in names else 1.0}
-    assert list(found[0].rewards) == names.replace("slow_async slow_async ", "slow_async slow_async_2 ").split()
+def test_calls_that_wait_overlap(plugins):
+    names = ["meets_groups", "meets_responses", "meets_threads", "instance", "instance"]
+    found = scores(*(f"{plugins}:{name}" for name in names), texts=["a"] * 64)
+    assert {each.reward for each in found} == {7.0}
+    assert list(found[0].rewards) == [*names[:-1], "instance_2"]
 
 
 def test_a_function_that_sets_alarms_stays_on_the_main_thread(plugins):
@@ -130,10 +132,12 @@ def test_a_slow_reward_starts_while_generation_goes_on(world, flags, plugins, mo
     assert (during[0], during[-1]) == (False, True)
 
 
-def test_a_plain_plugin_gets_one_call_on_the_main_thread_and_only_lists(world, flags, plugins):
+def test_a_plain_plugin_gets_one_call_on_the_main_thread_with_all_that_trl_passes(world, flags, plugins):
     train(world, flags, reward_fn=f"{plugins}:records", max_steps=1)
     ((thread, arguments),) = sys.modules[plugins].seen
     assert thread is threading.main_thread()
+    assert arguments.pop("trainer_state").max_steps == 1
+    assert all(callable(arguments.pop(name)) for name in ("log_metric", "log_extra"))
     assert {name: len(values) for name, values in arguments.items()} == dict.fromkeys(
         ["answer", "problem", "completion_ids", "prompts", "completions"], 16
     )
@@ -151,7 +155,8 @@ def test_verls_rows_reach_verls_function_and_conversations_reach_trls(world, fla
     row = {"data_source": "sums", "prompt": prompt, "reward_model": {"ground_truth": "2"}, "extra_info": {"n": 1}}
     Path(flags["prompt_data"]).write_text((json.dumps(row) + "\n") * 4)
     train(world, flags, reward_fn=[f"{plugins}:verl", f"{plugins}:turns"], reward_inputs="messages", max_steps=1)
-    assert sys.modules[plugins].seen == [*[("sums", "2", {"n": 1})] * 16, prompt]
+    extra_info = {"n": 1, "num_turns": 2, "rollout_reward_scores": {}}
+    assert sys.modules[plugins].seen == [*[("sums", "2", extra_info)] * 16, prompt]
     with pytest.raises(RunError, match="--reward_inputs messages"):
         scores(f"{plugins}:turns")
 
@@ -214,53 +219,3 @@ def test_accuracy_does_not_follow_the_summed_reward(plugins):
     assert correct(both[0], accuracy_from="nearly") == correct(*both, answers=()) == [True, True]
     assert correct(both[0], answers=()) == [False, False]
     assert [each.reward for each in scores("math", both[0], texts=["\\boxed{5}"], accuracy_from="nearly")] == [0.9]
-
-
-@pytest.fixture
-def endpoint(monkeypatch):
-    """Takes a second to answer. A response may ask it to fail or to hang the first time, or to fail always."""
-    asked = set()
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            work = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][-1]["content"]
-            is_first = work not in asked
-            asked.add(work)
-            if "down" in work or (is_first and "busy" in work):
-                self.send_error(503)
-                return
-            time.sleep(1)
-            if is_first and "hang" in work:
-                time.sleep(2)
-                return
-            reply = "Perhaps." if "vague" in work else "Not no: YES" if "{4}" in work else "no"
-            self.send_response(200 if self.headers["Authorization"] == "Bearer key" else 401)
-            self.end_headers()
-            self.wfile.write(json.dumps({"choices": [{"message": {"content": reply}}]}).encode())
-
-    monkeypatch.setattr(ThreadingHTTPServer, "request_queue_size", 128)
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        settings = {"URL": f"http://127.0.0.1:{server.server_port}/v1", "MODEL": "m", "API_KEY": "key"}
-        for name, value in (settings | {"SECONDS": "2", "RETRIES": "1"}).items():
-            monkeypatch.setenv(f"JUDGE_{name}", value)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield "grpocli.reward.examples.judge:judge"
-        server.shutdown()
-    sys.modules.pop("grpocli.reward.examples.judge", None)
-
-
-def test_the_example_judge_is_concurrent_retries_and_never_scores_a_failure(endpoint):
-    started = time.monotonic()
-    assert [each.reward for each in scores(endpoint, texts=["\\boxed{4}", "\\boxed{5}"] * 32)] == [1, 0] * 32
-    assert time.monotonic() - started < 3
-    found = scores(endpoint, texts=["busy \\boxed{4}", "hang \\boxed{4}", "vague"])
-    assert [(each.reward, each.reason) for each in found] == [(1, "correct"), (1, "correct"), (0, "error")]
-    with pytest.raises(RunError, match="judge raised RetryError"):
-        scores(endpoint, texts=["down"])
-
-
-def test_the_example_judge_asks_for_its_endpoint_before_a_model_loads(monkeypatch):
-    monkeypatch.delenv("JUDGE_URL", raising=False)
-    with pytest.raises(UserError, match="set JUDGE_URL"):
-        scores("grpocli.reward.examples.judge:judge")

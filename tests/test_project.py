@@ -51,7 +51,8 @@ def test_each_outside_library_stands_behind_one_file(library):
 def test_every_imported_package_is_declared():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    lines = (setup["options"]["install_requires"] + setup["options.extras_require"]["vllm"]).split()
+    extras = setup["options.extras_require"]
+    lines = (setup["options"]["install_requires"] + extras["vllm"] + extras["judge"]).split()
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in lines}
     imported = {name.split(".")[0] for path in SOURCES for name in imports(path)}
     assert imported - sys.stdlib_module_names - declared == {"grpocli"}

@@ -178,5 +178,5 @@ def test_the_plan_shows_rewards_correctness_evaluation_and_a_prompt_with_its_whi
     with pytest.raises(SystemExit, match="0"):
         cli.main(arguments(flags | {"print_plan": True}))
     plan = capsys.readouterr().out
-    wanted = (f"0.5 × {REWARDS}:sevens", "built-in grader", "held (3); 1 per problem, greedy, up to 8", r"'0+0= \n'")
+    wanted = (f"0.5 × {REWARDS}:sevens", "built-in grader", "held (3); 1 per problem, greedy, up to 8", r"'<s>0+0= \n'")
     assert [text for text in (*wanted, "Evaluation cuts responses at 8 tokens") if text not in plan] == []

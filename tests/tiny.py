@@ -93,7 +93,8 @@ def make_groups(count=4, size=4, seed=0, *, with_steps=False):
         responses = []
         for index, (reward, ids) in enumerate(zip(rewards, sequences, strict=True)):
             steps = [(end, rng.random()) for end in sorted({len(ids) // 2, len(ids) - 1})] if with_steps else ()
-            responses.append(make_response(reward, ids, truncated=index == 2, steps=steps))
+            reason = Reason.CORRECT if reward > 0.5 else Reason.WRONG
+            responses.append(make_response(reward, ids, truncated=index == 2, steps=steps, reason=reason))
         groups.append(
             Group(make_prompt(key, [BOS, 5, 6, *rng.integers(4, VOCABULARY, rng.integers(1, 8))]), tuple(responses))
         )

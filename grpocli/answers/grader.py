@@ -62,13 +62,13 @@ def _has_failed(judgement: Judgement | Future[Judgement]) -> bool:
 
 class Grader:
     def __init__(self, answer_format: str = "boxed", workers: int = 1, cpu_seconds: float = 2.0) -> None:
-        self._answer_format = answer_format
+        self.answer_format = answer_format
         self._pool = WorkerPool(workers, cpu_seconds)
         self._cache: OrderedDict[tuple[str, tuple[str, ...]], Judgement | Future[Judgement]] = OrderedDict()
 
     def submit(self, response: str, golds: tuple[str, ...]) -> PendingVerdict:
         """Start grading and return at once, so that generation can go on meanwhile."""
-        answer = extract_answer(response, self._answer_format)
+        answer = extract_answer(response, self.answer_format)
         return PendingVerdict(answer, (Reason.NO_ANSWER, "") if answer is None else self._judge(answer, golds))
 
     def grade(self, response: str, golds: tuple[str, ...]) -> Verdict:

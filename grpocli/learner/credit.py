@@ -17,9 +17,10 @@ from grpocli.objective.advantages import (
     AdvantageInputs,
     AdvantageResult,
     generalised_advantages,
+    group_mean,
     process_advantages,
 )
-from grpocli.records import Group, Response
+from grpocli.records import Group, Reason, Response
 
 Gather = Callable[[Any], list[Any]]  # every rank's value
 
@@ -55,19 +56,23 @@ def needs_evidence(config: ObjectiveConfig) -> bool:
 
 
 def outcome_advantages(
-    groups: Sequence[Group], config: ObjectiveConfig, penalties: Tensor | float = 0.0, pass_mark: float = 0.5
+    groups: Sequence[Group], config: ObjectiveConfig, penalties: Tensor | float = 0.0
 ) -> AdvantageResult:
     """Not for a critic's method. `penalties` is [responses], in the order of the groups."""
     responses, shape = _responses(groups), (len(groups), -1)
-    rewards = torch.tensor([each.score.reward for each in responses], dtype=torch.float64)
+    rewards = (torch.tensor([each.score.reward for each in responses], dtype=torch.float64) - penalties).view(shape)
+    scored = torch.tensor([each.score.is_scored for each in responses]).view(shape)
     inputs = AdvantageInputs(
-        rewards=(rewards - penalties).view(shape),
+        # With these stand-ins, a plug-in that knows nothing of `scored` still finds the right baseline.
+        rewards=torch.where(scored, rewards, group_mean(rewards, scored)),
         lengths=torch.tensor([each.completion.live_tokens for each in responses]).view(shape),
         truncated=torch.tensor([each.completion.truncated for each in responses]).view(shape),
-        passed=(rewards > pass_mark).view(shape),
+        passed=torch.tensor([each.score.reason is Reason.CORRECT for each in responses]).view(shape),
         pass_k=config.pass_k,
+        scored=scored,
     )
-    return ADVANTAGES[config.advantage](inputs)
+    result = ADVANTAGES[config.advantage](inputs)
+    return AdvantageResult(result.advantages.masked_fill(~scored, 0.0), result.metrics)
 
 
 def kl_penalties(scores: Mapping[int, FrozenScores], count: int, config: ObjectiveConfig, gather: Gather) -> Tensor:
@@ -126,7 +131,13 @@ def _responses(groups: Sequence[Group]) -> list[Response]:
 def _critic_credit(
     responses: list[Response], scores: Mapping[int, FrozenScores], config: ObjectiveConfig, gather: Gather
 ) -> dict[int, Credit]:
-    """Over the sampled tokens alone: inserted ones are part of the state, and no actions."""
+    """Over the sampled tokens alone: inserted ones are part of the state, and no actions.
+
+    An unscored response has no return to learn from, so its advantages are 0 and its targets are the critic's values.
+    """
+    unscored = {key: each for key, each in scores.items() if not responses[key].score.is_scored}
+    credit = {key: Credit(torch.zeros_like(each.values), each.values.float()) for key, each in unscored.items()}
+    scores = {key: each for key, each in scores.items() if key not in unscored}
     advantages = {}
     for key, each in scores.items():
         rewards = -config.kl_penalty_coef * each.of_sampled(each.log_ratio_to_reference).double()
@@ -136,13 +147,13 @@ def _critic_credit(
     returns = {key: (each.spread(advantages[key]) + each.values).float() for key, each in scores.items()}
     if config.whiten_adv:
         advantages = _whitened(advantages, gather)
-    return {key: Credit(each.spread(advantages[key]), returns[key]) for key, each in scores.items()}
+    return credit | {key: Credit(each.spread(advantages[key]), returns[key]) for key, each in scores.items()}
 
 
 def _whitened(advantages: dict[int, Tensor], gather: Gather) -> dict[int, Tensor]:
     """Standardised over all the tokens of all ranks, with n - 1."""
     ours = torch.cat([torch.zeros(0, dtype=torch.float64), *advantages.values()])
     count = sum(gather(len(ours)))
-    mean = sum(gather(ours.sum().item())) / count
+    mean = sum(gather(ours.sum().item())) / max(1, count)
     variance = sum(gather((ours - mean).square().sum().item())) / max(1, count - 1)
     return {key: (each - mean) / (variance**0.5 + STD_EPSILON) for key, each in advantages.items()}

@@ -71,7 +71,6 @@ class Learner:
         self._reuses_first_forward = not (has_dropout or needs_evidence(config.objective) or self._renormalises)
         enter_plugins(config.objective, again=False)
         self.skips_zero_advantages = _only_outcomes_teach(config)
-        self._pass_mark = config.reward.reward_scale * config.reward.pass_mark
         self.updates_begun = 0  # those that changed a weight, or failed and may have
 
     def state_dict(self) -> dict[str, Any]:
@@ -103,6 +102,9 @@ class Learner:
         else:
             metrics = self._guard.check(packs, self._world, enforce=sampler_is_fresh)
         means, figures = advantage_figures(credit, known, self._world)
+        if shared := sorted(credit_metrics.keys() & metrics.keys()):
+            names = f"--advantage {self._objective.advantage} and --surrogate {self._objective.surrogate}"
+            raise RunError(f"{names} both log {shared[0]}. Rename the metric in one.")
         return TrainResult(credit_metrics | metrics | figures, means)
 
     def audit(self, group: Group, *, sampler_is_fresh: bool, weights_step: int | None = None) -> Metrics:
@@ -114,7 +116,7 @@ class Learner:
     def _outcomes(self, groups: Sequence[Group], scores: dict[int, FrozenScores]) -> AdvantageResult:
         count = sum(len(group.responses) for group in groups)
         penalties = kl_penalties(scores, count, self._objective, self._world.gather)
-        return outcome_advantages(groups, self._objective, penalties, self._pass_mark)
+        return outcome_advantages(groups, self._objective, penalties)
 
     def _packer(self, groups: Sequence[Group], weights_step: int | None = None) -> Packer:
         return Packer(groups, self._world, self._budget, shared=self.models.all_packed, weights_step=weights_step)

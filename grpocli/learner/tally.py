@@ -18,7 +18,7 @@ class Tally:
         self._sums: dict[tuple[int, str], Tensor] = {}
         self._own_metrics: set[str] = set()
 
-    def add(self, pass_number: int, **values: Tensor) -> None:
+    def add(self, pass_number: int, /, **values: Tensor) -> None:
         for name, value in values.items():
             self._sums[pass_number, name] = self._sums.get((pass_number, name), 0) + value.detach().float().sum()
 

@@ -1,6 +1,9 @@
 """Enter a user's advantage or surrogate beside the built-in ones, after trying it on made-up tensors."""
 
+import copy
+import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,10 +14,17 @@ from grpocli.config.sections import ObjectiveConfig
 from grpocli.errors import RunError, UserError
 from grpocli.objective.advantages import ADVANTAGES, DESCRIPTIONS, AdvantageFunction, AdvantageInputs, AdvantageResult
 from grpocli.objective.surrogates import SURROGATES, Surrogate, SurrogateFunction, SurrogateInputs, SurrogateResult
-from grpocli.user_code import failure_of, load_function
+from grpocli.user_code import FAILURES, LARGEST_VALUE, failure_of, load_function
 
-# The learner's own metrics, and the sums behind them.
-_TAKEN = frozenset("tokens surrogate ratio clipped kl kl3 entropy value_loss pg_loss pg_clipfrac adv_mean".split())
+# What a run itself logs under train/, and the sums behind those metrics.
+_TAKEN_NAMES = """
+    tokens surrogate ratio clipped kl kl3 entropy value_loss pg_loss pg_clipfrac critic_loss policy_grad_norm
+    skipped_updates frac_tokens_skipped total_time adv_mean adv_min adv_max all_zero_rewards_count all_one_rewards_count
+    kl_sample_train_v1 teacher_kl correction_mean frac_correction_capped frac_correction_masked
+    sampler_learner_logprob_gap sampler_learner_logprob_gap_max sampler_learner_logprob_gap_fresh
+    sampler_learner_prob_diff_max dual_clipfrac
+""".split()
+_TAKEN = re.compile("|".join([*_TAKEN_NAMES, r"pass_\d+/(ratio|clipfrac|surrogate)"]))
 
 
 def enter_plugins(config: ObjectiveConfig, *, again: bool = True) -> dict[str, bytes]:
@@ -39,7 +49,7 @@ def enter_plugins(config: ObjectiveConfig, *, again: bool = True) -> dict[str, b
 def _called(name: str, function: Callable[[Any], Any], inputs: Any, kind: type) -> Any:
     try:
         returned = function(inputs)
-    except (Exception, SystemExit) as error:
+    except FAILURES as error:
         raise failure_of(name, error) from error
     result = kind(returned) if isinstance(returned, Tensor) else returned
     if not isinstance(result, kind):
@@ -53,19 +63,34 @@ def _check_shape(name: str, what: str, value: Any, like: Tensor) -> None:
         raise RunError(f"{name} gave {got} for {what}. Return a tensor of shape {list(like.shape)}.")
 
 
-def _check_metric_names(name: str, metrics: Mapping[str, Any]) -> None:
-    if taken := sorted(_TAKEN & metrics.keys()):
-        raise RunError(f"{name} returned a metric {taken[0]!r}, which the learner has too. Rename it.")
+def _checked_metrics(name: str, metrics: Any) -> dict[str, Tensor]:
+    if not isinstance(metrics, Mapping):
+        raise RunError(f"{name} returned {metrics!r:.80} as its metrics. Return a dict of numbers or tensors.")
+    checked = {}
+    for metric, value in metrics.items():
+        if not isinstance(metric, str):
+            raise RunError(f"{name} returned a metric named {metric!r:.80}. Name it with text.")
+        if _TAKEN.fullmatch(metric):
+            raise RunError(f"{name} returned a metric {metric!r}, which the learner has too. Rename it.")
+        try:
+            checked[metric] = torch.as_tensor(value, dtype=None if isinstance(value, Tensor) else torch.float64)
+        except (TypeError, ValueError, OverflowError, RuntimeError):
+            raise RunError(
+                f"{name} returned {value!r:.80} as the metric {metric!r}. Return a number or a tensor."
+            ) from None
+    return checked
 
 
 def _checked_advantage(name: str, function: Callable[[Any], Any]) -> AdvantageFunction:
     def checked(inputs: AdvantageInputs) -> AdvantageResult:
         result = _called(name, function, inputs, AdvantageResult)
         _check_shape(name, "the advantages", result.advantages, inputs.rewards)
-        _check_metric_names(name, result.metrics)
-        if not result.advantages.isfinite().all():
+        advantages = result.advantages.double().masked_fill(~inputs.scored, 0.0)
+        if not advantages.isfinite().all():
             raise RunError(f"{name} gave advantages that are not finite. Guard its divisions against equal rewards.")
-        return result
+        if advantages.abs().max() > LARGEST_VALUE:
+            raise RunError(f"{name} gave advantages beyond ±{LARGEST_VALUE:g}. Scale them down.")
+        return AdvantageResult(advantages, _checked_metrics(name, result.metrics))
 
     return checked
 
@@ -76,11 +101,11 @@ def _checked_surrogate(name: str, function: Callable[[Any], Any]) -> SurrogateFu
         _check_shape(name, "the objective", result.objective, inputs.logprobs)
         if result.is_clipped is not None:
             _check_shape(name, "is_clipped", result.is_clipped, inputs.logprobs)
-        _check_metric_names(name, result.metrics)
-        for metric, value in result.metrics.items():
-            if getattr(value, "ndim", 0):
+        metrics = _checked_metrics(name, result.metrics)
+        for metric, value in metrics.items():
+            if value.ndim:
                 _check_shape(name, f"the metric {metric!r}", value, inputs.logprobs)
-        return result
+        return replace(result, metrics={metric: value.to(inputs.logprobs.device) for metric, value in metrics.items()})
 
     return checked
 
@@ -89,10 +114,8 @@ def _try_advantage(name: str, function: AdvantageFunction, config: ObjectiveConf
     size = max(4, 2 * (config.pass_k or 0))
     rewards = torch.stack([torch.arange(size) % 2, torch.ones(size), torch.zeros(size)]).double()
     lengths = torch.arange(1, rewards.numel() + 1).view_as(rewards)
-    first, second = (
-        function(AdvantageInputs(rewards.clone(), lengths.clone(), lengths == size, rewards > 0.5, config.pass_k))
-        for _ in range(2)
-    )
+    inputs = AdvantageInputs(rewards, lengths, lengths == size, rewards > 0.5, config.pass_k, scored=lengths > 0)
+    first, second = (function(copy.deepcopy(inputs)) for _ in range(2))
     if not torch.equal(first.advantages, second.advantages):
         raise RunError(f"{name} gave two results for one input, so the ranks would disagree. Make it deterministic.")
     return function

@@ -63,6 +63,7 @@ class _Stored(NamedTuple):
     columns: Row
     source: int
     index_columns: tuple[str, ...]  # those that give the right option otherwise than by its letter
+    gold_cell: Any  # as the data has it, or the right option's letter
 
 
 _cached_golds = lru_cache(2**16)(gold_answers)
@@ -106,13 +107,13 @@ class Problems:
         return self._content_hash.hexdigest()
 
     def prompt(self, index: int, key: int) -> Prompt:
-        question, answers, columns, source, _ = self._row(index)
+        question, answers, columns, source, _, gold_cell = self._row(index)
         text, messages = self._encoder.render(question)
         token_ids = self._encoder.encode(text)
         columns = columns if self._rules.keeps_columns else {}
         problem_id = f"{self.ids[index]:016x}"
         asked, origin = question_text(question), self.sources[source]
-        return Prompt(key, asked, text, token_ids, answers, columns, problem_id, origin, tuple(messages))
+        return Prompt(key, asked, text, token_ids, answers, columns, problem_id, origin, tuple(messages), gold_cell)
 
     def rendered_with(self, text: str) -> str:
         """The first prompt, with `text` for what its user asks."""
@@ -240,7 +241,7 @@ class Problems:
         columns = {"answer": answer} | row
         names = ("answer", *(answer_path or ())[:1]) if gold != answer and isinstance(gold, str) else ()
         index_columns = tuple(name for name in names if columns.get(name) == answer)
-        stored = pickle.dumps(_Stored(question, answers, columns, len(self.sources) - 1, index_columns))
+        stored = pickle.dumps(_Stored(question, answers, columns, len(self.sources) - 1, index_columns, gold))
         # Nothing below can refuse the row.
         self.question_digests.add(digest)
         self._digests.append(digest)

@@ -56,6 +56,11 @@ def _reference(group: Group) -> str | list[str]:
     return answers[0] if len(answers) == 1 else list(answers)
 
 
+def _extras(group: Group) -> dict[str, Any]:
+    extras = [response.score.extras for response in group.responses]
+    return {"extras": extras} if any(extras) else {}
+
+
 def rollout_rows(rollout: Rollout, advantages: Sequence[float]) -> Iterator[dict[str, Any]]:
     """One per response; `advantages` are those of the kept groups' responses."""
     kept = [response for group in rollout.kept for response in group.responses]
@@ -78,6 +83,7 @@ def rollout_rows(rollout: Rollout, advantages: Sequence[float]) -> Iterator[dict
                 "source": group.prompt.source,
                 "rewards": dict(response.score.rewards),
                 **({"step_rewards": [step.reward for step in response.steps]} if response.steps else {}),
+                **({"extras": response.score.extras} if response.score.extras else {}),
                 **({"error": response.score.detail} if response.score.detail else {}),
             }
 
@@ -115,6 +121,7 @@ def write_evaluation(folder: Path, step: int, results: Mapping[str, Sequence[Gro
                 "extracted": [response.score.extracted for response in group.responses],
                 "rewards": [dict(response.score.rewards) for response in group.responses],
                 "problem_id": group.prompt.problem_id,
+                **_extras(group),
             }
             for group in groups
         ]

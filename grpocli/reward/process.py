@@ -9,14 +9,17 @@ from itertools import accumulate
 from typing import Any
 
 from grpocli.config.values import unescape
-from grpocli.errors import RunError
+from grpocli.errors import RunError, UserError
 from grpocli.records import Prompt, StepReward, TokenIds
+from grpocli.reward import arguments
 from grpocli.reward.arithmetic import arithmetic_reward
 from grpocli.reward.plugins import Plugin
-from grpocli.reward.scorer import Submission
+from grpocli.reward.results import as_list, checked_reward
+from grpocli.reward.signature import Style
+from grpocli.reward.submission import Submission
 
 # (prompts, completions, the steps of each) -> the rewards of each one's steps
-StepSource = Callable[[Sequence[Prompt], Sequence[str], Sequence[list[str]]], list[list[float]]]
+TextSource = Callable[[Sequence[Prompt], Sequence[str], Sequence[list[str]]], list[list[float]]]
 Decode = Callable[[TokenIds], str]
 
 _CONTEXT = 8  # tokens
@@ -59,24 +62,35 @@ def arithmetic_source(_prompts: Any, _completions: Any, steps: Sequence[list[str
 
 @dataclass(frozen=True)
 class PluginSource:
+    """Step rewards from a user's function, which gets `steps` beside a reward function's arguments."""
+
     plugin: Plugin
 
-    def __call__(
-        self, prompts: Sequence[Prompt], completions: Sequence[str], steps: Sequence[list[str]]
-    ) -> list[list[float]]:
+    def rewards(self, submissions: Sequence[Submission], steps: Sequence[list[str]]) -> list[list[float]]:
         plugin = self.plugin
-        rewards = plugin(prompts, completions, steps=list(steps))
-        for given, wanted in zip(rewards, steps, strict=True):
-            if not hasattr(given, "__len__") or len(given) != len(wanted):
-                raise RunError(f"{plugin.name} returned {given!r:.80} for {len(wanted)} steps. Return one per step.")
-        return [[plugin.number(value) for value in each] for each in rewards]
+        given = arguments.build(plugin.signature, submissions, plugin.inputs, callbacks={})
+        if plugin.signature.accepts("steps"):
+            given["steps"] = list(steps)
+        rewards = as_list(plugin.name, plugin.call_and_wait(given), len(submissions))
+        for values, wanted in zip(rewards, steps, strict=True):
+            if not hasattr(values, "__len__") or len(values) != len(wanted):
+                raise RunError(f"{plugin.name} returned {values!r:.80} for {len(wanted)} steps. Return one per step.")
+        return [[checked_reward(plugin.name, value) for value in values] for values in rewards]
+
+
+StepSource = TextSource | PluginSource
 
 
 def function_source(spec: str, inputs: str = "text") -> StepSource:
-    return PluginSource(Plugin.load("process_reward", spec, inputs))
+    plugin = Plugin.load("process_reward", spec, inputs)
+    if plugin.signature.style is not Style.TRL:
+        raise UserError(f"{plugin.name} is in verl's style, which has no steps. Take `completions` and `steps`.")
+    return PluginSource(plugin)
 
 
 class ProcessScorer:
+    """Splits responses into steps, and places each step's reward on its last token."""
+
     def __init__(self, source: StepSource, separator: str, decode: Decode) -> None:
         self._source = source
         self._separator = unescape(separator)
@@ -87,7 +101,11 @@ class ProcessScorer:
             return []
         texts = [each.text for each in submissions]
         splits = [split_steps(text, self._separator) for text in texts]
-        rewards = self._source([each.prompt for each in submissions], texts, [steps for steps, _ in splits])
+        steps = [each for each, _ in splits]
+        if isinstance(self._source, PluginSource):
+            rewards = self._source.rewards(submissions, steps)
+        else:
+            rewards = self._source([each.prompt for each in submissions], texts, steps)
         return [
             tuple(map(StepReward, last_tokens(submission.completion.token_ids, ends, self._decode), values))
             for submission, (_, ends), values in zip(submissions, splits, rewards, strict=True)

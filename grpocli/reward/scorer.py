@@ -1,30 +1,23 @@
 """Combine the built-in grader, plug-ins and length shaping into scores."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 from grpocli.answers.extraction import THINK_END, after_thinking, extract_answer
-from grpocli.answers.grader import Grader, PendingVerdict, Verdict
-from grpocli.config.sections import RewardConfig
+from grpocli.answers.grader import Grader, Verdict
+from grpocli.config.sections import AnswerFormat, RewardConfig
 from grpocli.config.values import weighted
-from grpocli.errors import UserError
+from grpocli.errors import RunError, UserError
 from grpocli.records import Completion, Prompt, Reason, Score
-from grpocli.reward.calls import Background, Caller, Pending
-from grpocli.reward.plugins import Plugin, TrainerState
+from grpocli.reward import event_loop
+from grpocli.reward.calls import Caller
+from grpocli.reward.plugins import Plugin
+from grpocli.reward.results import Result
+from grpocli.reward.submission import Submission, TrainerState
+from grpocli.user_code import LARGEST_VALUE
 
 BUILT_IN = "math"
-
-
-@dataclass(frozen=True)
-class Submission:
-    """A response whose grading is under way."""
-
-    prompt: Prompt
-    completion: Completion
-    text: str
-    final_text: str  # the text after the model's thinking, where its answer is looked for
-    verdict: PendingVerdict | None
-    pending: dict[str, Pending] = field(default_factory=dict)  # by reward function
 
 
 def reward_weights(config: RewardConfig) -> dict[str, tuple[str, float]]:
@@ -51,25 +44,29 @@ def overlong_penalty(length: int, limit: int, buffer: int) -> float:
 
 
 class Scorer:
+    """Grades responses: `submit` starts the work on each as it ends, and `scores` collects it."""
+
     def __init__(
         self, config: RewardConfig, length_limit: int, workers: int, thinking_ends: Sequence[str] = (THINK_END,)
     ) -> None:
         self._config, self._length_limit, self._thinking_ends = config, length_limit, thinking_ends
         self.trainer_state = TrainerState()
-        self._background = Background()
         self._callers: dict[str, Caller] = {}
         self._weights: dict[str, float] = {}
         for name, (spec, weight) in reward_weights(config).items():
             plugin = Plugin.load("reward_fn", spec, config.reward_inputs)
-            self._callers[name] = Caller(name, plugin, self._background, self.trainer_state)
+            self._callers[name] = Caller(name, plugin)
             self._weights[name] = weight
         specs = [weighted(spec) for spec in config.reward_fn or (BUILT_IN,)]
         self.built_in_weight = sum(weight for name, weight in specs if name == BUILT_IN)
         self.uses_built_in = uses_built_in(config)
-        self.needs_golds = self.uses_built_in or config.accuracy_from == BUILT_IN
-        self._judge = None if config.accuracy_from == BUILT_IN else config.accuracy_from  # a plug-in's name
-        if self._judge and self._judge not in self._callers:
-            raise UserError(f"--accuracy_from {self._judge}: choose among {', '.join([BUILT_IN, *self._callers])}.")
+        self.plugin_names = list(self._callers)
+        self._needs_verdicts = self.uses_built_in or any(plugin.needs_verdicts for plugin, _ in self.plugins)
+        self.needs_golds = self._needs_verdicts or config.accuracy_from == BUILT_IN
+        self.accuracy_from = None if config.accuracy_from == BUILT_IN else config.accuracy_from  # a plug-in's name
+        if self.accuracy_from and self.accuracy_from not in self._callers:
+            choices = ", ".join([BUILT_IN, *self._callers])
+            raise UserError(f"--accuracy_from {self.accuracy_from}: choose among {choices}.")
         self.grader = Grader(config.answer_format, workers, config.grader_timeout)
 
     @property
@@ -83,13 +80,18 @@ class Scorer:
         """Each with its weight."""
         return [(caller.plugin, self._weights[name]) for name, caller in self._callers.items()]
 
+    def use_answer_format(self, answer_format: AnswerFormat) -> None:
+        """Without --answer_format, start-up learns it from the prompts."""
+        self._config = replace(self._config, answer_format=answer_format)
+        self.grader.answer_format = answer_format
+
     def submit(self, prompt: Prompt, completion: Completion, text: str, *, training: bool) -> Submission:
         """Start what can be graded of one response while generation goes on."""
         verdict, final_text = None, after_thinking(text, self._thinking_ends)
-        is_graded = prompt.answers and (self.uses_built_in or not self._judge)
+        is_graded = prompt.answers and (self._needs_verdicts or not self.accuracy_from)
         if is_graded and not (training and completion.truncated):
             verdict = self.grader.submit(final_text, prompt.answers)
-        submission = Submission(prompt, completion, text, final_text, verdict)
+        submission = Submission(prompt, completion, text, final_text, verdict, copy.copy(self.trainer_state))
         for caller in self._callers.values():
             caller.start_response(submission)
         return submission
@@ -103,26 +105,48 @@ class Scorer:
         """Run what has not started, and wait for it all. Only training shapes rewards by length."""
         for caller in self._callers.values():
             caller.start_the_rest(submissions)
-        columns = {name: caller.values(submissions) for name, caller in self._callers.items()}
+        columns = {name: caller.results(submissions) for name, caller in self._callers.items()}
         return [
             self._score(submission, {name: column[index] for name, column in columns.items()}, training)
             for index, submission in enumerate(submissions)
         ]
 
     def close(self) -> None:
-        self._background.close()
+        event_loop.cancel_all()
         self.grader.close()
 
-    def _score(self, submission: Submission, rewards: dict[str, float | None], training: bool) -> Score:
+    def _score(self, submission: Submission, results: Mapping[str, Result], training: bool) -> Score:
         config = self._config
-        applied = [self._weights[name] * value for name, value in rewards.items() if value is not None]
+        rewards = {name: result.value for name, result in results.items()}
+        applied = [self._weighted(name, value) for name, value in rewards.items() if value is not None]
         graded = submission.verdict.result() if submission.verdict else None
         base = config.correct_reward if graded and graded.correct else config.incorrect_reward
         outcome = config.reward_scale * (self.built_in_weight * base + sum(applied))
         verdict = self._verdict(submission, graded, rewards, sum(applied) if applied else None)
-        reward = self._shaped(outcome, submission.completion) if training else outcome
-        rewards = {BUILT_IN: base, **rewards} if self.uses_built_in else rewards
-        return Score(verdict.reason, verdict.extracted, outcome, reward, verdict.detail, rewards)
+        has_fixed_reward = training and submission.completion.truncated and config.non_stop_fixed_reward is not None
+        is_scored = self.uses_built_in or bool(applied) or has_fixed_reward
+        return Score(
+            verdict.reason,
+            verdict.extracted,
+            outcome,
+            reward=self._shaped(outcome, submission.completion) if training and is_scored else outcome,
+            detail=verdict.detail,
+            rewards={BUILT_IN: base, **rewards} if self.uses_built_in else rewards,
+            is_scored=is_scored,
+            extras={name: result.extras for name, result in results.items() if result.extras},
+            logged=tuple(
+                (f"{name}/{metric}", value) for name, result in results.items() for metric, value in result.metrics
+            ),
+        )
+
+    def _weighted(self, name: str, value: float) -> float:
+        product = self._weights[name] * value
+        if abs(self._config.reward_scale * product) > LARGEST_VALUE:
+            raise RunError(
+                f"{self._callers[name].plugin.name} returned {value:g}, which its weight and --reward_scale take"
+                f" beyond ±{LARGEST_VALUE:g}. Lower them."
+            )
+        return product
 
     def _verdict(
         self, submission: Submission, graded: Verdict | None, rewards: Mapping[str, float | None], total: float | None
@@ -132,10 +156,10 @@ class Scorer:
         extracted = graded.extracted if graded else extract_answer(submission.final_text, config.answer_format)
         if total is None and not self.uses_built_in:
             return Verdict(Reason.ERROR, extracted, "every --reward_fn returned None")
-        if self._judge:
-            value = rewards[self._judge]
+        if self.accuracy_from:
+            value = rewards[self.accuracy_from]
             if value is None:
-                return Verdict(Reason.ERROR, extracted, f"--accuracy_from {self._judge} returned None")
+                return Verdict(Reason.ERROR, extracted, f"--accuracy_from {self.accuracy_from} returned None")
             is_correct = value > config.pass_mark
         elif graded:
             return graded

@@ -8,10 +8,24 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from grpocli.config.sections import RolloutConfig
-from grpocli.records import Group, Metrics, Reason
+from grpocli.records import Group, Metrics, Reason, Response
 from grpocli.rollout.labels import Label, has_signal
 
 log = logging.getLogger(__name__)
+
+
+def mean_reward(responses: Iterable[Response]) -> float:
+    """Over those that have a reward; 0 if none has."""
+    return fmean([each.score.reward for each in responses if each.score.is_scored] or [0.0])
+
+
+def logged_metrics(responses: Iterable[Response]) -> Metrics:
+    """The mean of each metric that reward functions gave to `log_metric`, by "function/name"."""
+    values = defaultdict(list)
+    for response in responses:
+        for name, value in response.score.logged:
+            values[name].append(value)
+    return {name: sum(each) / len(each) for name, each in values.items()}  # fmean raises where this gives NaN
 
 
 @dataclass
@@ -45,7 +59,7 @@ class Rollout:
         reasons = Counter(each.score.reason for each in responses)
         labels = Counter(self.labels)
         return {
-            "actor/rewards": fmean(each.score.reward for each in responses),
+            "actor/rewards": mean_reward(responses),
             "actor/formatted": fmean(each.score.extracted is not None for each in responses),
             "actor/response_tok_len": self.sampled_tokens / len(responses),
             "actor/no_eos_count": sum(each.completion.truncated for each in responses),
@@ -73,12 +87,14 @@ class Rollout:
         values = defaultdict(list)
         for group in self.groups:
             for score in (response.score for response in group.responses):
-                if group.prompt.source in source_names:
+                if group.prompt.source in source_names and score.is_scored:
                     values[f"source/{source_names[group.prompt.source]}/rewards"].append(score.reward)
                 for name, value in score.rewards.items():
                     if value is not None:
                         values[f"reward/{name}/mean"].append(value)
-        return {key: fmean(each) for key, each in values.items()}
+        logged = logged_metrics(response for group in self.groups for response in group.responses)
+        means = {key: fmean(each) for key, each in values.items()}
+        return means | {f"reward/{name}": value for name, value in logged.items()}
 
     def schedule_metrics(self, weights_step: int, step_seconds: float) -> Metrics:
         """`weights_step` is the learner's, as it begins to train on this rollout."""

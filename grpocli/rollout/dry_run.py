@@ -10,6 +10,10 @@ from grpocli.rollout.generation import Generated
 DRY_RUN_STEPS = 2
 
 
+def _score(reward: float) -> Score:
+    return Score(Reason.CORRECT if reward > 0.5 else Reason.WRONG, None, reward, reward)
+
+
 def made_up_groups(positions: range, samples: int, vocabulary_size: int, mode: ModeConfig) -> Generated:
     """Random tokens share no prefix and distinct rewards skip no response, which is the worst case."""
     groups = []
@@ -21,7 +25,7 @@ def made_up_groups(positions: range, samples: int, vocabulary_size: int, mode: M
         tokens = rng.integers(vocabulary_size, size=(samples, mode.dry_run_response_len), dtype=np.int32)
         unknown = np.full(mode.dry_run_response_len, np.nan, dtype=np.float32)
         responses = (
-            Response(Completion(ids, unknown, truncated=False), "", Score(Reason.NO_ANSWER, None, reward, reward))
+            Response(Completion(ids, unknown, truncated=False), "", _score(reward))
             for ids, reward in zip(tokens, rng.random(samples).tolist(), strict=True)
         )
         groups.append(Group(prompt, tuple(responses)))

@@ -10,6 +10,7 @@ from statistics import fmean
 from grpocli.errors import UserError
 from grpocli.prompts.problems import Problems
 from grpocli.records import Group, Metrics, Progress, Reason, Score
+from grpocli.rollout.collection import logged_metrics, mean_reward
 from grpocli.rollout.generation import ResponseGenerator
 from grpocli.rollout.sampler import Sampling
 from grpocli.uncertainty import accuracy_interval, mean_interval
@@ -97,15 +98,20 @@ def _benchmark_metrics(groups: Sequence[Group], same: Same, eval_n: int) -> Metr
         "accuracy": fmean(map(operator.truediv, correct, samples)),
         "accuracy_low": low,
         "accuracy_high": high,
-        "score": fmean(fmean(each.score.reward for each in group.responses) for group in groups),
+        "score": fmean([mean_reward(group.responses) for group in groups if _is_scored(group)] or [0.0]),
         "response_tok_len": fmean(each.completion.live_tokens for each in responses),
         "frac_truncated": fmean(each.completion.truncated for each in responses),
         "frac_ungraded": fmean(each.score.reason in (Reason.TIMEOUT, Reason.ERROR) for each in responses),
         "eval_count": len(groups),
         **{f"pass@{k}": fmean(map(pass_at_k, samples, correct, repeat(k))) for k in ks},
         **{f"maj@{k}": fmean(_majority_at_k(group, k, same) for group in groups) for k in ks},
+        **{f"reward_{name.replace('/', '_')}": value for name, value in logged_metrics(responses).items()},
         **{name: fmean(values) for name, values in rewards.items()},
     }
+
+
+def _is_scored(group: Group) -> bool:
+    return any(each.score.is_scored for each in group.responses)
 
 
 def _majority_at_k(group: Group, k: int, same: Same) -> float:

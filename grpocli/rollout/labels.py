@@ -6,7 +6,7 @@ from enum import StrEnum
 from itertools import chain
 from statistics import fmean
 
-from grpocli.records import Group
+from grpocli.records import Group, Response, Score
 
 _TOLERANCE = 1e-8
 
@@ -32,15 +32,23 @@ def has_signal(groups: Sequence[Group], *, with_critic: bool, outcomes: bool = T
     if with_critic:
         pools = [tuple(chain.from_iterable(pools))]
     for pool in pools:
-        if outcomes and varies([each.score.reward for each in pool]):
+        if outcomes and varies([each.score.reward for each in pool if each.score.is_scored]):
             return True
         if steps and varies([step.reward for each in pool for step in each.steps]):
             return True
     return False
 
 
+def _scores_to_compare(responses: Sequence[Response]) -> list[Score]:
+    """An unscored response takes another's score, so that it adds no variation."""
+    stand_in = next((each.score for each in responses if each.score.is_scored), None)
+    return [stand_in if stand_in and not each.score.is_scored else each.score for each in responses]
+
+
 @dataclass(frozen=True)
 class Labeller:
+    """Labels groups for dynamic sampling, the prompts' history and the `dyn/` metrics."""
+
     highest_outcome: float
     process_weight: float | None  # None without process rewards
     counts_outcomes: bool = True  # not under --outcome_weight 0
@@ -52,11 +60,12 @@ class Labeller:
 
     def __call__(self, group: Group) -> Label:
         """A response's process reward is the mean of its steps', and is taken to be at most 1."""
-        outcomes = totals = [response.score.outcome for response in group.responses]
+        scores = _scores_to_compare(group.responses)
+        outcomes = totals = [score.outcome for score in scores]
         process = [fmean(step.reward for step in each.steps) if each.steps else 0.0 for each in group.responses]
         weight = self.process_weight or 0.0
         if self.process_weight is not None:
-            totals = [each.score.reward + weight * steps for each, steps in zip(group.responses, process, strict=True)]
+            totals = [score.reward + weight * steps for score, steps in zip(scores, process, strict=True)]
         if totals and not varies([*totals, self.highest_outcome + weight]):
             return Label.ALL_MAX
         if not varies(totals if self.counts_outcomes else process):

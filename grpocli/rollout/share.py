@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from grpocli.records import Completion, Group, Prompt
-from grpocli.reward.scorer import Submission
+from grpocli.reward.submission import Submission
 from grpocli.rollout.backlog import Part
 from grpocli.rollout.balance import Load
 from grpocli.rollout.generation import Key, ResponseGenerator
@@ -76,7 +76,7 @@ class Share:
         for draft in self.batch.advance(self._generator.beat_and_ask):
             if self._generator.grades(draft.prompt_index) and draft.prompt_index not in self._borrowed:
                 self._submissions[_key(draft)] = self._generator.submit(draft.prompt, draft.completion(), training=True)
-                self._generator.start_if_whole(self._submissions, draft.prompt_index, self._sampling.n)
+                self._start_if_whole(draft.prompt)
             on_finish()
         still_open = []
         for draft in self._open:
@@ -126,8 +126,7 @@ class Share:
     def close(self) -> None:
         self.batch.close()
         for submission in self._submissions.values():  # a later step grades these afresh, as a resumed run would
-            for pending in submission.pending.values():
-                pending.values.cancel()
+            submission.cancel()
 
     def _draft(self, prompt: Prompt, sample: int) -> Draft:
         # Start-up has checked that every training prompt leaves room for the whole limit.
@@ -138,6 +137,15 @@ class Share:
         self._open_in_group.update(draft.prompt_index for draft in drafts)
         self._held_in_group.update(draft.prompt_index for draft in drafts)
         self.batch.add(drafts)
+
+    def _start_if_whole(self, prompt: Prompt) -> None:
+        """Start the rewards that take whole groups. Some of the group may have ended in an earlier step."""
+        keys = [(prompt.key, sample) for sample in range(self._sampling.n)]
+        if all(key in self._submissions or key in self._finished for key in keys):
+            for key in keys:
+                if key not in self._submissions:
+                    self._submissions[key] = self._generator.submit(prompt, self._finished[key], training=True)
+            self._generator.start_if_whole(self._submissions, prompt.key, self._sampling.n)
 
     def _close(self, draft: Draft) -> None:
         submission = self._submissions.get(_key(draft))

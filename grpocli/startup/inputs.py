@@ -17,8 +17,9 @@ from grpocli.prompts.chat_format import ChatFormat, read_chat_format
 from grpocli.prompts.encoder import PromptEncoder
 from grpocli.prompts.loading import VALIDATION, DataLoader, hold_out_validation
 from grpocli.prompts.problems import Problems
+from grpocli.reward.notes import reward_warnings
 from grpocli.reward.process import PluginSource, StepSource, arithmetic_source, function_source, names_a_model
-from grpocli.reward.scorer import BUILT_IN, Scorer, uses_built_in
+from grpocli.reward.scorer import Scorer
 from grpocli.rollout import thinking
 from grpocli.rollout.dry_run import DRY_RUN_STEPS
 from grpocli.rollout.evaluation import best_metric
@@ -67,18 +68,25 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
     closing_ids = thinking.closing_ids(chat_format) if config.rollout.thinking_budget else ()
     context -= len(closing_ids)
 
+    scorer = Scorer(config.reward, config.rollout.generate_max_length, grader_workers, chat_format.thinking.ends)
+    # A teacher needs no gold answers, though they are graded where there are some.
+    needs_golds = scorer.needs_golds and not (config.objective.teacher and not config.reward.reward_fn)
     encoder, hub = PromptEncoder(config, chat_format), HubDatasets(config.pins.revisions, world)
     keeps_columns = bool(config.reward.reward_fn or step_source)
-    loader = DataLoader(config, encoder, _needs_golds(config), keeps_columns, hub)
+    loader = DataLoader(config, encoder, needs_golds, keeps_columns, hub)
     problems, benchmarks, total_steps, longest = _load_data(config, loader, context)
     config = config.with_pins(revisions=hub.commits).with_values(
         answer_format=encoder.answer_format, eval_generate_max_length=_evaluation_limit(config, context)
     )
 
-    scorer = Scorer(config.reward, config.rollout.generate_max_length, grader_workers, chat_format.thinking.ends)
+    scorer.use_answer_format(config.reward.answer_format)
     scorer.trainer_state.max_steps = max(1, total_steps)
     scorer.trainer_state.num_train_epochs = config.data.num_prompt_epoch
     _check_plugins(scorer, step_source, problems, benchmarks)
+    if problems:
+        prompts = (problems.prompt(index, index) for index in range(len(problems)))
+        for warning in reward_warnings(scorer, prompts, config.objective.advantage):
+            log.warning(warning)
     if problems and benchmarks:
         _check_evaluation_in_training(config, benchmarks)
     if problems and problems.without_gold and scorer.uses_built_in and config.objective.outcome_weight:
@@ -104,13 +112,6 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
 
 def _now() -> str:
     return datetime.now().isoformat(timespec="seconds")
-
-
-def _needs_golds(config: Config) -> bool:
-    """A teacher needs no gold answers, though they are graded where there are some."""
-    reward = config.reward
-    is_graded = uses_built_in(reward) or reward.accuracy_from == BUILT_IN
-    return is_graded and not (config.objective.teacher and not reward.reward_fn)
 
 
 def _evaluation_limit(config: Config, context: int) -> int:

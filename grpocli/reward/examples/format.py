@@ -2,8 +2,14 @@
 
 from typing import Any
 
+from grpocli.answers.extraction import after_thinking
 
-def one_box(completions: list[Any]) -> list[float]:
+
+def one_box(completions: list[Any], final_text: list[str] | None = None) -> list[float]:
     """1 for exactly one box after any thinking, whatever it holds."""
-    texts = [each if isinstance(each, str) else each[0]["content"] for each in completions]
-    return [float(text.rpartition("</think>")[2].count("\\boxed{") == 1) for text in texts]
+    return [float(text.count("\\boxed{") == 1) for text in final_text or final_texts(completions)]
+
+
+def final_texts(completions: list[Any]) -> list[str]:
+    """For a caller that passes no `final_text`, such as TRL or a function that wraps an example."""
+    return [after_thinking(each if isinstance(each, str) else each[0]["content"]) for each in completions]
