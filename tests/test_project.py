@@ -19,7 +19,7 @@ LAYERS = """
     reward prompts rollout learner storage report startup loop run checkup commands cli __main__
 """.split()
 SOURCES = sorted((ROOT / "grpocli").rglob("*.py"))
-PAGES = [ROOT / "README.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @cache

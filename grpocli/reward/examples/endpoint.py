@@ -17,9 +17,7 @@ import torch.distributed as dist
 try:
     import openai
 except ModuleNotFoundError as missing:
-    raise ModuleNotFoundError(
-        'the judge needs the openai package: run pip install ".[judge]" in the checkout'
-    ) from missing
+    raise ModuleNotFoundError('the judge needs openai: run pip install ".[judge]" in the checkout') from missing
 
 log = logging.getLogger("grpocli.judge")
 
