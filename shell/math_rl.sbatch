@@ -15,6 +15,8 @@
 set -uo pipefail
 
 recipe=${RECIPE:-shell/math_rl.sh}
+# An array's last task has the whole array's job id, so a task is named by its place.
+job=${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}
 stopped=$(mktemp -u "$PWD/.stopped-$SLURM_JOB_ID-XXXX")
 
 # A task that saved and exited 75 leaves a mark and reports success, or srun would kill the others as they finish.
@@ -31,7 +33,7 @@ step=$!
 # A signal for the batch shell alone is passed on. SIGTERM comes from scancel or from
 # pre-emption, where Slurm itself decides whether to requeue.
 cancelled=false
-trap 'scancel --signal=USR1 "$SLURM_JOB_ID"' USR1
+trap 'scancel --signal=USR1 "$job"' USR1
 trap 'cancelled=true' TERM
 while kill -0 $step 2>/dev/null; do wait $step; done
 wait $step
@@ -40,7 +42,7 @@ status=$?
 if [ -e "$stopped" ]; then
   rm "$stopped"
   if [ $status = 0 ]; then
-    $cancelled || scontrol requeue "$SLURM_JOB_ID"
+    $cancelled || scontrol requeue "$job"
     exit 75
   fi
 fi

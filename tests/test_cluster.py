@@ -196,3 +196,25 @@ def test_the_study_script_runs_each_preset_with_each_seed(tmp_path, monkeypatch)
         slurm("sbatch", "--wait", "--array=0-3", *resources, "shell/study.sbatch", cwd=ROOT)
     runs = re.findall(r"--preset (\w+) --seed (\d) --no-rnd_seed", (tmp_path / "runs").read_text())
     assert sorted(runs) == [("dapo", "4"), ("dapo", "5"), ("grpo", "4"), ("grpo", "5")]
+
+
+@pytest.mark.slurm
+def test_the_last_task_of_an_array_requeues_only_itself(tmp_path, monkeypatch):
+    """That task has the whole array's job id."""
+    (recipe := tmp_path / "recipe.sh").write_text(f"""
+        cd {tmp_path}
+        echo "$SLURM_ARRAY_TASK_ID" >> starts
+        trap 'exit 75' USR1
+        [ "${{SLURM_RESTART_COUNT:-0}}" = 0 ] || touch done
+        until [ -e done ]; do sleep 0.1; done
+    """)
+    for name, value in {"RECIPE": str(recipe), "PRESETS": "grpo", "SEEDS": "4 5"}.items():
+        monkeypatch.setenv(name, value)
+    resources = ["--ntasks-per-node=1", "--gpus-per-node=1", "--cpus-per-task=1", "--mem=100", "--output=/dev/null"]
+    starts = tmp_path / "starts"
+    with slurm_cluster() as slurm:
+        job = slurm("sbatch", "--parsable", "--array=0-1", *resources, "shell/study.sbatch", cwd=ROOT).strip()
+        wait_until(lambda: starts.exists() and len(starts.read_text().split()) == 2)
+        slurm("scancel", "--signal=USR1", "--batch", f"{job}_1")
+        wait_until(lambda: not slurm("squeue", "--noheader").strip(), seconds=300)
+    assert sorted(starts.read_text().split()) == ["0", "1", "1"]

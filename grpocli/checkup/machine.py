@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from grpocli.checkup.bench import Bench, Finding
 from grpocli.cluster.devices import driver_version
-from grpocli.storage.folder import package_versions
+from grpocli.storage.record import package_versions
 
 _SHOWN_PACKAGES = ("python", "torch", "transformers", "deepspeed", "vllm")
 _REDUCED_FLOATS = {"cpu": 2**22, "cuda": 2**26}

@@ -46,7 +46,7 @@ def _results(patterns: str) -> list[Result]:
     for run in runs.values():
         history, _ = read_metrics(run.path)
         if history and not run.flags["dry_run"]:
-            results.append(Result(run, {int(metrics["step"]): metrics for metrics in history}))
+            results.append(Result.of(run, history))
         else:
             log.warning(f"{run.path} is left out: it has no results.")
     if not results:

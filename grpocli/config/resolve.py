@@ -29,6 +29,7 @@ _SETS_ANOTHER = {
     "steps_per_generation": "train_batch_size",
     "seed": "rnd_seed",
     "rnd_seed": "seed",
+    "resume_tag": "resume_dir",
 }
 
 

@@ -1,10 +1,12 @@
 """Read the flags of a stored run, to repeat it or to evaluate its models."""
 
 import json
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,8 @@ from grpocli.config.config import FLAGS, Pins
 from grpocli.config.presets import Values
 from grpocli.errors import UserError
 from grpocli.redaction import redact
+
+Record = dict[str, Any]  # the contents of a run's config.json
 
 # They say where a run was, and not what it did.
 PLACE_FLAGS = frozenset(
@@ -35,9 +39,9 @@ class StoredRun:
     """A run folder, and the contents of its config.json."""
 
     path: Path
-    record: dict[str, Any]
+    record: Record
 
-    @property
+    @cached_property
     def flags(self) -> Values:
         """As resolved; a flag that is newer than the run has its default."""
         defaults = json.loads(json.dumps({name: flag.default for name, flag in FLAGS.items()}))
@@ -64,6 +68,14 @@ class StoredRun:
     @property
     def pins(self) -> Pins:
         return Pins(self.record.get("date"), self.record.get("revisions", {}), self.record.get("prompt_rules", 1))
+
+    @property
+    def origin(self) -> dict[str, Any] | None:
+        """For a fork: the `checkpoint` that it began from, with its `step` and a name for its `experiment`."""
+        folder, own = self.flags["resume_dir"], self.flags["run_dir"]
+        if "origin" in self.record or not folder or (own and Path(folder).is_relative_to(own)):
+            return self.record.get("origin")
+        return {"experiment": str(Path(folder, self.flags["resume_tag"] or ""))}  # all that release 0.1 recorded
 
     @property
     def evaluates(self) -> bool:
@@ -99,6 +111,13 @@ def stored_run(folder: str | Path) -> StoredRun | None:
     return StoredRun(path, record) if is_ours else None
 
 
+def run_that_saved(model: str) -> StoredRun | None:
+    """The run in whose folder this model or adapter lies."""
+    path = Path(model).expanduser().absolute()
+    parent = (path.parent if path.name == "adapter" else path).parent
+    return stored_run(parent.parent if parent.name == "saved_models" else parent) if os.path.isdir(path) else None
+
+
 def require_run(flag: str, folder: str | Path) -> StoredRun:
     run = stored_run(folder)
     if run is None:
@@ -111,8 +130,10 @@ def repeating_flags(folder: str | Path) -> Values:
 
 
 def flags_to_repeat(run: StoredRun) -> Values:
-    flags = run.flags
-    return {name: flags[name] for name in flags if name in run.given - PLACE_FLAGS - {"rnd_seed"} or name == "seed"}
+    """A fork is repeated from the checkpoint that it began from."""
+    chosen = run.given - PLACE_FLAGS - {"rnd_seed"} | {"seed"}
+    flags = {name: value for name, value in run.flags.items() if name in chosen}
+    return flags | {"resume_dir": run.origin.get("checkpoint", run.origin["experiment"])} if run.origin else flags
 
 
 def point_at_saved_models(given: Values) -> Values:
@@ -167,3 +188,8 @@ def command_line(flags: Mapping[str, Any]) -> str:
         else:
             words += [f"--{name}={each}" for each in (value if FLAGS[name].repeatable else [value])]
     return shlex.join(map(redact, words))
+
+
+def quoted(path: Path) -> str:
+    """For a command that a message suggests."""
+    return shlex.quote(str(path))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from grpocli.cluster.world import PeerFailed, World
+from grpocli.config.runs import quoted
 from grpocli.errors import Interrupted, RunError, Stop, first_line
 from grpocli.storage.store import RunStore
 
@@ -74,7 +75,7 @@ def _try(prepare: Callable[[], None]) -> None:
 
 def _how_to_continue(store: RunStore) -> str:
     checkpoint = store.checkpoint_path(store.step)
-    return f"{checkpoint}. To continue, run the same command with --run_dir {checkpoint.parent.parent}"
+    return f"{checkpoint}. To continue, run the same command with --run_dir {quoted(checkpoint.parent.parent)}"
 
 
 def _append(error: Exception, *lines: str) -> None:

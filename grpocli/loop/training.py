@@ -240,7 +240,7 @@ class Run(Session):
             return
         self._sleep()
         outcome = [("Model", str(self.saver.model_path(self.clock.step)))]
-        if best := self.world.on_main(lambda: read_best(self.claim.path)):
+        if best := self.world.on_main(lambda: read_best(self.claim.path / BEST_MODEL)):
             outcome.append(
                 ("Best model", f"{self.claim.path / BEST_MODEL} (step {best.step}, {best.metric} {best.value:.4g})")
             )

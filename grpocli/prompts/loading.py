@@ -2,8 +2,8 @@
 
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -13,15 +13,13 @@ from grpocli.config.sections import DataConfig, EvalConfig
 from grpocli.config.values import comma_list, row_limits, source_list
 from grpocli.errors import UserError
 from grpocli.prompts.arrow import HubDatasets
-from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, ColumnSpec, fold
+from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, ColumnSpec, Row, fold
 from grpocli.prompts.encoder import PromptEncoder
 from grpocli.prompts.problems import Problems, RowRules
 from grpocli.prompts.sources import Reading, open_source, stem
 from grpocli.prompts.textfiles import NumberedRows
 
 log = logging.getLogger(__name__)
-
-VALIDATION = "validation"
 
 
 @dataclass(frozen=True)
@@ -63,16 +61,7 @@ class DataLoader:
         return problems
 
     def benchmarks(self) -> dict[str, Problems]:
-        flags = self.config.evaluation
-        rules = RowRules(
-            ColumnSpec("Name the question's with --eval_input_key.", flags.eval_input_key, QUESTION_NAMES, True),
-            ColumnSpec("Name the answer's with --eval_output_key.", flags.eval_output_key, ANSWER_NAMES, True),
-            self.needs_answer,
-            self.keeps_columns,
-            max_tokens=None,
-            drops_unreliable_golds=False if self.needs_answer else None,
-            exact_above=0,
-        )
+        flags, rules = self.config.evaluation, self._benchmark_rules
         benchmarks = {}
         for name, rows in _selected_splits(flags, partial(self._open, rules=rules)).items():
             benchmarks[name] = problems = Problems(self.encoder, rules)
@@ -84,6 +73,25 @@ class DataLoader:
             f"Benchmark {', '.join(affected)}", [*chain(*affected.values())], "Evaluation keeps them"
         )
         return benchmarks
+
+    def restore(self, rows: Iterable[Row]) -> Problems:
+        """A benchmark from what `Problems.as_read` gave. A problem without a gold stays, as it did in that run."""
+        problems = Problems(self.encoder, replace(self._benchmark_rules, needs_answer=False))
+        problems.restore(rows)
+        return problems
+
+    @property
+    def _benchmark_rules(self) -> RowRules:
+        flags = self.config.evaluation
+        return RowRules(
+            ColumnSpec("Name the question's with --eval_input_key.", flags.eval_input_key, QUESTION_NAMES, True),
+            ColumnSpec("Name the answer's with --eval_output_key.", flags.eval_output_key, ANSWER_NAMES, True),
+            self.needs_answer,
+            self.keeps_columns,
+            max_tokens=None,
+            drops_unreliable_golds=False if self.needs_answer else None,
+            exact_above=0,
+        )
 
     def _open(self, source: str, rules: RowRules) -> dict[str, NumberedRows]:
         return open_source(source, Reading(rules.question, rules.answer, self.config.data.encoding, self.hub))
@@ -100,16 +108,6 @@ def _report_unreliable_golds(data: str, golds: Sequence[str], fix: str) -> None:
     if golds:
         examples = ", ".join(repr(gold[:80]) for gold in golds[:3])
         log.warning(f"{data}: {len(golds):,} gold(s) would match only their very words, such as {examples}. {fix}.")
-
-
-def hold_out_validation(problems: Problems, size: float, limit: int | None) -> Problems:
-    distinct = len(problems.question_digests)
-    count = int(size) if size >= 1 else max(1, round(size * distinct))
-    if count >= distinct:
-        raise UserError(f"--val_size {size:g} leaves none of the {distinct} distinct problems to train on. Lower it.")
-    validation = problems.hold_out(count)
-    validation.keep(range(min(count, limit or count)))
-    return validation
 
 
 def source_names(sources: Sequence[str]) -> dict[str, str]:

@@ -106,6 +106,11 @@ class Problems:
         """Changes when the questions, the answers or their order do."""
         return self._content_hash.hexdigest()
 
+    @property
+    def ids_digest(self) -> str:
+        """Changes when the problems that are now in it do."""
+        return hashlib.blake2b(self.ids.tobytes(), digest_size=8).hexdigest()
+
     def prompt(self, index: int, key: int) -> Prompt:
         question, answers, columns, source, _, gold_cell = self._row(index)
         text, messages = self._encoder.render(question)
@@ -128,11 +133,16 @@ class Problems:
         """Remove that many questions, with their repeats. The choice follows from their text and from no seed."""
         chosen = set(sorted(self.question_digests)[:count])
         first_rows = {digest: index for index, digest in reversed(list(enumerate(self._digests))) if digest in chosen}
-        held_out = copy.copy(self)
-        held_out._keeps_spool_open = self
+        held_out = self.first(None)
         held_out.keep(sorted(first_rows.values()))
         self.keep(index for index, digest in enumerate(self._digests) if digest not in chosen)
         return held_out
+
+    def first(self, count: int | None) -> "Problems":
+        head = copy.copy(self)
+        head._keeps_spool_open = self
+        head.keep(range(len(self))[:count])
+        return head
 
     def keep(self, indices: Iterable[int]) -> None:
         kept = list(indices)
@@ -153,6 +163,23 @@ class Problems:
         for name in stored.index_columns:
             row[name] = stored.answers[0]
         return row, self.sources[stored.source]
+
+    def as_read(self, index: int) -> Row:
+        """All that was read of a problem, for `restore`."""
+        row = self._row(index)
+        return {
+            "problem": row.question,
+            "answer": row.gold_cell,
+            "source": self.sources[row.source],
+            "row": row.columns,
+        }
+
+    def restore(self, problems: Iterable[Row]) -> None:
+        for each in problems:
+            if self.sources[-1:] != [each["source"]]:
+                self.sources.append(each["source"])
+            self.counts.total += 1
+            self._add_row(each["row"], Example(each["problem"], each["answer"], each["answer"]), None)
 
     def columns_digest(self, is_read: Callable[[str], bool]) -> str:
         """Changes when a cell of a column that `is_read` does."""

@@ -41,6 +41,19 @@ class JsonNumber(float):
 _DECODER = json.JSONDecoder(parse_float=JsonNumber, strict=False)
 
 
+def exact_json(value: Any) -> str:
+    """As json.dumps, but a number keeps all the digits that it was read with."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(str(name))}: {exact_json(each)}" for name, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(exact_json, value)) + "]"
+    return str(value) if isinstance(value, JsonNumber) else json.dumps(value, default=str)
+
+
+def read_exact_json(line: bytes) -> Any:
+    return _DECODER.decode(line.decode())
+
+
 def read_text(path: Path, encoding: str | None) -> str:
     try:
         return _read_document(TextFile(path, encoding))

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import jinja2
 
 _MAX_POINTS = 200
-_MAX_LINES = 12
 _LEFT, _RIGHT, _TOP, _BOTTOM = 46, 390, 10, 170  # the plotting area, in the chart's own units
 
 Points = list[tuple[float, float]]
@@ -34,7 +33,6 @@ class Chart:
 def chart(title: str, series: Mapping[str, Sequence[Reading]]) -> Chart | None:
     """None if there is nothing to draw."""
     thinned = {name: each[:: -math.ceil(len(each) / _MAX_POINTS)][::-1] for name, each in series.items() if each}
-    thinned = dict(list(thinned.items())[:_MAX_LINES])
     readings = [reading for each in thinned.values() for reading in each]
     if not readings:
         return None

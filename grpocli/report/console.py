@@ -139,7 +139,7 @@ class Console(logging.Handler):
         before = accuracies(first)
         rows = []
         for name, after in accuracies(last).items():
-            if name in before:
+            if name in before and (name != "average" or before.keys() == accuracies(last).keys()):
                 change = f"{100 * (after - before[name]):+.1f} points"
                 test = (tests or {}).get(name, "")
                 rows.append((name, with_interval(first, name), with_interval(last, name), change, test))

@@ -1,6 +1,5 @@
 """problems.jsonl: each training problem with its record, in a form that can be trained on."""
 
-import json
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 from grpocli.prompts.history import History
 from grpocli.prompts.problems import Problems
-from grpocli.prompts.textfiles import JsonNumber
+from grpocli.prompts.textfiles import exact_json
 from grpocli.records import Metrics
 from grpocli.storage.files import atomically
 
@@ -31,7 +30,7 @@ class ProblemsFile:
     def _write(self) -> None:
         started = time.monotonic()
         with atomically(self._path) as draft, draft.open("w") as file:
-            file.writelines(_json(row) + "\n" for row in self._rows())
+            file.writelines(exact_json(row) + "\n" for row in self._rows())
         self._due = started + _SECONDS_PER_SECOND_WRITING * (time.monotonic() - started)
 
     def _rows(self) -> Iterator[dict[str, Any]]:
@@ -51,12 +50,3 @@ class ProblemsFile:
             }
             displaced = {f"original_{name}": row[name] for name in record if name in row}
             yield displaced | row | record
-
-
-def _json(value: Any) -> str:
-    """As json.dumps, but a number keeps all the digits that it was read with."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{json.dumps(str(name))}: {_json(each)}" for name, each in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_json, value)) + "]"
-    return str(value) if isinstance(value, JsonNumber) else json.dumps(value, default=str)

@@ -19,7 +19,8 @@ from grpocli.report.samples import sample_groups
 from grpocli.report.tensorboard_log import TensorBoardLog
 from grpocli.report.wandb_log import WandbLog
 from grpocli.rollout.collection import Rollout
-from grpocli.storage.folder import ClaimedFolder, write_record
+from grpocli.storage.folder import ClaimedFolder
+from grpocli.storage.record import write_record
 
 log = logging.getLogger(__name__)
 

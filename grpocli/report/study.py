@@ -1,36 +1,43 @@
 """Group runs that differ only in seed, and sum each group up."""
 
-import json
-from collections import defaultdict
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean, stdev
-from typing import Any
 
-from grpocli.config.config import FLAGS
-from grpocli.config.presets import Values
-from grpocli.config.runs import PLACE_FLAGS, StoredRun
+from grpocli.config.identity import ORIGIN, RULES, Identity
+from grpocli.config.runs import StoredRun
 from grpocli.records import Metrics
 from grpocli.report.charts import Chart, Reading, chart
 from grpocli.report.console import accuracies, duration
 
-_IGNORED = {"seed", "rnd_seed", *PLACE_FLAGS, *(name for name, flag in FLAGS.items() if flag.section == "output")}
 _TIME, _REWARD = "misc/elapse", "actor/rewards"
+_CURVES = {"Reward": _REWARD, "Response length": "actor/response_tok_len", "Entropy": "train/entropy"}
+_SHOWN = re.compile("|".join(["step", _TIME, *_CURVES.values(), "eval/.+/accuracy"]))
 
 
 @dataclass(frozen=True)
 class Result:
+    """A run, with those of its metrics that a comparison shows."""
+
     run: StoredRun
     by_step: dict[int, Metrics]
 
-    @property
-    def settings(self) -> Values:
-        flags = {name: value for name, value in self.run.flags.items() if name not in _IGNORED}
-        return flags | {"data": self.run.record.get("data_fingerprint")}
+    @classmethod
+    def of(cls, run: StoredRun, history: Sequence[Metrics]) -> "Result":
+        keys = [key for key in dict.fromkeys(key for each in history for key in each) if _SHOWN.fullmatch(key)]
+        return cls(run, {int(each["step"]): {key: each[key] for key in keys if key in each} for each in history})
+
+    @cached_property
+    def identity(self) -> Identity:
+        return Identity.of(self.run.record)
 
 
 @dataclass(frozen=True)
 class Arm:
+    """The seeds of one experiment."""
+
     label: str
     results: list[Result]
 
@@ -44,26 +51,43 @@ class Arm:
 
 
 def arms_of(results: Sequence[Result]) -> list[Arm]:
-    groups: dict[str, list[Result]] = defaultdict(list)
+    groups: list[list[Result]] = []
     for result in results:
-        groups[json.dumps(result.settings, sort_keys=True)].append(result)
-    settings = [members[0].settings for members in groups.values()]
-    differing = [name for name in settings[0] if any(each[name] != settings[0][name] for each in settings)]
+        alike = (group for group in groups if not group[0].identity.beyond_the_seed(result.identity))
+        if group := next(alike, None):
+            group.append(result)
+        else:
+            groups.append([result])
+    identities = [group[0].identity for group in groups]
+    found = {
+        (each.name, each.in_contents)
+        for one in identities
+        for other in identities
+        for each in one.beyond_the_seed(other)
+    }
+    differing = [
+        (name, edited) for name in identities[0].settings for edited in (False, True) if (name, edited) in found
+    ]
     # What follows from a preset, or from another flag, needs no mention if the rest tells the groups apart.
-    given = set().union(*(result.run.given for result in results))
-    labels = [_label(each, [name for name in differing if name in given]) for each in settings]
+    given = {ORIGIN}.union(*(result.run.given for result in results))
+    labels = [_label(each, [part for part in differing if part[0] in given]) for each in identities]
     if len(set(labels)) < len(labels):
-        labels = [_label(each, differing) for each in settings]
-    return [Arm(label, members) for label, members in zip(labels, groups.values(), strict=True)]
+        labels = [_label(each, differing) for each in identities]
+    return [Arm(label, members) for label, members in zip(labels, groups, strict=True)]
 
 
-def _label(settings: Values, names: Sequence[str]) -> str:
-    return " ".join(_flag_text(name, settings[name]) for name in names) or "all"
+def _label(identity: Identity, parts: Sequence[tuple[str, bool]]) -> str:
+    return " ".join(_part_text(identity, name, in_contents) for name, in_contents in parts) or "all"
 
 
-def _flag_text(name: str, value: Any) -> str:
-    if name == "data":
-        return f"(data {value})"
+def _part_text(identity: Identity, name: str, in_contents: bool) -> str:
+    value = identity.settings[name]
+    if in_contents:
+        return f"({name} {identity.contents.get(name, 'unknown')[:8]})"
+    if name == ORIGIN:
+        return f"(forked from {value})" if value else "(from the start)"
+    if name == RULES:
+        return f"(prompt rules {value})"
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
     return f"--{name} {','.join(value) or None if isinstance(value, list) else value}"
@@ -108,7 +132,7 @@ def _spread(values: Sequence[float], form: str, unit: str = "") -> str:
 
 def curves(arms: Sequence[Arm]) -> list[Chart]:
     keys = {f"Accuracy on {name}": key for name, key in _accuracy_keys(arms).items()}
-    keys |= {"Reward": _REWARD, "Response length": "actor/response_tok_len", "Entropy": "train/entropy"}
+    keys |= _CURVES
     charts = [
         chart(f"{title}, by {axis}", {arm.label: _readings(arm, key, x_key) for arm in arms})
         for title, key in keys.items()

@@ -23,6 +23,8 @@ def content_digests(model: ModelConfig, models: dict[str, str], inputs: Inputs, 
     folder = locate("tokenizer", model.tokenizer or model.pretrain).tokenizer_folder
     digests["tokenizer"] = _files_digest([folder / name for name in _TOKENIZER_FILES], mapper)
     digests["prompt_template"] = _digest(inputs.template_text)
+    if inputs.benchmarks:
+        digests["eval_data"] = _digest(sorted((name, rows.ids_digest) for name, rows in inputs.benchmarks.items()))
     if plugins := inputs.scorer.plugins:
         weights = (inputs.scorer.built_in_weight, *(weight for _, weight in plugins))
         digests["reward_fn"] = _digest(weights, *(_plugin_digest(plugin, inputs) for plugin, _ in plugins))

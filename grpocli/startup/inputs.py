@@ -15,8 +15,9 @@ from grpocli.objective.plugins import enter_plugins
 from grpocli.prompts.arrow import HubDatasets
 from grpocli.prompts.chat_format import ChatFormat, read_chat_format
 from grpocli.prompts.encoder import PromptEncoder
-from grpocli.prompts.loading import VALIDATION, DataLoader, hold_out_validation
+from grpocli.prompts.loading import DataLoader
 from grpocli.prompts.problems import Problems
+from grpocli.prompts.validation import VALIDATION, held_out_from_model, hold_out
 from grpocli.reward.notes import reward_warnings
 from grpocli.reward.process import PluginSource, StepSource, arithmetic_source, function_source, names_a_model
 from grpocli.reward.scorer import Scorer
@@ -39,6 +40,7 @@ class Inputs:
     chat_format: ChatFormat
     vocabulary_size: int
     problems: Problems | None  # None when there is no training data to read
+    held_out: Problems | None  # by --val_size
     benchmarks: dict[str, Problems]
     scorer: Scorer
     step_source: StepSource | None  # None also for a reward model, which loads with the others
@@ -51,7 +53,10 @@ class Inputs:
 
 
 class _Data(NamedTuple):
+    """A run's problems, and the sizes that follow from them."""
+
     problems: Problems | None
+    held_out: Problems | None
     benchmarks: dict[str, Problems]
     total_steps: int
     longest_sequence: int
@@ -74,7 +79,7 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
     encoder, hub = PromptEncoder(config, chat_format), HubDatasets(config.pins.revisions, world)
     keeps_columns = bool(config.reward.reward_fn or step_source)
     loader = DataLoader(config, encoder, needs_golds, keeps_columns, hub)
-    problems, benchmarks, total_steps, longest = _load_data(config, loader, context)
+    problems, held_out, benchmarks, total_steps, longest = _load_data(config, loader, context)
     config = config.with_pins(revisions=hub.commits).with_values(
         answer_format=encoder.answer_format, eval_generate_max_length=_evaluation_limit(config, context)
     )
@@ -98,6 +103,7 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
         chat_format=chat_format,
         vocabulary_size=vocabulary_size,
         problems=problems,
+        held_out=held_out,
         benchmarks=benchmarks,
         scorer=scorer,
         step_source=step_source,
@@ -122,21 +128,26 @@ def _load_data(config: Config, loader: DataLoader, context: int) -> _Data:
     """The training data comes first, since the first source may decide the answer format."""
     mode, data, rollout = config.mode, config.data, config.rollout
     if mode.dry_run:
-        return _Data(None, {}, DRY_RUN_STEPS, _dry_run_length(mode, context))
-    loaded, total_steps, longest = None, 0, 0
-    if data.val_size or not mode.eval_only:
-        room = _room_for_prompts(context, rollout.generate_max_length, "generate_max_length")
-        loaded = loader.training(room)
+        return _Data(None, None, {}, DRY_RUN_STEPS, _dry_run_length(mode, context))
+    limit, total_steps, longest = rollout.generate_max_length, 0, 0
+
+    def load_training() -> Problems:
+        return loader.training(_room_for_prompts(context, limit, "generate_max_length"))
+
+    problems, held_out = None if mode.eval_only else load_training(), None
+    if data.val_size:
+        held_out = hold_out(problems, data.val_size) if problems else held_out_from_model(config, loader, load_training)
     benchmarks = loader.benchmarks() if config.evaluates and config.evaluation.eval_data else {}
-    if loaded and data.val_size:
-        benchmarks |= _validation(config, loaded, benchmarks)
-    problems = None if mode.eval_only else loaded
+    if held_out and VALIDATION in benchmarks:
+        raise UserError(f"--eval_data already has a benchmark {VALIDATION}. Remove --val_size, or use --test_split.")
+    if held_out and config.evaluates:
+        benchmarks[VALIDATION] = held_out.first(config.evaluation.max_eval)
     if problems:
         total_steps = _check_training(config, problems, context)
-        longest = min(data.prompt_max_length, room) + rollout.generate_max_length
+        longest = min(data.prompt_max_length + limit, context)
     for name, rows in benchmarks.items():
         longest = max(longest, _check_benchmark(config, name, rows, problems, context))
-    return _Data(problems, benchmarks, total_steps, longest)
+    return _Data(problems, held_out, benchmarks, total_steps, longest)
 
 
 def _prompt_format(problems: Problems | None) -> str:
@@ -181,13 +192,6 @@ def _room_for_prompts(context: int, response_length: int, flag: str) -> int:
             f" Lower --{flag}, or raise --max_model_len if you set it."
         )
     return context - response_length
-
-
-def _validation(config: Config, training: Problems, benchmarks: dict[str, Problems]) -> dict[str, Problems]:
-    if VALIDATION in benchmarks:
-        raise UserError(f"--eval_data already has a benchmark {VALIDATION}. Remove --val_size, or use --test_split.")
-    held_out = hold_out_validation(training, config.data.val_size or 0, config.evaluation.max_eval)
-    return {VALIDATION: held_out} if config.evaluates else {}
 
 
 def _check_plugins(

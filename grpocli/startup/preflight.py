@@ -14,12 +14,14 @@ from grpocli.config.hardware import settle
 from grpocli.config.notes import notes
 from grpocli.config.views import VllmConfig
 from grpocli.model.source import locate
+from grpocli.prompts.validation import VALIDATION_FILE, validation_text
 from grpocli.rollout.vllm_sampler import check_vllm
 from grpocli.startup.contents import content_digests
 from grpocli.startup.inputs import Inputs, load_inputs
 from grpocli.startup.models import find_models, model_names
+from grpocli.storage.files import write_text
 from grpocli.storage.folder import ClaimedFolder, RunFolder
-from grpocli.storage.resume import Experiment
+from grpocli.storage.record import new_record
 
 log = logging.getLogger(__name__)
 
@@ -54,8 +56,14 @@ def preflight(config: Config, world: World) -> Iterator[Setup]:
 
 
 def _claim(folder: RunFolder, inputs: Inputs, mapper: Mapper) -> ClaimedFolder:
-    config = inputs.config
-    fingerprint = inputs.problems.fingerprint if inputs.problems else ""
-    contents = content_digests(config.model, model_names(config), inputs, mapper)
-    experiment = Experiment(config, fingerprint, contents, inputs.chat_format.summary())
-    return folder.claim(experiment, inputs.total_steps, mapper)
+    config, problems = inputs.config, inputs.problems
+    findings = {
+        "data_fingerprint": problems.fingerprint if problems else "",
+        "benchmarks": {name: rows.ids_digest for name, rows in inputs.benchmarks.items()},
+        "contents": content_digests(config.model, model_names(config), inputs, mapper),
+        "chat_format": inputs.chat_format.summary(),
+    }
+    claim = folder.claim(config, new_record(config, inputs.total_steps, findings), mapper)
+    if problems and inputs.held_out:
+        write_text(claim.path / VALIDATION_FILE, validation_text(inputs.held_out))
+    return claim

@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from grpocli.answers.extraction import FORMATS
 from grpocli.config.config import Config
-from grpocli.config.runs import stored_run
+from grpocli.config.runs import quoted, run_that_saved
 from grpocli.errors import UserError
 from grpocli.prompts.chat_format import ChatFormat
 from grpocli.prompts.instructions import formats_asked_for
@@ -39,14 +38,14 @@ def check_prompts(config: Config, chat_format: ChatFormat, sets: Mapping[str, Pr
 
 def _check_saved_step(config: Config, chat_format: ChatFormat) -> None:
     """A step that another run saved is best prompted as it was trained."""
-    run = next(filter(None, map(stored_run, Path(config.model.pretrain).parents[:3])), None)
+    run = run_that_saved(config.model.pretrain)
     if run is None or "prompt_template" in config.given:
         return
     trained = run.record.get("chat_format", {}).get("template", run.flags["prompt_template"])
     if trained != chat_format.template.name:
         log.warning(
             f"--pretrain was trained with --prompt_template {trained}, and this run uses {chat_format.template.name}."
-            f" --eval_only --pretrain {run.path} evaluates its steps as it did."
+            f" --eval_only --pretrain {quoted(run.path)} evaluates its steps as it did."
         )
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from grpocli.config.runs import RESULTS
 from grpocli.records import Metrics
+from grpocli.storage.best import BEST_MODEL, read_best
 from grpocli.storage.files import reporting_failure, write_text
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ def set_aside_after(folder: Path, step: int) -> None:
     history, torn = read_metrics(folder)
     kept = [metrics for metrics in history if metrics["step"] <= step]
     later = [path for name in RESULTS for path in (folder / name).glob("[!.]*") if _step_of(path) > step]
+    later += (path for path in folder.glob(f"{BEST_MODEL}*") if (best := read_best(path)) and best.step > step)
     if not any(metrics["step"] == step for metrics in kept):  # its evaluation will run again
         later += (folder / "eval_results").glob(f"{step}_*")
     if not later and not torn and kept == history:
@@ -53,8 +55,9 @@ def set_aside_after(folder: Path, step: int) -> None:
             if (folder / name).is_file():
                 shutil.copyfile(folder / name, attempt / name)
         for path in later:
-            (attempt / path.parent.name).mkdir(exist_ok=True)
-            path.rename(attempt / path.parent.name / path.name)
+            place = attempt / path.relative_to(folder)
+            place.parent.mkdir(exist_ok=True)
+            path.rename(place)
     write_metrics(folder, kept)
     moved = "The earlier attempt is" if step < 0 else f"What an earlier attempt left beyond step {step} is"
     log.info(f"{moved} kept in {attempt}." + (f" Its metrics.jsonl has {torn} torn line(s)." if torn else ""))

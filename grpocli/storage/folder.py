@@ -1,35 +1,27 @@
 """Claim a run folder, and find the checkpoint to continue from."""
 
-import json
 import logging
 import os
 import secrets
-import sys
-from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from importlib import metadata
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
-from grpocli import __version__
 from grpocli.cluster.world import Mapper
-from grpocli.config.config import FLAGS, Config
-from grpocli.config.runs import RESULTS, StoredRun
+from grpocli.config.config import Config
+from grpocli.config.identity import Identity, same_path
+from grpocli.config.runs import Record, StoredRun, quoted, require_run
 from grpocli.errors import AlreadyFinished, UserError
-from grpocli.redaction import redact, redacted_flags
 from grpocli.storage import naming
-from grpocli.storage.attempts import SUMMARIES, set_aside_after
+from grpocli.storage.attempts import read_metrics, set_aside_after
+from grpocli.storage.best import retire_if_measured_otherwise
 from grpocli.storage.checkpoint import Checkpoint, map_here, newest_checkpoint
-from grpocli.storage.files import step_folders, write_text
+from grpocli.storage.files import step_folders
 from grpocli.storage.lock import try_lock
-from grpocli.storage.resume import Experiment, check_compatible, compare, named_checkpoint, same_path
+from grpocli.storage.record import read_record, write_record
+from grpocli.storage.resume import check_compatible, compare, named_checkpoint, warn_if_no_repeat
 
 log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
-_PACKAGES = ("torch", "transformers", "deepspeed", "vllm", "datasets", "peft", "math-verify")
-
-Record = dict[str, Any]  # the contents of config.json
 
 
 @dataclass(frozen=True)
@@ -47,32 +39,35 @@ class RunFolder:
     def __init__(self) -> None:
         self._lock_file: IO[str] | None = None
 
-    def claim(self, experiment: Experiment, total_steps: int, mapper: Mapper = map_here) -> ClaimedFolder:
-        """Every refusal comes before any change to the folder."""
-        config, output = experiment.config, experiment.config.output
+    def claim(self, config: Config, record: Record, mapper: Mapper = map_here) -> ClaimedFolder:
+        """`record` describes the run as if it were new. Every refusal comes before any change to the folder."""
+        output = config.output
         elsewhere = named_checkpoint(output, mapper) if output.resume_dir and not output.run_dir else None
         try:
-            path = self._lock_a_folder(experiment, total_steps)
+            path = self._lock_a_folder(config, record)
         except OSError as error:
             raise UserError(f"Cannot use the run folder ({error}). Choose another --run_dir or --save_path.") from error
-        stored = _stored_record(path)
+        stored = read_record(path)
         checkpoint = _starting_checkpoint(config, path, elsewhere, mapper)
-        origin = stored or (checkpoint.manifest["run"] if checkpoint else None)
-        if config.optimiser.rnd_seed:
-            config = config.with_values(seed=origin["seed"] if origin else secrets.randbits(31))
-        experiment = replace(experiment, config=config)
-        if stored:
-            _check_own_history(experiment, path, stored, checkpoint, total_steps)
         is_own = checkpoint is not None and same_path(checkpoint.path.parent, path / "checkpoints")
+        record = _continuing(record, stored, checkpoint)
+        kept_step = checkpoint.step if checkpoint and is_own else -1
+        if stored and config.mode.eval_run:
+            kept_step = _last_step_evaluated(config.mode.eval_run, path, stored, record)
+        elif stored:
+            _check_own_history(config, path, stored, record, checkpoint)
+        elif config.mode.flags_from:
+            warn_if_no_repeat(require_run("flags_from", config.mode.flags_from), record)
         if checkpoint and not is_own:
-            check_compatible(checkpoint.manifest["run"], experiment, checkpoint.path, fork=True)
-        if checkpoint and checkpoint.step > total_steps:
-            raise UserError(f"{checkpoint.path} is past this run's last step, {total_steps}. Raise --max_steps.")
+            check_compatible(checkpoint.manifest["run"], record, checkpoint.path, fork=True)
+        if checkpoint and checkpoint.step > record["total_steps"]:
+            raise UserError(
+                f"{checkpoint.path} is past this run's last step, {record['total_steps']}. Raise --max_steps."
+            )
 
-        set_aside_after(path, checkpoint.step if checkpoint and is_own else -1)
-        # Going back to a tag branches off, and wandb cannot take the same steps twice.
-        same_history = stored or not output.resume_tag
-        record = _new_record(experiment, total_steps, origin["wandb_id"] if origin and same_history else None)
+        set_aside_after(path, kept_step)
+        if stored:
+            retire_if_measured_otherwise(path, stored, record)
         write_record(path, record)
         return ClaimedFolder(path, record, checkpoint)
 
@@ -80,18 +75,17 @@ class RunFolder:
         if self._lock_file is not None:
             self._lock_file.close()
 
-    def _lock_a_folder(self, experiment: Experiment, total_steps: int) -> Path:
-        config = experiment.config
+    def _lock_a_folder(self, config: Config, record: Record) -> Path:
         if config.output.run_dir:
             path = Path(config.output.run_dir).expanduser()
             self._insist_on(path)
             return path
         for path in naming.job_folders(config) or [naming.make_dated_folder(config)]:
-            stored = _stored_record(path)
+            stored = read_record(path)
             if stored is None and self._try(path):
-                _point_to_unfinished_twin(experiment)
+                _point_to_unfinished_twin(config, record)
                 break
-            if stored is not None and _is_for(experiment, total_steps, stored, path):
+            if stored is not None and _is_for(record, stored, path):
                 self._insist_on(path)
                 break
         return path
@@ -106,69 +100,49 @@ class RunFolder:
         return self._lock_file is not None
 
 
-def write_record(path: Path, record: Record) -> None:
-    write_text(path / "config.json", json.dumps(record, indent=1) + "\n")
-
-
-def _new_record(experiment: Experiment, total_steps: int, wandb_id: str | None) -> Record:
-    return {
-        "format_version": FORMAT_VERSION,
-        "command": [redact(word) for word in sys.argv],
-        "seed": experiment.config.optimiser.seed,
-        "total_steps": total_steps,
-        "finished": False,
-        "data_fingerprint": experiment.fingerprint,
-        "contents": dict(experiment.contents),
-        "wandb_id": wandb_id or secrets.token_hex(6),
-        "versions": package_versions(),
-        "flags": redacted_flags(experiment.config.values()),
-        "given": sorted(experiment.config.given & FLAGS.keys()),
-        **asdict(experiment.config.pins),
-        "chat_format": dict(experiment.chat_format),
+def _continuing(record: Record, stored: Record | None, checkpoint: Checkpoint | None) -> Record:
+    """With what the run keeps of the one that it resumes or forks from: a drawn seed, the origin and the wandb id."""
+    flags, earlier = record["flags"], stored or (checkpoint.manifest["run"] if checkpoint else None)
+    if flags["rnd_seed"]:
+        seed = earlier["seed"] if earlier else secrets.randbits(31)
+        record = record | {"seed": seed, "flags": flags | {"seed": seed}}
+    if stored:
+        return record | {"origin": StoredRun(Path(), stored).origin, "wandb_id": stored["wandb_id"]}
+    if not (checkpoint and earlier):
+        return record
+    place, experiment = str(checkpoint.path.absolute()), Identity.of(earlier).digest
+    # Going back to a tag branches off, and wandb cannot take the same steps twice.
+    wandb_id = (record if flags["resume_tag"] else earlier)["wandb_id"]
+    return record | {
+        "origin": {"checkpoint": place, "step": checkpoint.step, "experiment": experiment},
+        "wandb_id": wandb_id,
     }
 
 
-def _stored_record(path: Path) -> Record | None:
-    present = [name for name in (*SUMMARIES, *RESULTS) if (path / name).exists()]
-    if not present:
-        return None
-    try:
-        record = json.loads((path / "config.json").read_text())
-        version, _ = record["format_version"], record["flags"]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise UserError(f"{path} holds {present[0]} but is no run folder of ours. Choose another --run_dir.") from None
-    if version > FORMAT_VERSION:
-        raise UserError(f"{path} has format version {version}, from a newer grpo-train. Upgrade to continue it.")
-    # A start that failed before any result leaves nothing to protect, so corrected flags may take its place.
-    return record if StoredRun(path, record).has_results else None
-
-
-def _is_for(experiment: Experiment, total_steps: int, stored: Record, path: Path) -> bool:
+def _is_for(record: Record, stored: Record, path: Path) -> bool:
     """Whether a job's folder is this very run's. One job may make many runs, in a loop or under salloc."""
-    mode = experiment.config.mode
-    differences = compare(stored, experiment)
+    differences = compare(stored, record)
     if not stored["finished"]:
         return not differences.refused_flags  # an edited file is then refused, and no requeue silently starts again
-    can_go_on = stored["total_steps"] == total_steps or (
-        stored["total_steps"] < total_steps and step_folders(path / "checkpoints")
-    )
-    return bool(can_go_on) and not (differences.refused or mode.dry_run or mode.eval_only)
+    further_steps = record["total_steps"] - stored["total_steps"]
+    can_go_on = further_steps == 0 or (further_steps > 0 and bool(step_folders(path / "checkpoints")))
+    return can_go_on and not (differences.refused or record["flags"]["dry_run"] or record["flags"]["eval_only"])
 
 
-def _point_to_unfinished_twin(experiment: Experiment) -> None:
-    for path in naming.namesakes(experiment.config):
+def _point_to_unfinished_twin(config: Config, record: Record) -> None:
+    for path in naming.namesakes(config):
         try:
-            stored = _stored_record(path)
+            stored = read_record(path)
         except UserError:
             continue  # not a run that this release could continue
         checkpoints = step_folders(path / "checkpoints")
-        if not stored or stored["finished"] or not checkpoints or compare(stored, experiment).refused:
+        if not stored or stored["finished"] or not checkpoints or compare(stored, record).refused:
             continue
         if os.access(path, os.W_OK) and (lock := try_lock(path)):
             lock.close()
             log.warning(
                 f"This starts a new run, but {path} is the same experiment, unfinished at step {max(checkpoints)}."
-                f" To continue that one:\n{naming.resume_command(experiment.config, path)}"
+                f" To continue that one:\n{naming.resume_command(config, path)}"
             )
             return
 
@@ -183,23 +157,23 @@ def _starting_checkpoint(config: Config, path: Path, named: Checkpoint | None, m
     if own and named and same_path(named.path.parent, own.path.parent) and named.step < own.step:
         raise UserError(
             f"Going back to {output.resume_tag} would overwrite later steps in {path}."
-            f" Pass --resume_dir {path} with a new --run_dir."
+            f" Pass --resume_dir {quoted(path)} with a new --run_dir."
         )
     return own or named
 
 
 def _check_own_history(
-    experiment: Experiment, path: Path, stored: Record, checkpoint: Checkpoint | None, total_steps: int
+    config: Config, path: Path, stored: Record, record: Record, checkpoint: Checkpoint | None
 ) -> None:
     """Refuse to continue in a folder whose results come from anything else."""
-    config, source = experiment.config, experiment.config.output.resume_dir
+    source = config.output.resume_dir
     is_elsewhere = source and not Path(source).expanduser().resolve().is_relative_to(path.resolve())
     if source and is_elsewhere and not same_path(source, stored["flags"].get("resume_dir") or path):
         raise UserError(f"{path} holds a run that did not start from {source}. Choose a new --run_dir for this one.")
-    check_compatible(stored, experiment, path, fork=False)
+    check_compatible(stored, record, path, fork=False)
     if config.mode.dry_run:
         return  # each one is a new test
-    if stored["finished"] and stored["total_steps"] == total_steps:
+    if stored["finished"] and stored["total_steps"] == record["total_steps"]:
         raise AlreadyFinished(f"The run in {path} is already finished.")
     has_own = checkpoint is not None and same_path(checkpoint.path.parent, path / "checkpoints")
     if stored["finished"] and not has_own:
@@ -211,9 +185,14 @@ def _check_own_history(
         log.warning(f"{path} holds no whole checkpoint, so the run starts again from step 0.")
 
 
-def package_versions() -> dict[str, str]:
-    versions = {"grpo-train": __version__, "python": sys.version.split()[0]}
-    for name in _PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[name] = metadata.version(name)
-    return versions
+def _last_step_evaluated(evaluated_run: str, path: Path, stored: Record, record: Record) -> int:
+    """The step up to which this folder's evaluations of a run still hold. The run may have gained or redone steps."""
+    check_compatible(stored, record, path, fork=False)
+    reported = {int(metrics["step"]) for metrics in read_metrics(path)[0]}
+    for step, model in require_run("eval_run", evaluated_run).saved_models().items():
+        written = [file.stat().st_mtime for file in path.glob(f"eval_results/{step}_*.json")]
+        if step not in reported or max(written, default=0) < (model / "config.json").stat().st_mtime:
+            return max((each for each in reported if each < step), default=-1)
+    if stored["finished"]:
+        raise AlreadyFinished(f"The evaluation in {path} is already finished: the run has no new step.")
+    return max(reported, default=-1)

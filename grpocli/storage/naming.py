@@ -2,14 +2,13 @@
 
 import glob
 import os
-import shlex
 import time
 from collections.abc import Iterator
 from itertools import chain, count, takewhile
 from pathlib import Path
 
 from grpocli.config.config import Config
-from grpocli.config.runs import command_line, folder_stem, stored_run
+from grpocli.config.runs import command_line, folder_stem, quoted, stored_run
 
 
 def _numbered(first: str) -> Iterator[Path]:
@@ -64,4 +63,4 @@ def namesakes(config: Config) -> list[Path]:
 
 def resume_command(config: Config, folder: Path) -> str:
     given = {name: value for name, value in config.values().items() if name in config.given - {"run_dir", "save_path"}}
-    return f"{command_line(given)} --run_dir {shlex.quote(str(folder))}"
+    return f"{command_line(given)} --run_dir {quoted(folder)}"

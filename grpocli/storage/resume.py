@@ -1,32 +1,19 @@
 """Decide whether today's flags and data may continue a stored experiment."""
 
-import json
 import logging
-import os
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from grpocli.cluster.world import Mapper
-from grpocli.config.config import FLAGS, Config
+from grpocli.config.config import FLAGS
 from grpocli.config.flag import OnResume
+from grpocli.config.identity import Identity
+from grpocli.config.runs import Record, StoredRun, quoted
 from grpocli.config.sections import OutputConfig
 from grpocli.errors import UserError
-from grpocli.redaction import redacted_flags
 from grpocli.storage.checkpoint import Checkpoint, TornCheckpoint, map_here, newest_checkpoint, open_checkpoint
 
 log = logging.getLogger(__name__)
-
-_CONTENTS = {
-    "prompt_data": "the training data",
-    "prompt_template": "the text of --prompt_template",
-    "advantage": "the file in --advantage",
-    "surrogate": "the file in --surrogate",
-    "tokenizer": "the tokenizer",
-    "reward_fn": "a file in --reward_fn, or a column that it reads,",
-    "process_reward": "--process_reward, or a column that it reads,",
-}
 
 
 def named_checkpoint(output: OutputConfig, mapper: Mapper = map_here) -> Checkpoint:
@@ -45,18 +32,10 @@ def named_checkpoint(output: OutputConfig, mapper: Mapper = map_here) -> Checkpo
     return checkpoint
 
 
-@dataclass(frozen=True)
-class Experiment:
-    """A run's flags, with what start-up found in the files that they name."""
-
-    config: Config
-    fingerprint: str  # of the training data
-    contents: Mapping[str, str]  # by flag, a digest of the files that it names
-    chat_format: Mapping[str, Any]  # for people: the template, the stops and the markers that were worked out
-
-
 @dataclass
-class Differences:
+class Changes:
+    """How a run differs from a stored one, sorted by whether it may then continue that one."""
+
     allowed: list[str] = field(default_factory=list)
     refused_flags: list[str] = field(default_factory=list)
     refused_contents: list[str] = field(default_factory=list)
@@ -66,49 +45,36 @@ class Differences:
         return self.refused_flags + self.refused_contents
 
 
-def same_path(first: str | Path, second: str | Path) -> bool:
-    return os.path.realpath(os.path.expanduser(first)) == os.path.realpath(os.path.expanduser(second))
-
-
-def compare(stored: Mapping[str, Any], experiment: Experiment, *, fork: bool = False) -> Differences:
+def compare(stored: Record, record: Record, *, fork: bool = False) -> Changes:
     """A `fork` continues in a new folder, so it may change whatever leaves the checkpoint meaningful."""
-    config = experiment.config
-    differences = Differences()
+    flags, changes = record["flags"], Changes()
     allowed = {OnResume.FREE, OnResume.FORK} if fork else {OnResume.FREE}
-    # A run from before contents were recorded has only its data's fingerprint.
-    old = stored.get("contents", {}) | {"prompt_data": stored["data_fingerprint"]}
-    new = {**experiment.contents, "prompt_data": experiment.fingerprint}
-    stored_flags = redacted_flags(stored["flags"])
-    for name, value in json.loads(json.dumps(redacted_flags(config.values()))).items():
-        flag = FLAGS[name]
-        before = stored_flags.get(name, json.loads(json.dumps(flag.default)))
-        may_change = flag.on_resume in allowed and not (config.mode.eval_only and flag.section == "evaluation")
-        is_recorded = bool(old.get(name) and new.get(name))
-        if name == "seed" and config.optimiser.rnd_seed:
-            continue  # it is drawn once, and then comes from the stored run
-        if value != before:
-            is_the_same = old[name] == new[name] if is_recorded else _is_respelt(before, value)
-            kind = differences.allowed if may_change or is_the_same else differences.refused_flags
-            kind.append(f"--{name} {before} -> {value}")
-        elif is_recorded and old[name] != new[name]:
-            kind = differences.allowed if may_change else differences.refused_contents
-            kind.append(f"{_CONTENTS.get(name, f'the model in --{name}')} has changed")
-    return differences
+    for each in Identity.of(stored).differences(Identity.of(record)):
+        # A continued run takes its origin, its prompt rules and a drawn seed from the stored one.
+        if each.name not in FLAGS or (each.name == "seed" and flags["rnd_seed"]):
+            continue
+        flag = FLAGS[each.name]
+        if each.is_respelt or (flag.on_resume in allowed and not (flags["eval_only"] and flag.section == "evaluation")):
+            changes.allowed.append(each.text)
+        else:
+            (changes.refused_contents if each.in_contents else changes.refused_flags).append(each.text)
+    return changes
 
 
-def _is_respelt(before: Any, value: Any) -> bool:
-    """As `./model` is for `model`."""
-    is_path = isinstance(before, str) and isinstance(value, str) and os.path.exists(os.path.expanduser(value))
-    return is_path and same_path(before, value)
+def warn_if_no_repeat(model: StoredRun, record: Record) -> None:
+    """--flags_from takes a run's flags, but the files that they name may have changed since."""
+    found = Identity.of(model.record).beyond_the_seed(Identity.of(record))
+    if changes := [each.text for each in found if each.in_contents or each.name not in FLAGS]:
+        log.warning(f"This is another experiment than {model.path}, whatever the flags: {'; '.join(changes)}.")
 
 
-def check_compatible(stored: Mapping[str, Any], experiment: Experiment, where: Path, *, fork: bool) -> None:
+def check_compatible(stored: Record, record: Record, where: Path, *, fork: bool) -> None:
     """List what has changed, and refuse what the experiment in `where` cannot take."""
-    differences = compare(stored, experiment, fork=fork)
+    differences = compare(stored, record, fork=fork)
     if differences.refused:
-        fix = "start afresh without --resume_dir" if fork else "choose another --run_dir"
-        if not fork and (where / "checkpoints").is_dir() and not compare(stored, experiment, fork=True).refused:
-            fix += f", with --resume_dir {where} to continue from its checkpoint"
+        fix = "start afresh with --resume_dir None" if fork else "choose another --run_dir"
+        if not fork and (where / "checkpoints").is_dir() and not compare(stored, record, fork=True).refused:
+            fix += f", with --resume_dir {quoted(where)} to continue from its checkpoint"
         raise UserError(
             f"{where} holds a different experiment: {'; '.join(differences.refused)}. Restore that, or {fix}."
         )
