@@ -30,7 +30,7 @@ def learner_under_load(bench: Bench) -> Iterator[Finding]:
     config = _flags(bench, capacity)
     model_config = metadata.load_config("pretrain", config.model.pretrain)
     shape = ModelShape.of(model_config, metadata.skeleton("pretrain", model_config).num_parameters())
-    groups = made_up_groups(range(config.rollout.rollout_batch_size), _SAMPLES, shape.chat_format, config.mode).groups
+    groups = made_up_groups(range(config.rollout.rollout_batch_size), _SAMPLES, shape.vocabulary, config.mode).groups
     rate = min(world.gather(_matrix_product_rate(bench)))
     held_before = torch.cuda.memory_allocated() if bench.on_gpu else 0  # by earlier checks, or a sleeping vLLM
     learner = Learner(
@@ -82,7 +82,7 @@ def _flops(shape: ModelShape, groups: list[Group]) -> float:
     """Forward, again for checkpointing, and twice for backward: 8 per weight and token. Attention is not counted."""
     responses = sum(each.completion.length for group in groups for each in group.responses)
     prompts = sum(len(group.prompt.token_ids) for group in groups)
-    head = shape.chat_format * shape.hidden  # tied to the embedding
+    head = shape.vocabulary * shape.hidden  # tied to the embedding
     return 8 * ((shape.parameters - head) * (prompts + responses) + head * responses)
 
 

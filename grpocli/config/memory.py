@@ -32,7 +32,7 @@ class ModelShape:
     layers: int
     hidden: int
     intermediate: int
-    chat_format: int
+    vocabulary: int
     kv_width: int = 0  # the keys of one token in one layer; 0 where unknown
 
     @classmethod
@@ -87,7 +87,7 @@ def estimate(
     if config.model.gradient_checkpointing:
         per_token = shape.layers * shape.hidden * width + per_layer
     tokens = max(engine.max_tokens_per_device, config.rollout.generate_max_length)
-    head = _HEAD_WORKSPACE[config.cluster.device] + 2 * width * shape.chat_format * shape.hidden
+    head = _HEAD_WORKSPACE[config.cluster.device] + 2 * width * shape.vocabulary * shape.hidden
     if config.sampler.sampler == "vllm" and on_gpu:
         sampler = config.sampler.vllm_gpu_ratio * capacity
         resting = 0.0 if config.sampler.vllm_sleep else sampler
