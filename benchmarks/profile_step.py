@@ -25,15 +25,15 @@ from grpocli.cluster.world import join
 from grpocli.config.hardware import settle
 from grpocli.config.resolve import resolve
 from grpocli.config.views import LearnerConfig
+from grpocli.inference.sampler import SamplingParams
+from grpocli.inference.torch_sampler import TorchSampler
 from grpocli.learner.learner import Learner
 from grpocli.model.loading import ModelLoader
 from grpocli.model.tokenizer import load_tokenizer
 from grpocli.model.weights import Weights
 from grpocli.prompts.chat_format import ChatFormat
-from grpocli.records import Group
-from grpocli.rollout.decoding.sampler import TorchSampler
 from grpocli.rollout.dry_run import made_up_groups
-from grpocli.rollout.sampler import Draft, Sampling
+from grpocli.trajectory import Group, Trajectory, TrajectoryMetadata
 
 SHAPES = {"1.5b": QWEN_1_5B, "tiny": TINY}
 SAMPLES, PROMPT_TOKENS = 8, 128
@@ -43,16 +43,15 @@ DECODED = 16  # tokens in each timed round
 def uneven_groups(bench: Bench, options: argparse.Namespace, count: int) -> list[Group]:
     """Random tokens, with lengths that are exponential up to four times their mean."""
     longest = 4 * options.mean_length
-    mode = replace(bench.config.mode, dry_run_prompt_len=PROMPT_TOKENS, dry_run_response_len=longest)
+    sizes = {"rollout_batch_size": count, "num_samples": SAMPLES}
+    config = bench.config.with_values(dry_run_prompt_len=PROMPT_TOKENS, dry_run_response_len=longest, **sizes)
     rng = np.random.default_rng(0)
 
-    def shortened(response: Any) -> Any:
-        length = 2 + int(rng.exponential(options.mean_length))
-        whole = response.completion
-        completion = replace(whole, token_ids=whole.token_ids[:length], logprobs=whole.logprobs[:length])
-        return replace(response, completion=completion)
+    def shortened(response: Any) -> TrajectoryMetadata:
+        response.trajectory.rewind(2 + int(rng.exponential(options.mean_length)))
+        return TrajectoryMetadata.of(response.trajectory, response.score)
 
-    groups = made_up_groups(range(count), SAMPLES, SHAPES[options.shape]["vocab_size"], mode).groups
+    groups = made_up_groups(config, SHAPES[options.shape]["vocab_size"], bench.world)
     return [replace(group, responses=tuple(map(shortened, group.responses))) for group in groups]
 
 
@@ -99,7 +98,7 @@ def profile_training(bench: Bench, options: argparse.Namespace, changes: dict[st
     if bench.on_gpu:
         torch.cuda.reset_peak_memory_stats()
     seconds = measure(lambda: learner.train(groups, step=1), bench, options.lines)
-    tokens = sum(each.completion.length for group in groups for each in group.responses)
+    tokens = sum(each.length for group in groups for each in group.responses)
     peak = f", peak {(torch.cuda.max_memory_allocated() - held_before) / 2**30:.1f} GiB" if bench.on_gpu else ""
     print(f"= {seconds:.3f} s for {tokens:,} response tokens: {tokens / seconds:,.0f} a second{peak}", flush=True)
 
@@ -109,27 +108,28 @@ def awake_sampler(bench: Bench, options: argparse.Namespace) -> TorchSampler:
     context = 2 * (PROMPT_TOKENS + 4 * options.mean_length)
     policy = ModelLoader(bench.config.model, bench.dtype, bench.world.device, context).frozen(model, "model")
     chat_format = ChatFormat(load_tokenizer("model", model), frozenset())
-    sampler = TorchSampler(chat_format, context, options.cache_gib * 2**30, graphs=bool(bench.config.model.compile))
+    sampler = TorchSampler(chat_format, options.cache_gib * 2**30, graphs=bool(bench.config.model.compile))
     sampler.wake(Weights(policy, nullcontext))
     return sampler
 
 
 def profile_decoding(bench: Bench, options: argparse.Namespace, sampler: TorchSampler, rows: int) -> None:
     print(f"Decoding {rows} responses")
-    sampling = Sampling(SAMPLES, 4 * options.mean_length + 5 * DECODED, to_the_limit=True)
-    drafts = []
-    for index, group in enumerate(uneven_groups(bench, options, rows // SAMPLES)):
+    sampling = SamplingParams(SAMPLES, 4 * options.mean_length + 5 * DECODED, ignore_stops=True)
+    trajectories: list[Trajectory] = []
+    for group in uneven_groups(bench, options, rows // SAMPLES):
         for sample, response in enumerate(group.responses):
-            tokens = response.completion.token_ids.tolist()
-            drafts.append(Draft(index, sample, group.prompt, sampling.max_tokens, tokens, quota=len(tokens)))
+            trajectory = replace(response.trajectory, prompt=group.prompt, sample=sample, quota=response.length)
+            trajectory.begin_turn(sampling.max_tokens)
+            trajectories.append(trajectory)
 
     def decode_a_round() -> None:
-        for draft in drafts:
-            draft.quota += DECODED
+        for trajectory in trajectories:
+            trajectory.quota += DECODED
         list(batch.advance(lambda: False))
 
     with closing(sampler.open_batch(sampling)) as batch:
-        batch.add(drafts)
+        batch.add(trajectories)
         seconds = measure(decode_a_round, bench, options.lines) / DECODED
     slots = batch.usage.slots
     print(f"= {1000 * seconds:.1f} ms a token of {slots} responses: {slots / seconds:,.0f} a second", flush=True)

@@ -5,39 +5,22 @@ python benchmarks/schedule_model.py [--thinking LENGTHS.jsonl] [--passes HISTORY
 
 import argparse
 import json
+import sys
 from collections.abc import Callable
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
-from statistics import NormalDist, fmean
-from typing import Any
+from statistics import fmean
 
 import numpy as np
-from replay import Replayed, Work, replay
 
-from grpocli.config.sections import RolloutConfig
-from grpocli.records import Metrics, Prompt
-from grpocli.rollout.scheduler import Collected
+from grpocli.records import Prompt
 
-PLAIN = RolloutConfig(rollout_batch_size=128, num_samples=8)
-# The first 4,608 responses of a DAPO run: the median, 90%, 99% and the longest. The lowest point gives their mean, 581.
-_QUANTILES = {1e-6: 12, 0.5: 466, 0.9: 1039, 0.99: 2705, 1 - 1 / 4608: 10_112, 1 - 1e-6: 36_000}
-_SCORES = [NormalDist().inv_cdf(share) for share in _QUANTILES]
-_VARIANCE_FROM_PROMPT = 0.17
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "helpers"))  # the tests drive the same simulation
+from replay import PLAIN, Replayed, Work, alternating, base_length, figures, replay, useful_share
+
 _WARM_UP = 4  # steps, in which the sampler fills from nothing
 
 Length = Callable[[Prompt, int], int]
-
-
-@lru_cache(2**14)
-def _base_lengths(key: int) -> list[int]:
-    prompt, *samples = np.random.default_rng(key).standard_normal(17)
-    scores = _VARIANCE_FROM_PROMPT**0.5 * prompt + (1 - _VARIANCE_FROM_PROMPT) ** 0.5 * np.array(samples)
-    return np.exp(np.interp(scores, _SCORES, np.log(list(_QUANTILES.values())))).astype(int).tolist()
-
-
-def base_length(prompt: Prompt, sample: int) -> int:
-    return _base_lengths(prompt.key)[sample]
 
 
 def thinking_length(path: Path) -> Length:
@@ -47,15 +30,6 @@ def thinking_length(path: Path) -> Length:
         return int(np.random.default_rng(prompt.key).permutation(rows[int(prompt.problem_id, 16) % len(rows)])[sample])
 
     return length
-
-
-def alternating(prompt: Prompt, sample: int, visits: int) -> bool:
-    return sample % 2 == 0
-
-
-def figures(step: int, collected: Collected) -> Metrics:
-    rollout = collected.rollout
-    return rollout.schedule_metrics(step - 1, 1.0) | {"useful": rollout.useful_groups / len(rollout.groups)}
 
 
 def occupancy(run: Replayed) -> float:
@@ -72,24 +46,6 @@ def compare(name: str, length: Length, limit: int, steps: int, max_staleness: in
     before, after = map(occupancy, runs)
     oldest = max(each["rollout/max_staleness"] for each in runs[1].steps)
     print(f"| {name} | {before:.2f} | {after:.2f} | {small:.3g}× | {large:.3g}× | {oldest} |", flush=True)
-
-
-def useful_share(path: Path, **flags: Any) -> float:
-    counts = [json.loads(line)["correct_of_8"] for line in path.read_text().splitlines()]
-
-    def is_right(prompt: Prompt, sample: int, visits: int) -> bool:
-        """The run's own result in that epoch, whether or not the earlier ones were skipped."""
-        history = counts[int(prompt.problem_id, 16)]
-        return sample < history[min(prompt.key // len(counts), len(history) - 1)]
-
-    work = Work(lambda *_: 1, is_right, problems=len(counts))
-    epochs = round(fmean(map(len, counts)))
-    steps = replay(replace(PLAIN, **flags), work, 1, epochs * len(counts) // 128, _usefulness).steps
-    return fmean(share for drawn, share in steps if drawn <= epochs * len(counts))
-
-
-def _usefulness(step: int, collected: Collected) -> tuple[int, float]:
-    return collected.prompts_drawn, figures(step, collected)["useful"]
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ def run(command: list[str]) -> str:
 
 
 def time_trl(job: Job) -> Result:
-    result = json.loads(run([str(HERE / "trl_step.py"), json.dumps(job)]).splitlines()[-1])
+    result = json.loads(run([str(HERE / "trl_runs.py"), "step", json.dumps(job)]).splitlines()[-1])
     show(f"TRL, micro-batch {job['micro_batch']}", result)
     return result
 
@@ -46,6 +46,7 @@ def time_ours(job: Job, reward: str = "hashed", label: str = "grpo-train") -> Re
             "prompt_data": job["data"],
             "reward_fn": f"{HERE / 'workload.py'}:{reward}",
             "preset": "drgrpo",
+            "prompt_template": "qwen_math",
             "device": job["device"],
             "gpus": 1,
             "sampler": "vllm" if job["vllm"] else "torch",

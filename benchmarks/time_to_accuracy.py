@@ -61,7 +61,7 @@ def our_curve(task: Path, run_dir: Path, seed: int, options: list[str]) -> Curve
 
 def trl_curve(task: Path, run_dir: Path, seed: int) -> Curve:
     job = WORK | {"task": str(task), "folder": str(run_dir), "seed": seed}
-    return json.loads(run([str(HERE / "trl_curve.py"), json.dumps(job)]).splitlines()[-1])
+    return json.loads(run([str(HERE / "trl_runs.py"), "curve", json.dumps(job)]).splitlines()[-1])
 
 
 def curve(folder: Path, arm: str, seed: int) -> Curve:

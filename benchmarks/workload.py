@@ -30,11 +30,14 @@ def questions(count: int, data: str | None) -> list[str]:
         rng = random.Random(0)
         numbers = [[rng.randint(3, 60) for _ in range(4)] for _ in range(count)]
         return [f"Problem {i + 1}. " + _STORIES[i % len(_STORIES)].format(*each) for i, each in enumerate(numbers)]
+    from grpocli.prompts.arrow import HubDatasets
     from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, ColumnSpec, cell
-    from grpocli.prompts.sources import open_source
+    from grpocli.prompts.sources import Reading, open_source
 
     question = ColumnSpec("", None, QUESTION_NAMES)
-    rows = next(iter(open_source(data, question, ColumnSpec("", None, ANSWER_NAMES)).values()))
+    rows = next(
+        iter(open_source(data, Reading(question, ColumnSpec("", None, ANSWER_NAMES), None, HubDatasets())).values())
+    )
     first = [row for (_, row), _ in zip(rows, range(count), strict=False)]
     return [cell(row, question.require(first, data)) for row in first]
 

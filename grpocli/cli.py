@@ -9,7 +9,7 @@ import typer
 from typer.core import TyperCommand
 
 from grpocli import __version__
-from grpocli.config import leftovers, reference
+from grpocli.config import oat, reference
 from grpocli.config.config import FLAGS, Config
 from grpocli.config.resolve import resolve
 from grpocli.errors import Stop, printable
@@ -58,8 +58,8 @@ def _options() -> list[inspect.Parameter]:
         _option(name, bool if flag.kind is bool else list[str] if flag.repeatable else str, flag.alias)
         for name, flag in FLAGS.items()
     ]
-    options += [_option(name, bool) for name in (*leftovers.SWITCHES, "version")]
-    return options + [_option(name, str) for name in leftovers.VALUED]
+    options += [_option(name, bool) for name in (*oat.SWITCHES, "version")]
+    return options + [_option(name, str) for name in oat.VALUED]
 
 
 def build_app(action: Callable[[Config], int]) -> typer.Typer:

@@ -6,6 +6,7 @@ from typing import Any
 
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
+from grpocli.loop.dry_run import DryRun
 from grpocli.loop.evaluating import Evaluation
 from grpocli.loop.training import Run
 from grpocli.report.console import Console
@@ -18,7 +19,7 @@ def open_run(config: Config, world: World, stop: Callable[[], bool] = lambda: Fa
 
     Yields a `Run`, or under --eval_only an `Evaluation`. Either has `execute`.
     """
-    kind = Evaluation if config.mode.eval_only else Run
+    kind = Evaluation if config.mode.eval_only else DryRun if config.mode.dry_run else Run
     with (
         Console(enabled=world.is_main) as console,
         preflight(config, world) as setup,

@@ -7,6 +7,4 @@ exec bash "$(dirname "$0")/math_rl.sh" \
   --preset distill \
   --teacher "${TEACHER:-Qwen/Qwen3-8B}" \
   --rollout_batch_size 512 \
-  --rollout_batch_size_per_device None \
-  --pi_buffer_maxlen_per_device None \
   "$@"

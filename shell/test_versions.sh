@@ -12,8 +12,8 @@ check() {
   # shellcheck disable=SC2086
   "$venv/bin/python" -m pip install --quiet $pins --editable ".[test]"
   echo "$("$venv/bin/python" --version), $pins"
-  "$venv/bin/python" -m pytest --quiet --numprocesses 2 "$@" tests/test_{gradients,sampler,cuda_paths,families}.py
-  "$venv/bin/python" -m pytest --quiet -m slow -k "llama and again or naive_one and checkpointing" "$@" tests/test_compile.py
+  "$venv/bin/python" -m pytest --quiet --numprocesses 2 "$@" tests/*/test_{gradients,sampler,cuda_paths,families}.py
+  "$venv/bin/python" -m pytest --quiet -m slow -k "llama and again or naive_one and checkpointing" "$@" tests/model/test_compile.py
 }
 
 check "${OLD_PYTHON:-python3.12}" oldest "torch==2.11.0 transformers==5.17.0" "$@"

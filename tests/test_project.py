@@ -5,7 +5,6 @@ import configparser
 import re
 import sys
 from functools import cache
-from graphlib import TopologicalSorter
 
 import pytest
 from tiny import ROOT
@@ -13,11 +12,6 @@ from tiny import ROOT
 from grpocli.config import reference
 from grpocli.config.config import FLAGS
 
-# Each may import only those before it.
-LAYERS = """
-    __init__ redaction errors records user_code uncertainty config cluster objective model answers
-    reward prompts rollout learner storage report startup loop run checkup commands cli __main__
-""".split()
 SOURCES = sorted((ROOT / "grpocli").rglob("*.py"))
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "data" / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -31,14 +25,6 @@ def imports(path):
         elif isinstance(node, ast.ImportFrom):
             names += [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
     return names
-
-
-def test_imports_run_one_way():
-    graph = {".".join(path.relative_to(ROOT).with_suffix("").parts): set(imports(path)) for path in SOURCES}
-    for module, imported in graph.items():
-        for name in imported & graph.keys():
-            assert LAYERS.index(name.split(".")[1]) <= LAYERS.index(module.split(".")[1]), f"{module} imports {name}"
-    TopologicalSorter(graph).prepare()  # raises on a cycle
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def check_cluster(config: Config, world: World, stop: Callable[[], bool] = lambd
     verdicts = []
     started = time.monotonic()
     transformers.logging.disable_progress_bar()
-    for note in notes(config, world.size):
+    for note in notes(config):
         console.line(f"Note: {note}", "dim")
     console.line(f"Checking {world.size} × {world.device.type} in {config.dtype_name}.")
     with _scratch_folder(config, world) as folder:

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from grpocli.checkup.bench import TINY, Bench, Finding
 from grpocli.learner.models import Models
 from grpocli.model.loading import load_weights, set_training
-from grpocli.records import Sample
+from grpocli.trajectory import Trajectory
 
 _WINDOWED: dict[str, Any] = TINY | {
     "use_sliding_window": True,
@@ -67,7 +67,7 @@ def _compare(bench: Bench, models: Models) -> Finding:
     return Finding.of(all_agree, f"relative error {error:.1e} (limit {limit:g})")
 
 
-def _packs(rank: int) -> list[list[Sample]]:
+def _packs(rank: int) -> list[list[Trajectory]]:
     """Two, of uneven responses that share their prompts."""
     rng = np.random.default_rng(rank)
 
@@ -75,7 +75,7 @@ def _packs(rank: int) -> list[list[Sample]]:
         return rng.integers(_WINDOWED["vocab_size"], size=rng.integers(2, most), dtype=np.int32)
 
     prompts = [tokens(100) for _ in range(2)]
-    return [[Sample(prompt, tokens(_LONGEST - 100)) for _ in range(3)] for prompt in prompts]
+    return [[Trajectory.made_up(prompt, tokens(_LONGEST - 100)) for _ in range(3)] for prompt in prompts]
 
 
 def _loss(logprobs: Tensor) -> Tensor:
@@ -83,7 +83,7 @@ def _loss(logprobs: Tensor) -> Tensor:
     return (logprobs * torch.linspace(-1, 2, len(logprobs), device=logprobs.device)).mean()
 
 
-def _engine_gradient(models: Models, packs: list[list[Sample]]) -> Tensor:
+def _engine_gradient(models: Models, packs: list[list[Trajectory]]) -> Tensor:
     set_training(models.policy, True)
     for _ in range(_MOST_LOSS_SCALES):  # float16 may overflow until its loss scale has fallen
         for pack in packs:
@@ -94,14 +94,16 @@ def _engine_gradient(models: Models, packs: list[list[Sample]]) -> Tensor:
     return torch.tensor(torch.nan)
 
 
-def _naive_gradient(bench: Bench, packs: list[list[Sample]]) -> Tensor:
+def _naive_gradient(bench: Bench, packs: list[list[Trajectory]]) -> Tensor:
     device = bench.world.device
     model = load_weights(AutoModelForCausalLM, bench.model("windowed", _WINDOWED), torch.float32, device)
     model.set_attn_implementation("eager")
     for pack in packs:
         logprobs = []
         for sample in pack:
-            inputs, targets = (torch.tensor(ids.tolist(), device=device) for ids in (sample.inputs, sample.response))
+            inputs, targets = (
+                torch.tensor(ids.tolist(), device=device) for ids in (sample.context[:-1], sample.token_ids)
+            )
             logits = model(input_ids=inputs[None]).logits[0, -len(targets) :]
             logprobs.append((logits / _TEMPERATURE).log_softmax(dim=-1).gather(1, targets[:, None])[:, 0])
         _loss(torch.cat(logprobs)).backward()

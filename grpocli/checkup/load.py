@@ -14,8 +14,8 @@ from grpocli.config.memory import GIB, ModelShape, estimate
 from grpocli.config.views import LearnerConfig
 from grpocli.learner.learner import Learner
 from grpocli.model import kernels, metadata
-from grpocli.records import Group
 from grpocli.rollout.dry_run import made_up_groups
+from grpocli.trajectory import Group
 
 _CPU_SHAPE = QWEN_1_5B | {"vocab_size": 8192, "hidden_size": 384, "intermediate_size": 2048, "num_hidden_layers": 4}
 _SAMPLES, _GROUPS_PER_RANK = 8, 2  # the reference run's update on 8 GPUs
@@ -30,7 +30,7 @@ def learner_under_load(bench: Bench) -> Iterator[Finding]:
     config = _flags(bench, capacity)
     model_config = metadata.load_config("pretrain", config.model.pretrain)
     shape = ModelShape.of(model_config, metadata.skeleton("pretrain", model_config).num_parameters())
-    groups = made_up_groups(range(config.rollout.rollout_batch_size), _SAMPLES, shape.vocabulary, config.mode).groups
+    groups = made_up_groups(config, shape.vocabulary, world)
     rate = min(world.gather(_matrix_product_rate(bench)))
     held_before = torch.cuda.memory_allocated() if bench.on_gpu else 0  # by earlier checks, or a sleeping vLLM
     learner = Learner(
@@ -80,7 +80,7 @@ def _flags(bench: Bench, capacity: int) -> Config:
 
 def _flops(shape: ModelShape, groups: list[Group]) -> float:
     """Forward, again for checkpointing, and twice for backward: 8 per weight and token. Attention is not counted."""
-    responses = sum(each.completion.length for group in groups for each in group.responses)
+    responses = sum(each.length for group in groups for each in group.responses)
     prompts = sum(len(group.prompt.token_ids) for group in groups)
     head = shape.vocabulary * shape.hidden  # tied to the embedding
     return 8 * ((shape.parameters - head) * (prompts + responses) + head * responses)

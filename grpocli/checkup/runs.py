@@ -28,7 +28,7 @@ def sampling(bench: Bench) -> Iterator[Finding]:
     )
     with open_run(config, bench.world) as run:
         run.execute()
-    gap, limit = run.state.metrics["train/sampler_learner_logprob_gap"], _GAP_LIMITS[config.dtype_name]
+    gap, limit = run.clock.metrics["train/sampler_learner_logprob_gap"], _GAP_LIMITS[config.dtype_name]
     updates = run.learner.counts.applied
     yield Finding.of(
         gap <= limit and updates > 1,
@@ -50,7 +50,7 @@ def save_and_resume(bench: Bench) -> Finding:
     with open_run(bench.flags(**flags, max_steps=3), bench.world) as run:
         restored = _state(run)
         run.execute()
-    load_weights(AutoModelForCausalLM, str(run.saver.model_path(3)), bench.dtype, torch.device("cpu"))
+    load_weights(AutoModelForCausalLM, str(run.store.model_path(3)), bench.dtype, torch.device("cpu"))
     same = sum(torch.equal(tensor, restored[name]) for name, tensor in saved.items())
     same = min(bench.world.gather(same))
     return Finding.of(same == len(saved), f"{same} of {len(saved)} tensors came back bit for bit")

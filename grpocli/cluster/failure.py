@@ -23,7 +23,7 @@ def fail(world: World, message: str | None, status: int) -> NoReturn:
 
     A rank that only heard of another's failure has no `message`.
     """
-    if world.pulse.has_shared_failure:
+    if world.heartbeat.has_shared_failure:
         world.wait_for_all(_CLOSING_SECONDS)
     try:
         first = message is not None and world.store.add("grpocli/failures", 1) == 1
@@ -61,5 +61,5 @@ class PeerWatch:
         try:
             dist.recv(torch.zeros(1), peer, self._group)
         except RuntimeError:
-            self._world.pulse.has_shared_failure = False  # there is nobody to wait for
+            self._world.heartbeat.has_shared_failure = False  # there is nobody to wait for
             fail(self._world, f"Error: rank {peer} died, perhaps killed for lack of memory. Ending the job.", 1)

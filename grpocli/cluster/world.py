@@ -15,9 +15,9 @@ import torch
 import torch.distributed as dist
 
 from grpocli.cluster.devices import claim_device
+from grpocli.cluster.heartbeat import Heartbeat
 from grpocli.cluster.network import interface_with, own_address
 from grpocli.cluster.placement import LOOPBACK, Placement
-from grpocli.cluster.pulse import Pulse
 from grpocli.cluster.resources import cores_per_rank
 from grpocli.errors import RunError, Stop, UserError, first_line
 
@@ -53,7 +53,7 @@ class World:
     cores: int
     store: Any
     _cpu_group: Any  # for Python objects, which then need no GPU memory
-    pulse: Pulse = field(default_factory=Pulse)
+    heartbeat: Heartbeat = field(default_factory=Heartbeat)
 
     @property
     def is_main(self) -> bool:
@@ -63,7 +63,7 @@ class World:
         """Every rank's value, on every rank. This is also where a rank hears that another has failed."""
         values = self._gather(value)
         if causes := _causes(values):
-            self.pulse.has_shared_failure = True
+            self.heartbeat.has_shared_failure = True
             raise PeerFailed(causes)
         return values
 
@@ -71,7 +71,7 @@ class World:
         """Answer the other ranks' next `gather` with `error`. Gives every rank's cause, or None if none asks."""
         cause = error if isinstance(error, Stop) else RunError(first_line(error))
         values = self._gather_within(_Failure(cause), seconds)
-        self.pulse.has_shared_failure = values is not None
+        self.heartbeat.has_shared_failure = values is not None
         return None if values is None else _causes(values)
 
     def wait_for_all(self, seconds: float) -> None:
@@ -91,7 +91,7 @@ class World:
 
     def _gather(self, value: Any) -> list[Any]:
         values = [value] * self.size
-        with self.pulse.waiting():
+        with self.heartbeat.waiting():
             if self.size > 1:
                 dist.all_gather_object(values, value, group=self._cpu_group)
         return values

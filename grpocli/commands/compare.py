@@ -23,7 +23,7 @@ _CAPTION = "Mean ± standard deviation over seeds. Bands span the seeds."
 
 def compare(config: Config) -> int:
     with Console(enabled=True) as console:
-        for note in notes(config, ranks=1):
+        for note in notes(config):
             log.info(note)
         arms = arms_of(_results(config.mode.compare or ""))
         for arm in arms:

@@ -23,7 +23,7 @@ _ANSWER = ColumnSpec(_ADVICE, None, ANSWER_NAMES)
 
 def grade_file(config: Config) -> int:
     source = config.mode.grade_file or ""
-    for note in notes(config, ranks=1):
+    for note in notes(config):
         print(note, file=sys.stderr)
     splits = open_source(source, Reading(_RESPONSE, _ANSWER, config.data.encoding, HubDatasets()))
     rows = [row for _, row in chain.from_iterable(splits.values())]

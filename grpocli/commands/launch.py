@@ -49,7 +49,7 @@ def launch(config: Config) -> int:
 
 def final_status(status: int) -> int:
     """For a process that is about to exit with `status`, which nothing left behind may then change or hold up."""
-    if sampler_module := sys.modules.get("grpocli.rollout.vllm_sampler"):
+    if sampler_module := sys.modules.get("grpocli.inference.vllm_sampler"):
         sampler_module.exit_if_vllm_sleeps(status)
 
     def exit_anyway() -> None:
@@ -71,7 +71,7 @@ def _run_spawned_rank(config: Config, device: str, placement: Placement, stop: S
 
 def run_rank(config: Config, device: str, placement: Placement, stop: StopRequest) -> int:
     from grpocli.cluster.failure import PeerWatch, fail
-    from grpocli.cluster.sentry import Sentry
+    from grpocli.cluster.watchdog import Watchdog
     from grpocli.cluster.world import PeerFailed, join, leave
 
     remember_secrets(config.values())  # a spawned rank has not read the flags itself
@@ -81,7 +81,7 @@ def run_rank(config: Config, device: str, placement: Placement, stop: StopReques
         print(_message(failure, placement.rank), file=sys.stderr)
         return _status(failure)
     watch = PeerWatch(world)
-    sentry = Sentry(world, stop, config.cluster.stall_timeout)
+    watchdog = Watchdog(world, stop, config.cluster.stall_timeout)
     status = 0
     try:
         status = _execute(config, world, stop)
@@ -94,9 +94,9 @@ def run_rank(config: Config, device: str, placement: Placement, stop: StopReques
     except Exception as failure:
         fail(world, _message(failure, world.rank), _status(failure))
     watch.part()
-    if sampler_module := sys.modules.get("grpocli.rollout.vllm_sampler"):
+    if sampler_module := sys.modules.get("grpocli.inference.vllm_sampler"):
         sampler_module.shut_down_vllm()
-    sentry.close()
+    watchdog.close()
     leave()
     return status
 

@@ -48,7 +48,7 @@ def print_plan(config: Config) -> int:
         enter_plugins(config.objective)
         config, shape, inputs = _what_is_at_hand(config)
         prompts = len(inputs.problems) if inputs and inputs.problems else None
-        for note in notes(config, ranks):
+        for note in notes(config):
             log.info(note)
         plan = [*plan_lines(config, ranks, prompts), *grading_lines(config, inputs)]
         console.table([*plan, *_memory(config, shape, prompts, ranks, capacity)])

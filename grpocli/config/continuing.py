@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from grpocli.config import oat
 from grpocli.config.config import FLAGS, PROMPT_RULES, Pins
 from grpocli.config.flag import OnResume
 from grpocli.config.presets import Values, expand
@@ -101,7 +102,7 @@ def _method(run: StoredRun, values: Values, given: Values) -> Values:
     stored = run.flags
     if (stored["preset"], stored["demo"]) != (values["preset"], values["demo"]):
         return {}
-    yielding = {default.partition("=")[0].replace("-", "_") for default in values["default"]}
+    yielding = oat.our_names(default.partition("=")[0].replace("-", "_") for default in values["default"])
     chosen_then = expand({name: stored[name] for name in run.given - yielding})
     return {name: FLAGS[name].parse(stored[name]) for name in _METHOD - _DERIVED - {*chosen_then, *expand(given)}}
 

@@ -26,8 +26,8 @@ def _objective(config: Config) -> Iterator[str]:
         yield "A group of 1 never varies, so --dynamic_sampling would drop every group. Raise --num_samples."
     if rollout.temperature == 0 or rollout.top_k == 1:
         yield "Greedy sampling makes a group's responses equal. Raise --temperature above 0 and --top_k above 1."
-    if objective.critic_type == "ppo" and not objective.has_critic:
-        yield "PPO's advantages come from its value model. Remove --advantage and --remove_std_bias."
+    if objective.preset == "ppo" and not objective.has_critic:
+        yield f"--preset ppo needs --advantage gae, not {objective.advantage}. Remove one of the two."
     if objective.ref_update_steps and not objective.has_reference:
         yield "--ref_update_steps needs a reference model, but --beta and --kl_penalty_coef are both 0. Raise one."
     if objective.importance_sampling_level == "sequence" and config.model.lora_rank and config.model.lora_dropout:

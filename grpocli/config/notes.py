@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator
 
+from grpocli.config import oat
 from grpocli.config.config import FLAGS, Config
 from grpocli.config.flag import is_plugin
-from grpocli.config.presets import PRESETS, expand
+from grpocli.config.presets import PRESETS
 
 _IdleRow = tuple[bool, str, str]  # whether they are idle, flag names, why
 
@@ -19,11 +20,11 @@ USED_BY_CHECK_CLUSTER = {
 }
 
 
-def notes(config: Config, ranks: int) -> list[str]:
+def notes(config: Config) -> list[str]:
     """Start-up notes for a settled config. One of them names every idle flag, once."""
     idle = []
     unnamed = set(config.given)
-    for is_idle, names, reason in _idle_flags(config, ranks):
+    for is_idle, names, reason in _idle_flags(config):
         if is_idle and (named := sorted(unnamed.intersection(names.split()))):
             unnamed.difference_update(named)
             idle.append(f"{', '.join('--' + name for name in named)} ({reason})")
@@ -38,7 +39,7 @@ def _in_sections(*sections: str) -> set[str]:
     return {name for name, flag in FLAGS.items() if flag.section in sections}
 
 
-def _idle_flags(config: Config, ranks: int) -> list[_IdleRow]:
+def _idle_flags(config: Config) -> list[_IdleRow]:
     """A flag is named for the first reason that holds, so the broadest come first."""
     model, output = config.model, config.output
     on_cpu = config.cluster.device == "cpu"
@@ -46,13 +47,8 @@ def _idle_flags(config: Config, ranks: int) -> list[_IdleRow]:
     return [
         *_idle_in_this_mode(config),
         (not config.evaluates, " ".join(_in_sections("evaluation")), "evaluation needs --eval_data and --eval_steps"),
-        (not config.cluster.collocate, "collocate", "the sampler and the learner always share each device"),
-        *_derived_from_ranks(config, ranks),
         (os.path.isdir(os.path.expanduser(model.pretrain)), "revision", "--pretrain is a folder"),
-        (True, "eval_batch_size", "the sampler sizes its own batches"),
         (config.evaluation.eval_temperature == 0, "eval_top_p eval_top_k", "evaluation is greedy"),
-        (True, "verifier_version", "there is one grader: exact rules, then math-verify"),
-        (True, "max_step_adjustment", "the schedule already spans the real number of updates"),
         (not with_vllm, "vllm_sleep vllm_gpu_ratio enable_prefix_caching vllm_args", "the torch sampler is in use"),
         (on_cpu, "vllm_gpu_ratio flash_attn ref_offload", "running on a CPU"),
         (config.dtype_name == "float32", "flash_attn", "flash attention needs half precision"),
@@ -72,15 +68,6 @@ def _idle_flags(config: Config, ranks: int) -> list[_IdleRow]:
         (output.run_dir is not None, "save_path", "--run_dir is given"),
         (not output.use_wb, "wb_org wb_project wb_group", "no --use_wb"),
     ]
-
-
-def _derived_from_ranks(config: Config, ranks: int) -> Iterator[_IdleRow]:
-    derived = {
-        "rollout_batch_size_per_device": config.rollout.rollout_batch_size / ranks,
-        "pi_buffer_maxlen_per_device": config.responses_per_step / ranks,
-    }
-    for name, value in derived.items():
-        yield getattr(config.rollout, name) not in (None, value), name, f"with {ranks} rank(s) it is {value:g}"
 
 
 def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
@@ -103,6 +90,7 @@ def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
         (mode.grade_file is not None, " ".join(config.given - _USED_BY_GRADE_FILE), "--grade_file only grades"),
         (mode.compare is not None, " ".join(config.given - {"compare"}), "--compare only reads finished steps"),
         (mode.check_cluster, " ".join(config.given - USED_BY_CHECK_CLUSTER), "--check_cluster makes its own runs"),
+        *((True, names, reason) for names, reason in oat.WHY_UNUSED.items()),
         (True, " ".join(config.given - FLAGS.keys()), "they serve parts of oat that have no counterpart here"),
         (mode.eval_only, training, "--eval_only does not train"),
         (mode.eval_only and has_own_limit, "generate_max_length", "--eval_generate_max_length is set"),
@@ -144,7 +132,7 @@ def _idle_in_this_objective(config: Config) -> list[_IdleRow]:
             "no --advantage pass_at_k",
         ),
         (not objective.teacher, "distill_coef", "no --teacher"),
-        (only_distils, "advantage critic_type remove_std_bias", "only the teacher gives advantages here"),
+        (only_distils, "advantage", "only the teacher gives advantages here"),
     ]
 
 
@@ -153,12 +141,8 @@ def _preset_notes(config: Config) -> Iterator[str]:
     if preset is None:
         return
     values["steps_per_generation"] = config.updates_per_pass
-    # Its two halves are compared instead.
-    wanted = {name: value for name, value in expand(PRESETS[preset]).items() if name != "critic_type"}
     overridden = [
-        f"--{name} is {values[name]}, not {value}"
-        for name, value in wanted.items()
-        if value is not None and values[name] != value
+        f"--{name} is {values[name]}, not {value}" for name, value in PRESETS[preset].items() if values[name] != value
     ]
     if overridden:
         yield f"Other flags override part of --preset {preset}: {'; '.join(overridden)}."

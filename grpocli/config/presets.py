@@ -1,8 +1,8 @@
-"""Named bundles of flag values: the papers' methods, oat's shorthands and the demo."""
+"""Named bundles of flag values: the papers' methods and the demo."""
 
 from typing import Any
 
-from grpocli.errors import UserError
+from grpocli.config import oat
 
 Values = dict[str, Any]
 
@@ -50,23 +50,9 @@ _PAPERS: dict[str, Values] = {
     "maxrl": {"advantage": "maxrl", "loss_aggregation": "token", "num_samples": 16, "steps_per_generation": 1},
     "distill": {"outcome_weight": 0.0, "loss_aggregation": "token", "num_samples": 1, "steps_per_generation": 1},
 }
-PRESETS = {name: _PLAIN | values for name, values in _PAPERS.items()}
+PRESETS = {name: _PLAIN | oat.translate(values) for name, values in _PAPERS.items()}
 
 DAPO_OVERLONG_SHARE = 0.2
-
-CRITIC_TYPES: dict[str, Values] = {
-    "drgrpo": {"advantage": "centred", "loss_aggregation": "constant"},
-    "grpo": {"advantage": "standardised", "loss_aggregation": "sequence"},
-    "ppo": {"advantage": "gae", "loss_aggregation": "sequence"},
-}
-
-# A switch, and the flag value that it stands for.
-SHORTHANDS = {
-    "remove_std_bias": ("advantage", "centred"),
-    "remove_len_bias": ("loss_aggregation", "constant"),
-    "reinforce_update": ("surrogate", "reinforce"),
-    "apply_chat_template": ("prompt_template", "chat"),
-}
 
 DEMO_SOURCE = "demo:arithmetic"
 
@@ -92,14 +78,5 @@ DEMO: Values = {
 
 
 def expand(layer: Values) -> Values:
-    """Spell out a layer's shorthands, so that they override lower layers and yield to higher ones."""
-    expanded = CRITIC_TYPES.get(layer.get("critic_type", ""), {}) | layer
-    for switch, (name, value) in SHORTHANDS.items():
-        if layer.get(switch):
-            # oat's users pair --apply_chat_template with the empty template.
-            if layer.get(name, value) not in (value, "no", "auto"):
-                raise UserError(f"--{switch} means --{name} {value}, but --{name} is {layer[name]}. Remove one.")
-            expanded[name] = value
-    if "train_batch_size" in layer:
-        expanded.setdefault("steps_per_generation", None)
-    return expanded
+    """A layer that sets the size of an update overrides any number of updates in the layers beneath."""
+    return {"steps_per_generation": None} | layer if "train_batch_size" in layer else layer

@@ -7,19 +7,10 @@ import difflib
 from collections.abc import Mapping
 from typing import Any
 
-from grpocli.config import continuing, leftovers, runs
+from grpocli.config import continuing, oat, runs
 from grpocli.config.checks import check
 from grpocli.config.config import FLAGS, Config
-from grpocli.config.presets import (
-    CRITIC_TYPES,
-    DAPO_OVERLONG_SHARE,
-    DEMO,
-    DEMO_METHOD,
-    PRESETS,
-    SHORTHANDS,
-    Values,
-    expand,
-)
+from grpocli.config.presets import DAPO_OVERLONG_SHARE, DEMO, DEMO_METHOD, PRESETS, Values, expand
 from grpocli.errors import UserError
 from grpocli.redaction import remember_secrets
 
@@ -36,6 +27,7 @@ _SETS_ANOTHER = {
 def resolve(flags: Mapping[str, Any]) -> Config:
     """Build a Config from flag names and their values, given as text or already typed."""
     remember_secrets(flags)
+    flags = oat.translate(flags)
     parsed = _parse(flags)
     given = _with_inherited(parsed)
     values = {name: flag.default for name, flag in FLAGS.items()}
@@ -59,9 +51,7 @@ def _parse(flags: Mapping[str, Any]) -> Values:
         name = _ALIASES.get(spelling, spelling)
         if name in FLAGS:
             parsed[name] = FLAGS[name].parse(value)
-        elif name in leftovers.SWITCHES or name in leftovers.VALUED:
-            leftovers.refuse_if_harmful(name, value)
-        else:
+        elif name not in oat.SWITCHES and name not in oat.VALUED:
             close = difflib.get_close_matches(name, FLAGS, n=1)
             raise UserError(f"There is no flag --{name}." + (f" Did you mean --{close[0]}?" if close else ""))
     return parsed
@@ -79,11 +69,8 @@ def _with_inherited(given: Values) -> Values:
             raise UserError(f"--default {default}: write it as NAME=VALUE, such as beta=0.")
         inherited[name.replace("-", "_")] = value
     decided = {*expand(PRESETS.get(given.get("preset", ""), {})), *expand(given)}
-    decided |= {switch for switch, (name, _) in SHORTHANDS.items() if name in decided}
     decided |= {other for name, other in _SETS_ANOTHER.items() if name in decided}
-    inherited = _parse(inherited)
-    if decided & {"advantage", "loss_aggregation"} and "critic_type" in inherited:  # its other half may still hold
-        inherited = CRITIC_TYPES[inherited.pop("critic_type")] | inherited
+    inherited = _parse(oat.translate(inherited))
     return {name: value for name, value in inherited.items() if name not in decided} | given
 
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from grpocli.config import oat
 from grpocli.config.config import FLAGS, Pins
 from grpocli.config.presets import Values
 from grpocli.errors import UserError
@@ -50,10 +51,10 @@ class StoredRun:
     @property
     def given(self) -> set[str]:
         if "given" in self.record:
-            return set(self.record["given"]) & FLAGS.keys()
+            return oat.our_names(self.record["given"]) & FLAGS.keys()
         # The first release did not record them, and a program may have started it without a command line.
         words = (re.match(r"--(?:no[-_])?([\w-]+)", word) for word in self.record.get("command", []))
-        named = {word[1].replace("-", "_") for word in words if word}
+        named = oat.our_names(word[1].replace("-", "_") for word in words if word)
         aliased = {name for name, flag in FLAGS.items() if flag.alias in named}
         return (named & FLAGS.keys()) | aliased if {"pretrain", "demo"} & named else self.changed
 

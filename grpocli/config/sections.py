@@ -68,7 +68,6 @@ class ClusterConfig:
 
     device: Literal["auto", "cuda", "cpu"] = flag("auto", "Where to run; auto prefers CUDA.")
     gpus: int | None = flag(None, "Ranks per node; if unset, every visible GPU or one CPU rank.", at_least=1)
-    collocate: bool = flag(True, "Sampler and learner share each device. Always so.")
     num_groups: int = flag(1, "Number of nodes, when neither Slurm nor torchrun starts them.", at_least=1)
     group_rank: int = flag(0, "This node's index among them.", at_least=0)
     master_addr: str | None = flag(None, "Address of node 0.")
@@ -122,7 +121,6 @@ class DataConfig:
     prompt_template: str = flag(
         "auto", "auto, chat, qwen_math, qwen3, r1, r1_distill_qwen, plain, no, or a text file holding {question}."
     )
-    apply_chat_template: bool = flag(False, "The same as --prompt_template chat.")
     system_prompt: str | None = flag(None, "System message for the chat template.")
     chat_template_kwargs: str | None = flag(None, "JSON object of variables for the chat template.")
     val_size: float | None = flag(None, "Hold out N problems, or a share, as the benchmark validation.", above=0)
@@ -148,8 +146,6 @@ class RolloutConfig:
         "off", "Drop groups without signal (filter), and replace them (refill)."
     )
     resample_cap: int = flag(3, "Most extra sampling rounds in a step.", at_least=0)
-    rollout_batch_size_per_device: int | None = flag(None, "Derived; only compared.", on_resume=FREE)
-    pi_buffer_maxlen_per_device: int | None = flag(None, "Derived; only compared.", on_resume=FREE)
     partial_rollouts: bool = flag(False, "Keep the sampler full, and carry unfinished responses to the next step.")
     max_staleness: int = flag(8, "Most steps that a group may be carried for; then it is waited for.", at_least=0)
     prompt_selection: Literal["uniform", "history"] = flag(
@@ -190,9 +186,6 @@ class RewardConfig:
     max_silent_steps: int = flag(
         10, "Stop after N steps in a row without signal; 0 is off.", at_least=0, on_resume=FREE
     )
-    oracle: Literal["math"] = flag("math", "The built-in grader; use --reward_fn for others.")
-    oracle_type: Literal["reward"] = flag("reward", "Preference oracles are not supported.")
-    verifier_version: Literal["fast", "math_verify"] = flag("fast", "Both name the one grader.", on_resume=FREE)
     accuracy_from: str | None = flag(None, "What counts as correct: math, or a --reward_fn's name; math if unset.")
     reward_inputs: Literal["text", "messages"] = flag("text", "How plug-ins get prompts and completions.")
 
@@ -206,7 +199,6 @@ class ObjectiveConfig:
     """Objective"""
 
     preset: Preset | None = flag(None, "A paper's settings; other flags override them.")
-    critic_type: Literal["drgrpo", "grpo", "ppo"] = flag("drgrpo", "Sets --advantage and --loss_aggregation.")
     advantage: AdvantageName = flag(
         "centred", "How rewards become advantages; gae trains a value model.", takes_plugin=True
     )
@@ -229,9 +221,6 @@ class ObjectiveConfig:
     process_reward_weight: float = flag(1.0, "Weight of the step rewards' advantage.", at_least=0)
     outcome_weight: float = flag(1.0, "Weight of the outcome's advantage; 0 leaves only step rewards.", at_least=0)
     ignore_no_eos: bool = flag(False, "Mask the loss of truncated responses.")
-    remove_std_bias: bool = flag(False, "The same as --advantage centred.")
-    remove_len_bias: bool = flag(False, "The same as --loss_aggregation constant.")
-    reinforce_update: bool = flag(False, "The same as --surrogate reinforce.")
     gamma: float = flag(1.0, "PPO's discount.", at_least=0, at_most=1)
     lam: float = flag(1.0, "GAE's lambda.", at_least=0, at_most=1)
     vf_coef: float = flag(1.0, "Weight of the value loss.", at_least=0)
@@ -279,7 +268,6 @@ class OptimiserConfig:
         "cosine_with_min_lr", "Cosine to a tenth, constant, or linear to a tenth."
     )
     lr_warmup_ratio: float = flag(0.03, "Share of updates that warm up; none with constant.", at_least=0, at_most=1)
-    max_step_adjustment: float = flag(1.0, "Not applied: schedules span the real updates.", on_resume=FREE)
     adam_beta_1: float = flag(0.9, "AdamW's first decay.", at_least=0, below=1)
     adam_beta_2: float = flag(0.95, "AdamW's second decay.", at_least=0, below=1)
     l2: float = flag(0.0, "Weight decay, on matrices only.", at_least=0)
@@ -297,7 +285,6 @@ class EvalConfig:
     eval_data: str | None = flag(None, "Sources as for --prompt_data; each split or file is a benchmark.")
     test_split: str = flag("all", "Benchmarks to run, separated by commas.")
     eval_steps: int = flag(20, "Evaluate every N steps, and first and last; -1 is off.", at_least=-1)
-    eval_batch_size: int | None = flag(None, "Not needed: samplers size their own batches.")
     eval_n: int = flag(1, "Responses per problem: the k of avg@k and pass@k.", at_least=1)
     eval_temperature: float = flag(0.0, "0 is greedy.", at_least=0)
     eval_top_p: float = flag(1.0, "As --top_p.", above=0, at_most=1)

@@ -130,7 +130,7 @@ class Engine:
         self._engine.backward(loss * self._world.size, scale_wrt_gas=False)
 
     def step(self, learning_rate: float) -> float | None:
-        """Update, and return the gradient's norm before clipping; None if it was not finite and nothing changed."""
+        """MiniBatch, and return the gradient's norm before clipping; None if it was not finite and nothing changed."""
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
         self._engine.step()

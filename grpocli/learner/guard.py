@@ -10,8 +10,9 @@ import torch
 from grpocli.cluster.world import World
 from grpocli.config.views import GuardConfig
 from grpocli.errors import RunError
-from grpocli.learner.updates import Pack
-from grpocli.records import Group, Metrics
+from grpocli.learner.batches import MicroBatch
+from grpocli.records import Metrics
+from grpocli.trajectory import Group, responses_of
 
 # Mean gaps in nats at temperature 1. Spoiled weights give several nats.
 _LIMITS = {"float32": 2e-3, "float16": 0.1, "bfloat16": 0.3}
@@ -22,9 +23,9 @@ _MOST_NAN = 0.01  # a healthy vLLM gives a rare one (trl 6166)
 
 def check_for_nan(groups: Sequence[Group]) -> Metrics:
     """The comparison below passes over tokens without a log-prob, so it cannot see a sampler that gives only NaN."""
-    outlines = [response.completion.outline() for group in groups for response in group.responses]
-    count = sum(each.nan_count for each in outlines)
-    share = count / sum(each.length for each in outlines)
+    responses = responses_of(groups)
+    count = sum(each.nan_count for each in responses)
+    share = count / sum(each.length for each in responses)
     if share > _MOST_NAN:
         raise RunError(
             f"The sampler's log-probs are NaN for {share:.1%} of the tokens (limit {_MOST_NAN:.0%}), so this rollout"
@@ -34,8 +35,10 @@ def check_for_nan(groups: Sequence[Group]) -> Metrics:
 
 
 class _Agreement(NamedTuple):
+    """One rank's sums and extremes of the gap between the two log-probs."""
+
     tokens: float
-    lift_sum: float
+    log_ratio_sum: float
     gap_sum: float
     largest_gap: float
     largest_difference: float
@@ -47,8 +50,10 @@ class _Agreement(NamedTuple):
 
 @dataclass(frozen=True)
 class Guard:
+    """Stops a run whose sampler and learner disagree by more than `limit`."""
+
     limit: float
-    # How far renormalising over the top tokens can lift the sampler's log-prob above the learner's.
+    # How far renormalising over the top tokens can raise the sampler's log-prob above the learner's.
     slack: float = 0.0
 
     @classmethod
@@ -61,14 +66,14 @@ class Guard:
             slack = math.log(vocabulary_size / top_k / rollout.top_p)
         return cls(config.objective.max_logprob_gap or limit / min(1.0, rollout.temperature), slack)
 
-    def check(self, packs: Sequence[Pack], world: World, *, enforce: bool) -> Metrics:
+    def check(self, micro_batches: Sequence[MicroBatch], world: World) -> Metrics:
         """A collective, over every token of the step whose old log-prob is known. Only fresh ones can fail it."""
-        ranks = world.gather(self._measure(packs))
+        ranks = world.gather(self._measure(micro_batches))
         tokens = max(1, sum(each.tokens for each in ranks))
         gap = sum(each.fresh_gap_sum for each in ranks) / max(1, sum(each.fresh_tokens for each in ranks))
         worst = max(each.worst_response for each in ranks)
         # One spoiled sampler among many would vanish in the mean, so single responses are held to a limit too.
-        if enforce and not (gap <= self.limit and worst <= _RESPONSE_ALLOWANCE * self.limit):
+        if not (gap <= self.limit and worst <= _RESPONSE_ALLOWANCE * self.limit):
             raise RunError(
                 f"The sampler and the learner disagree: their log-probs differ by {gap:.3g} on average (limit"
                 f" {self.limit:.3g}), and by {worst:.3g} in the worst long response. The sampler's weights are stale or"
@@ -76,31 +81,27 @@ class Guard:
                 " normal here, raise --max_logprob_gap."
             )
         return {
-            "train/kl_sample_train_v1": sum(each.lift_sum for each in ranks) / tokens,
+            "train/kl_sample_train_v1": sum(each.log_ratio_sum for each in ranks) / tokens,
             "train/sampler_learner_prob_diff_max": max(each.largest_difference for each in ranks),
             "train/sampler_learner_logprob_gap": sum(each.gap_sum for each in ranks) / tokens,
             "train/sampler_learner_logprob_gap_fresh": gap,
             "train/sampler_learner_logprob_gap_max": max(each.largest_gap for each in ranks),
         }
 
-    def _measure(self, packs: Sequence[Pack]) -> _Agreement:
-        learner = torch.cat([pack.old_logprobs for pack in packs if pack.old_logprobs is not None])
-        sampler = torch.cat([pack.sampler_logprobs for pack in packs])
-        lengths = torch.cat([pack.lengths for pack in packs])
+    def _measure(self, micro_batches: Sequence[MicroBatch]) -> _Agreement:
+        learner = torch.cat([each.old_logprobs for each in micro_batches if each.old_logprobs is not None])
+        sampler = torch.cat([each.sampler_logprobs for each in micro_batches])
+        lengths = torch.cat([each.lengths for each in micro_batches])
         known = ~sampler.isnan()
         sampler = torch.where(known, sampler, learner)
-        lift = sampler - learner
-        gaps = (lift - self.slack).clamp(min=0) + (-lift).clamp(min=0)
+        log_ratio = sampler - learner
+        gaps = (log_ratio - self.slack).clamp(min=0) + (-log_ratio).clamp(min=0)
         differences = (sampler.exp() - learner.exp()).abs()
-        overall = (known.sum(), lift.sum(), gaps.sum(), gaps.max(), differences.max())
-        fresh = known & torch.cat([_fresh(pack) for pack in packs])
+        overall = (known.sum(), log_ratio.sum(), gaps.sum(), gaps.max(), differences.max())
+        fresh = known & torch.cat([each.is_fresh for each in micro_batches])
         fresh_gaps = torch.where(fresh, gaps, 0)
         counts = torch.segment_reduce(fresh.float(), "sum", lengths=lengths)
         by_response = torch.segment_reduce(fresh_gaps, "sum", lengths=lengths) / counts.clamp(min=1)
         worst = torch.where(counts >= _LONG_RESPONSE, by_response, 0).max()
         figures = (*overall, fresh.sum(), fresh_gaps.sum(), worst)
         return _Agreement(*(figure.item() for figure in figures))
-
-
-def _fresh(pack: Pack) -> torch.Tensor:
-    return torch.ones_like(pack.weights, dtype=torch.bool) if pack.is_fresh is None else pack.is_fresh

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from grpocli.cluster.world import World
 from grpocli.config.views import ModelsConfig
+from grpocli.learner.batches import FILLER
 from grpocli.learner.engine import Engine
 from grpocli.learner.reference import AdapterOff, FrozenModel, Scoring
 from grpocli.learner.sharding import Zero3Sharding
-from grpocli.learner.updates import FILLER
 from grpocli.model.decoder import Decoder, Policy
 from grpocli.model.loading import ModelLoader
 from grpocli.model.recompute import recompute_cheap_operators, recompute_layers
@@ -53,7 +53,7 @@ class Models:
         self.teacher = _load_frozen(teacher, "teacher", config, loader, world) if teacher else None
 
     def _load_reference(self, config: ModelsConfig, loader: ModelLoader, world: World) -> AdapterOff | FrozenModel:
-        if config.reference_is_the_base and self.policy.origin.source.adapter is None:
+        if config.reference_is_the_base and self.policy.state_dict_adapter.source.adapter is None:
             return AdapterOff(self.policy, self.engine, self.adapters)
         name = config.model.ref_pretrain or config.model.pretrain
         return _load_frozen(name, "reference model", config, loader, world)

@@ -5,16 +5,20 @@ import math
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 
-from grpocli.model.layout import common_prefix
-from grpocli.records import Sample
+import numpy as np
 
+from grpocli.model.layout import common_prefix
+from grpocli.records import Prompt, TokenIds
+from grpocli.trajectory import TrajectoryMetadata
+
+_Sample = tuple[Prompt, TrajectoryMetadata]
 _Bundle = tuple[int, list[int]]  # a token count, and the samples that make it up
 
 # A group is split, for balance, only where repeating its prompt adds under one token in this many.
 _RESPONSE_TOKENS_PER_PROMPT_TOKEN = 8
 
 
-def plan_packs(samples: Mapping[int, Sample], budget: int, ranks: int, *, shared: bool) -> list[list[list[int]]]:
+def plan_packs(samples: Mapping[int, _Sample], budget: int, ranks: int, *, shared: bool) -> list[list[list[int]]]:
     """The keys of `samples` as [rank][pack]. A pack may be empty; a sample over the budget gets its own.
 
     With `shared`, a pack costs its distinct tokens; otherwise it costs a padded batch.
@@ -26,22 +30,27 @@ def plan_packs(samples: Mapping[int, Sample], budget: int, ranks: int, *, shared
     return [ordered[rank::ranks] for rank in range(ranks)]
 
 
-def _length(sample: Sample) -> int:
-    return len(sample.prompt) + len(sample.response) + sample.omitted - 1
+def _length(sample: _Sample) -> int:
+    """The tokens that are fed to the model. The last one predicts nothing, so it is left out."""
+    return len(sample[0].token_ids) + sample[1].length - 1
 
 
-def _balanced(samples: Mapping[int, Sample], budget: int, ranks: int) -> list[_Bundle]:
+def _opening(sample: _Sample) -> TokenIds:
+    return np.concatenate([sample[0].token_ids, sample[1].opening[:-1]])
+
+
+def _balanced(samples: Mapping[int, _Sample], budget: int, ranks: int) -> list[_Bundle]:
     bundles = list(_bundles(samples, budget))
     if len(bundles) < ranks:
         bundles = list(_bundles(samples, math.ceil(sum(cost for cost, _ in bundles) / ranks)))
     bundles.sort(key=lambda bundle: -bundle[0])
     count = ranks * math.ceil(sum(min(cost, budget) for cost, _ in bundles) / (budget * ranks))
-    while (packs := _deal(bundles, count, budget)) is None:
+    while (packs := _spread(bundles, count, budget)) is None:
         count += ranks
     return packs
 
 
-def _deal(bundles: list[_Bundle], count: int, budget: int) -> list[_Bundle] | None:
+def _spread(bundles: list[_Bundle], count: int, budget: int) -> list[_Bundle] | None:
     """Give each bundle, largest first, to the lightest of `count` packs; None if one overflows."""
     packs: list[_Bundle] = [(0, []) for _ in range(count)]
     for cost, keys in bundles:
@@ -52,17 +61,17 @@ def _deal(bundles: list[_Bundle], count: int, budget: int) -> list[_Bundle] | No
     return [pack for pack in packs if pack[1]]
 
 
-def _bundles(samples: Mapping[int, Sample], budget: int) -> Iterator[_Bundle]:
+def _bundles(samples: Mapping[int, _Sample], budget: int) -> Iterator[_Bundle]:
     """Runs of responses to one prompt that should stay in one pack."""
-    order = sorted(samples, key=lambda key: (samples[key].prompt.tobytes(), samples[key].inputs.tobytes()))
-    for _, group in groupby(order, key=lambda key: samples[key].prompt.tobytes()):
+    order = sorted(samples, key=lambda key: (samples[key][0].token_ids.tobytes(), _opening(samples[key]).tobytes()))
+    for _, group in groupby(order, key=lambda key: samples[key][0].token_ids.tobytes()):
         cost = 0
         keys = list[int]()
         for key in group:
             sample = samples[key]
-            shared = common_prefix(samples[keys[-1]].inputs, sample.inputs) if keys else 0
+            shared = common_prefix(_opening(samples[keys[-1]]), _opening(sample)) if keys else 0
             added = _length(sample) - shared
-            is_cheap_to_split = cost > _RESPONSE_TOKENS_PER_PROMPT_TOKEN * len(sample.prompt)
+            is_cheap_to_split = cost > _RESPONSE_TOKENS_PER_PROMPT_TOKEN * len(sample[0].token_ids)
             if keys and added and (cost + added > budget or is_cheap_to_split):
                 yield cost, keys
                 cost = 0
@@ -73,7 +82,7 @@ def _bundles(samples: Mapping[int, Sample], budget: int) -> Iterator[_Bundle]:
         yield cost, keys
 
 
-def _padded_batches(samples: Mapping[int, Sample], budget: int, ranks: int) -> Iterator[_Bundle]:
+def _padded_batches(samples: Mapping[int, _Sample], budget: int, ranks: int) -> Iterator[_Bundle]:
     order = sorted(samples, key=lambda key: -_length(samples[key]))
     most_rows = math.ceil(len(order) / ranks)
     while order:

@@ -11,8 +11,8 @@ from torch import Tensor
 from grpocli.learner.engine import Engine
 from grpocli.learner.sharding import Zero3Sharding
 from grpocli.model.decoder import Policy
-from grpocli.model.origin import NamedTensors
 from grpocli.model.parts import tower_parameters
+from grpocli.model.state_dict_adapter import NamedTensors
 from grpocli.model.weights import Gather, Weights
 
 Scoring = Callable[..., tuple[Tensor, Tensor]]  # as `Policy.forward`

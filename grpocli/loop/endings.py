@@ -19,7 +19,7 @@ _SECONDS_TO_AGREE = 10
 
 def end_early(error: Exception, world: World, store: RunStore | None, prepare: Callable[[], None]) -> NoReturn:
     """Bring the other ranks to the same point, save together, and raise. Without a `store` nothing is saved."""
-    patience = None if world.pulse.phase in _INDEPENDENT_PHASES else _SECONDS_TO_AGREE
+    patience = None if world.heartbeat.phase in _INDEPENDENT_PHASES else _SECONDS_TO_AGREE
     causes = error.causes if isinstance(error, PeerFailed) else world.share_failure(error, patience)
     if causes is None:
         _append(error, "Nothing more was saved: the other ranks are inside a collective that cannot end.")
@@ -40,7 +40,7 @@ def end_early(error: Exception, world: World, store: RunStore | None, prepare: C
 def _save_after_signal(world: World, store: RunStore, prepare: Callable[[], None]) -> str:
     """Only a checkpoint, since the job may have seconds left. Signals are heeded only between steps' updates."""
     _try(prepare)
-    with world.pulse.during("save"):
+    with world.heartbeat.during("save"):
         store.save_checkpoint()
     return f"Stopped by a signal, and saved {_how_to_continue(store)}"
 
@@ -58,7 +58,7 @@ def _save_after_failure(world: World, store: RunStore, prepare: Callable[[], Non
     lines = []
     for save, success in saves.items():
         try:
-            with world.pulse.during("save"):
+            with world.heartbeat.during("save"):
                 save()
             lines.append(success)
         except RunError as failure:  # every rank gets these together

@@ -2,39 +2,44 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
 
-from grpocli.cluster.pulse import REPORTING
+from grpocli.cluster.heartbeat import REPORTING
+from grpocli.cluster.replicas import Replicas
 from grpocli.cluster.world import World
 from grpocli.config.views import ReporterConfig
+from grpocli.inference.sampler import SamplingParams
 from grpocli.records import Metrics
 from grpocli.report.console import Console
 from grpocli.report.phases import Phases
 from grpocli.report.plan import plan_lines
 from grpocli.report.reporter import Reporter
-from grpocli.reward.watchdog import Watchdog
+from grpocli.report.zero_signal import ZeroSignalMonitor
 from grpocli.rollout.evaluation import evaluate, evaluation_metrics
+from grpocli.rollout.worker import RolloutWorker
 from grpocli.startup import wiring
 from grpocli.startup.grading_plan import grading_lines
 from grpocli.startup.preflight import Setup
 
 
 class Session(ABC):
-    """Every rank makes one and calls the same methods in the same order."""
+    """A run with its models loaded. Every rank makes one, and calls the same methods in the same order."""
 
     def __init__(self, setup: Setup, world: World, console: Console, stop: Callable[[], bool]) -> None:
         self.config, self.inputs, self.claim = setup.config, setup.inputs, setup.claim
-        self.world, self.console = world, console
+        self.world, self.console, self._stop = world, console, stop
         self.phase = Phases(console, world)
-        self.watchdog = Watchdog(self.config.reward)
+        self.monitor = ZeroSignalMonitor(self.config.reward)
         prompts = len(self.inputs.problems) if self.inputs.problems else None
         plan = [*plan_lines(self.config, world.size, prompts), *grading_lines(self.config, self.inputs)]
         self.plan = plan
         console.table([*plan, ("Run folder", str(self.claim.path))])
         with self.phase("load"):
             self._load_models()  # first, so that vLLM sizes its cache beside them
-            self.generator = wiring.build_generator(self.config, self.inputs, world, stop)
-        world.pulse.phase = REPORTING
-        self.sampler = self.generator.sampler
+            self.inputs.scorer.process_scorer = wiring.build_process_scorer(self.config, self.inputs, world)
+            self.sampler = wiring.build_sampler(self.config, self.inputs, world)
+        world.heartbeat.phase = REPORTING
         self.reporter: Reporter | None = None
         if world.is_main:
             self.reporter = Reporter(self.config.view(ReporterConfig), self.claim, console, plan)
@@ -49,24 +54,31 @@ class Session(ABC):
         if self.reporter:
             self.reporter.close()
 
+    def _worker(self, sampling: SamplingParams, *, training: bool, slots: int | None = None) -> closing[RolloutWorker]:
+        environment, replicas = self.inputs.environment, Replicas(self.world, self.config.sampler.num_gpus_per_actor)
+        sampling = replace(sampling, context=self.inputs.context, max_inserted=environment.max_inserted)
+        parts = self.sampler, environment, self.inputs.scorer, replicas, self._stop
+        return closing(RolloutWorker(*parts, sampling, training=training, slots=slots))
+
     def _report(self, metrics: Metrics, *, evaluating: bool) -> None:
         """Record a step, after evaluating it if asked. The sampler is awake."""
         results = {}
         if evaluating:
             with self.phase("evaluate") as progress:
                 sampling = wiring.evaluation_sampling(self.config, self.inputs, int(metrics["step"]))
-                results = evaluate(self.inputs.benchmarks, self.generator, sampling, progress)
+                with self._worker(sampling, training=False) as worker:
+                    results = evaluate(self.inputs.benchmarks, worker, progress)
                 metrics = metrics | self.world.on_main(
                     lambda: evaluation_metrics(results, self._same_answer, sampling.n)
                 )
-            self.watchdog.check_grading([group for groups in results.values() for group in groups])
+            self.monitor.check_grading([group for groups in results.values() for group in groups])
             self._evaluated(metrics)
         metrics = metrics | self.phase.take("load", "save", "evaluate")
         if self.reporter:
             self.reporter.step(metrics, results)
 
     def _same_answer(self, answer: str, other: str) -> bool:
-        self.world.pulse.beat()
+        self.world.heartbeat.beat()
         return self.inputs.scorer.grader.same(answer, other)
 
     def _evaluated(self, metrics: Metrics) -> None:  # noqa: B027

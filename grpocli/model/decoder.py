@@ -1,4 +1,4 @@
-"""A transformers model as a function from samples to per-token log-probs or values."""
+"""A transformers model as a function from trajectories to per-token log-probs or values."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from grpocli.model.compiler import Compiler
 from grpocli.model.head import logit_chunks, target_logprobs
 from grpocli.model.kept import KeptTokens, without_the_rest
 from grpocli.model.layout import Slots, lay_out
-from grpocli.model.origin import Origin
 from grpocli.model.parts import text_backbone
-from grpocli.records import Sample
+from grpocli.model.state_dict_adapter import StateDictAdapter
+from grpocli.trajectory import Trajectory
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,8 @@ class FastPath:
 
 
 class Decoder(nn.Module):
+    """A transformers model that runs on packed rows where it can, and else on padded ones."""
+
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
@@ -47,44 +49,48 @@ class Decoder(nn.Module):
         output = self.backbone(input_ids=token_ids[None], position_ids=positions[None], attend=attend, use_cache=False)
         return output.last_hidden_state.squeeze(0)
 
-    def hidden_states(self, samples: Sequence[Sample]) -> tuple[Tensor, Slots]:
+    def hidden_states(self, trajectories: Sequence[Trajectory]) -> tuple[Tensor, Slots]:
         """Hidden states [slots, dim], and the slot that predicts each response token."""
         if not self.path.packed:
-            token_ids, slots = self._padded(samples)
+            token_ids, slots = self._padded(trajectories)
             return self.backbone(input_ids=token_ids, use_cache=False).last_hidden_state.flatten(0, 1), slots
-        layout = lay_out([sample.inputs for sample in samples])
+        layout = lay_out([each.context[:-1] for each in trajectories])
         attend = SegmentAttention(layout, self.model.device, flash=self.path.flash)
         hidden = self.run_packed(self.tensor(layout.token_ids), self.tensor(layout.positions), attend)
-        return hidden, _predicting_slots(samples, layout.paths)
+        return hidden, _predicting_slots(trajectories, layout.paths)
 
-    def _padded(self, samples: Sequence[Sample]) -> tuple[Tensor, Slots]:
+    def _padded(self, trajectories: Sequence[Trajectory]) -> tuple[Tensor, Slots]:
         # Padding on the right needs no mask: a causal model never looks ahead.
-        rows = [self.tensor(sample.inputs) for sample in samples]
+        rows = [self.tensor(each.context[:-1]) for each in trajectories]
         token_ids = pad_sequence(rows, batch_first=True)
         paths = [index * token_ids.shape[1] + np.arange(len(row)) for index, row in enumerate(rows)]
-        return token_ids, _predicting_slots(samples, paths)
+        return token_ids, _predicting_slots(trajectories, paths)
 
 
-def _predicting_slots(samples: Sequence[Sample], paths: Sequence[Slots]) -> Slots:
-    return np.concatenate([path[len(sample.prompt) - 1 :] for sample, path in zip(samples, paths, strict=True)])
+def _predicting_slots(trajectories: Sequence[Trajectory], paths: Sequence[Slots]) -> Slots:
+    return np.concatenate(
+        [path[len(each.prompt.token_ids) - 1 :] for each, path in zip(trajectories, paths, strict=True)]
+    )
 
 
 class Policy(Decoder):
-    origin: Origin
+    """A language model, as a function from trajectories to their tokens' log-probs."""
+
+    state_dict_adapter: StateDictAdapter
     float32_head = False
     trains_entropy = False
 
     def forward(
-        self, samples: Sequence[Sample], temperature: float, kept: KeptTokens | None = None
+        self, trajectories: Sequence[Trajectory], temperature: float, kept: KeptTokens | None = None
     ) -> tuple[Tensor, Tensor]:
         """Float32 log-probs and entropies of all the response tokens, in order: both [tokens].
 
         With `kept` they are normalised over those tokens, which the first call chooses.
         """
-        targets = np.concatenate([sample.response for sample in samples])
+        targets = np.concatenate([each.token_ids for each in trajectories])
         if not self.path.chunked_head:
-            return self._stock_forward(samples, self.tensor(targets), temperature, kept)
-        hidden, slots = self.hidden_states(samples)
+            return self._stock_forward(trajectories, self.tensor(targets), temperature, kept)
+        hidden, slots = self.hidden_states(trajectories)
         # Responses with a common start make the same predictions; each is scored once.
         distinct, firsts, copies = np.unique(np.stack([slots, targets]), axis=1, return_index=True, return_inverse=True)
         hidden = hidden.index_select(0, self.tensor(distinct[0]))
@@ -114,9 +120,9 @@ class Policy(Decoder):
         )
 
     def _stock_forward(
-        self, samples: Sequence[Sample], targets: Tensor, temperature: float, kept: KeptTokens | None
+        self, trajectories: Sequence[Trajectory], targets: Tensor, temperature: float, kept: KeptTokens | None
     ) -> tuple[Tensor, Tensor]:
-        token_ids, slots = self._padded(samples)
+        token_ids, slots = self._padded(trajectories)
         logits = self.model(input_ids=token_ids, use_cache=False).logits.flatten(0, 1)
         logits = logits.index_select(0, self.tensor(slots)).float()
         if kept is not None:
@@ -132,6 +138,8 @@ class Policy(Decoder):
 
 
 class ValueModel(Decoder):
+    """PPO's critic: a backbone with a linear head."""
+
     def __init__(self, backbone: Any) -> None:
         super().__init__(backbone)
         width = backbone.config.get_text_config().hidden_size
@@ -140,7 +148,7 @@ class ValueModel(Decoder):
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
 
-    def forward(self, samples: Sequence[Sample]) -> Tensor:
+    def forward(self, trajectories: Sequence[Trajectory]) -> Tensor:
         """The value of the state before each response token: [tokens]."""
-        hidden, slots = self.hidden_states(samples)
+        hidden, slots = self.hidden_states(trajectories)
         return self.value_head(hidden.index_select(0, self.tensor(slots))).squeeze(1).float()

@@ -47,9 +47,9 @@ def chunk_width(tokens: int, device_type: str, *, compiled: bool) -> int:
     return max(8, width - width % (64 if width >= 64 else 8))
 
 
-def _shifted(logits: Tensor, coldness: Tensor, peak: Tensor) -> Tensor:
-    """z - peak in float32, where z = logits / temperature and `coldness` is 1 / temperature."""
-    return torch.addcmul(-peak, logits, coldness)
+def _shifted(logits: Tensor, inverse_temperature: Tensor, peak: Tensor) -> Tensor:
+    """z - peak in float32, where z = logits / temperature and `inverse_temperature` is 1 / temperature."""
+    return torch.addcmul(-peak, logits, inverse_temperature)
 
 
 def _inside(columns: Tensor, width: int) -> tuple[Tensor, Tensor]:
@@ -58,17 +58,17 @@ def _inside(columns: Tensor, width: int) -> tuple[Tensor, Tensor]:
     return nearest, nearest == columns
 
 
-def _fold(logits: Tensor, columns: Tensor, coldness: Tensor, *running: Tensor) -> Tensors:
+def _fold(logits: Tensor, columns: Tensor, inverse_temperature: Tensor, *running: Tensor) -> Tensors:
     """Add a chunk to the running figures, and return those followed by the chunk's exponentials.
 
     They are the largest z, Σ exp(z - peak), Σ exp(z - peak) (z - peak), and the target's z.
     """
     previous_peak, mass, moment, target = running
     nearest, is_target = _inside(columns, logits.shape[1])
-    target = torch.where(is_target, logits.gather(1, nearest).float() * coldness, target)
-    peak = torch.maximum(previous_peak, logits.amax(dim=1, keepdim=True).float() * coldness)
+    target = torch.where(is_target, logits.gather(1, nearest).float() * inverse_temperature, target)
+    peak = torch.maximum(previous_peak, logits.amax(dim=1, keepdim=True).float() * inverse_temperature)
     drop = previous_peak - peak
-    shifted = _shifted(logits, coldness, peak)
+    shifted = _shifted(logits, inverse_temperature, peak)
     exponentials = shifted.exp()
     moment = drop.exp() * (moment + mass * drop) + shifted.mul_(exponentials).sum(dim=1, keepdim=True)
     mass = drop.exp() * mass + exponentials.sum(dim=1, keepdim=True)
@@ -81,10 +81,10 @@ def head_sums(*inputs: Tensor) -> Tensors:
 
 
 def head_gradient(
-    logits: Tensor, columns: Tensor, coldness: Tensor, log_mass: Tensor, scale: Tensor, like: Tensor
+    logits: Tensor, columns: Tensor, inverse_temperature: Tensor, log_mass: Tensor, scale: Tensor, like: Tensor
 ) -> Tensors:
     """scale · (one-hot - p), in the precision of `like`."""
-    probabilities = _shifted(logits, coldness, log_mass).exp_()
+    probabilities = _shifted(logits, inverse_temperature, log_mass).exp_()
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns
     return ((probabilities.neg_().add_(is_target) * scale).to(like.dtype),)
 
@@ -92,7 +92,7 @@ def head_gradient(
 def head_gradient_with_entropy(
     logits: Tensor,
     columns: Tensor,
-    coldness: Tensor,
+    inverse_temperature: Tensor,
     log_mass: Tensor,
     scale: Tensor,
     entropy: Tensor,
@@ -100,7 +100,7 @@ def head_gradient_with_entropy(
     like: Tensor,
 ) -> Tensors:
     """scale · (one-hot - p) - entropy_scale · p · (log p + H)."""
-    logprobs = _shifted(logits, coldness, log_mass)
+    logprobs = _shifted(logits, inverse_temperature, log_mass)
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns
     pull = logprobs.exp().mul_(torch.addcmul(scale, entropy_scale, logprobs.add_(entropy)))
     return ((scale * is_target).sub_(pull).to(like.dtype),)
@@ -137,11 +137,11 @@ class _ChunkedHead(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: _Options
     ) -> tuple[Tensor, Tensor]:
         ctx.options, ctx.kept, room = options, {}, options.keep
-        coldness = hidden.new_full((), 1 / options.temperature, dtype=torch.float32)
+        inverse_temperature = hidden.new_full((), 1 / options.temperature, dtype=torch.float32)
         peak = torch.full_like(targets, torch.finfo(torch.float32).min / 2, dtype=torch.float32)
         mass, moment, target = (torch.zeros_like(peak) for _ in range(3))
         for chunk in options.chunks(hidden, len(weight)):
-            inputs = (options.logits(hidden, weight, bias, chunk), targets - chunk.start, coldness)
+            inputs = (options.logits(hidden, weight, bias, chunk), targets - chunk.start, inverse_temperature)
             if options.compiler:
                 peak, mass, moment, target = options.compiler(head_sums, *inputs, peak, mass, moment, target)
                 continue
@@ -151,25 +151,25 @@ class _ChunkedHead(torch.autograd.Function):
                 ctx.kept[chunk.start] = exponentials, peak
         log_mass = peak + mass.log()
         entropy = mass.log() - moment / mass
-        ctx.save_for_backward(hidden, weight, bias, targets, coldness, log_mass, entropy)
+        ctx.save_for_backward(hidden, weight, bias, targets, inverse_temperature, log_mass, entropy)
         if not options.trains_entropy:
             ctx.mark_non_differentiable(entropy)
         return target - peak - mass.log(), entropy
 
     @staticmethod
     def backward(ctx: Any, logprob_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, bias, targets, coldness, log_mass, entropy = ctx.saved_tensors
+        hidden, weight, bias, targets, inverse_temperature, log_mass, entropy = ctx.saved_tensors
         options, (_, for_weight, for_bias, *_) = ctx.options, ctx.needs_input_grad
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if for_weight else None
         bias_grad = torch.empty_like(bias) if for_bias else None
         # d log p(target) / d logits = (one-hot - p) / temperature
-        scale = (logprob_grad * coldness).clone(memory_format=torch.contiguous_format)
+        scale = (logprob_grad * inverse_temperature).clone(memory_format=torch.contiguous_format)
         for chunk in options.chunks(hidden, len(weight)):
             columns = targets - chunk.start
             if options.trains_entropy:
-                entropy_scale = (entropy_grad * coldness).clone(memory_format=torch.contiguous_format)
-                inputs = (options.logits(hidden, weight, bias, chunk), columns, coldness, log_mass, scale)
+                entropy_scale = (entropy_grad * inverse_temperature).clone(memory_format=torch.contiguous_format)
+                inputs = (options.logits(hidden, weight, bias, chunk), columns, inverse_temperature, log_mass, scale)
                 run: Any = options.compiler or operator.call
                 (logits_grad,) = run(head_gradient_with_entropy, *inputs, entropy, entropy_scale, weight.new_empty(()))
             elif chunk.start in ctx.kept:
@@ -178,9 +178,13 @@ class _ChunkedHead(torch.autograd.Function):
             elif options.compiler:
                 logits = options.logits(hidden, weight, bias, chunk)
                 like = weight.new_empty(())
-                (logits_grad,) = options.compiler(head_gradient, logits, columns, coldness, log_mass, scale, like)
+                (logits_grad,) = options.compiler(
+                    head_gradient, logits, columns, inverse_temperature, log_mass, scale, like
+                )
             else:
-                probabilities = _shifted(options.logits(hidden, weight, bias, chunk), coldness, log_mass).exp_()
+                probabilities = _shifted(
+                    options.logits(hidden, weight, bias, chunk), inverse_temperature, log_mass
+                ).exp_()
                 logits_grad = _plain_gradient(probabilities, columns, scale)
             logits_grad = logits_grad.to(weight.dtype)
             hidden_grad += linear(logits_grad, weight[chunk].T)

@@ -18,11 +18,11 @@ from grpocli.model.decoder import Decoder, Policy, ValueModel
 from grpocli.model.head import use_float32_logits
 from grpocli.model.kernels import tune_linear_layers
 from grpocli.model.metadata import auto_class, load_config
-from grpocli.model.origin import Origin
 from grpocli.model.parts import freeze_towers, text_backbone
 from grpocli.model.probe import choose_kernels, choose_path
 from grpocli.model.rotary import pin_rotary_table
 from grpocli.model.source import locate
+from grpocli.model.state_dict_adapter import StateDictAdapter
 
 
 def load_weights(
@@ -116,7 +116,9 @@ class ModelLoader:
         config = load_config("pretrain", name, trusted)
         device = self.sharding.staging_device if self.sharding else self.device
         policy = Policy(load_weights(auto_class(config), name, self.dtype, device, trusted))
-        policy.origin = Origin(source, policy.model, was_quantised=bool(quantised.quantisation(config)))
+        policy.state_dict_adapter = StateDictAdapter(
+            source, policy.model, was_quantised=bool(quantised.quantisation(config))
+        )
         if self.config.fp32_head and self.dtype != torch.float32:
             policy.float32_head = True
             use_float32_logits(policy.model.get_output_embeddings())

@@ -19,7 +19,8 @@ from grpocli.model.compiler import Compiler, differs
 from grpocli.model.decoder import Decoder, FastPath, Policy
 from grpocli.model.fusion import fuse
 from grpocli.model.layout import lay_out
-from grpocli.records import Sample, TokenIds
+from grpocli.records import TokenIds
+from grpocli.trajectory import Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ def choose_path(decoder: Decoder, role: str, *, flash: bool, longest: int) -> No
 @torch.no_grad()
 def choose_kernels(decoder: Decoder, role: str) -> None:
     """Fuse what compiles and then matches the plain path, forward and backward. A note names the rest."""
-    samples = [Sample(ids[:2], ids[2:]) for ids in _probe_sequences(decoder.model)]
+    samples = [Trajectory.made_up(ids[:2], ids[2:]) for ids in _probe_sequences(decoder.model)]
     plain, _ = decoder.hidden_states(samples)
     compiler = Compiler()
     fused_modules = fuse(decoder.backbone, compiler)

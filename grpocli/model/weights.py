@@ -11,7 +11,7 @@ from torch import Tensor
 
 from grpocli.model.adapters import Adapted, adapted_weights, plain_name
 from grpocli.model.decoder import Policy
-from grpocli.model.origin import NamedTensors
+from grpocli.model.state_dict_adapter import NamedTensors
 
 # Makes sharded parameters whole for a while. It is a collective, so all ranks must read the tensors together.
 Gather = Callable[[list[Tensor]], AbstractContextManager[Any]]
@@ -43,7 +43,7 @@ class Weights:
 
     def checkpoint_tensors(self, *, merged: bool = True, exact: bool = False) -> NamedTensors:
         """The same under the starting checkpoint's names, and checked against it."""
-        return self.policy.origin.translate(self.tensors(merged=merged, exact=exact))
+        return self.policy.state_dict_adapter.translate(self.tensors(merged=merged, exact=exact))
 
     def whole(self, tensor: Tensor) -> Tensor:
         with self.gathered([tensor]):

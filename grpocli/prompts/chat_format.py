@@ -1,6 +1,7 @@
 """The one record of how a model talks, worked out at start-up from its own files."""
 
 import logging
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -13,7 +14,6 @@ from grpocli.model.tokenizer import use_processors_template
 from grpocli.prompts.chat_template import ChatTemplate
 from grpocli.prompts.markers import ControlTokens, Thinking, find_thinking, find_turn_ends
 from grpocli.prompts.templates import SLOT, Template, choose_template
-from grpocli.records import TokenIds
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +32,22 @@ class ChatFormat:
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids
 
-    def decode(self, token_ids: TokenIds | list[int]) -> str:
+    def decode(self, token_ids: Iterable[int]) -> str:
         """A response's text, without its stop token. Ids that only the padded head has decode to nothing."""
         return self.spell([token for token in map(int, token_ids) if token < self._size and token not in self.stop_ids])
 
     def spell(self, token_ids: list[int]) -> str:
         """Special tokens stay, since the marker that ends thinking may be one."""
         return self.tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    @cached_property
+    def stop_reach(self) -> int:
+        """The most tokens that a stop string spans: one a byte, and a few that only pad the head."""
+        return max((len(string.encode()) + 8 for string in self.stop_strings), default=0)
+
+    def ends_in_stop_string(self, token_ids: Sequence[int]) -> bool:
+        tail = self.decode(token_ids[-self.stop_reach :]) if self.stop_strings else ""
+        return any(string in tail for string in self.stop_strings)
 
     @cached_property
     def controls(self) -> ControlTokens:

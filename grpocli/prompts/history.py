@@ -7,7 +7,8 @@ import numpy as np
 
 from grpocli.config.sections import RolloutConfig
 from grpocli.prompts.stream import PromptStream
-from grpocli.records import Arrays, Group
+from grpocli.records import Arrays
+from grpocli.trajectory import Group
 
 log = logging.getLogger(__name__)
 

@@ -1,60 +1,104 @@
 """Say, once each, where a run wastes most of its sampler or is turning unstable, and which flag helps."""
 
 import logging
-from collections import deque
-from collections.abc import Iterator, Sequence
-from statistics import fmean
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from statistics import fmean, median
 
 from grpocli.config.sections import ObjectiveConfig, RolloutConfig
 from grpocli.records import Metrics
-from grpocli.report.symptoms import symptoms
-from grpocli.rollout.collection import Rollout
 
 log = logging.getLogger(__name__)
 
-_STEPS_OF_EVIDENCE = 3
+_STEPS_OF_WASTE = 3
+_WINDOW = 5  # steps; the latest are compared with the first
+
+_Figure = Callable[[Metrics], float]
+_Findings = Iterator[tuple[str, str]]  # each a topic and its message
 
 
 class Advisor:
-    def __init__(self, config: RolloutConfig, objective: ObjectiveConfig) -> None:
-        self._config, self._objective = config, objective
-        self._idle: deque[float] = deque(maxlen=_STEPS_OF_EVIDENCE)
-        self._dead: deque[float] = deque(maxlen=_STEPS_OF_EVIDENCE)
+    """Reads a run's metrics after each step, and gives each piece of advice at most once."""
+
+    def __init__(self, rollout: RolloutConfig, objective: ObjectiveConfig) -> None:
+        self._rollout, self._objective = rollout, objective
         self._said: set[str] = set()
 
-    def observe(self, rollout: Rollout, history: Sequence[Metrics]) -> None:
-        if rollout.occupancy is not None:
-            self._idle.append(1 - rollout.occupancy)
-        self._dead.append(fmean(not label.informative for label in rollout.labels))
-        self._say_once(logging.INFO, self._advice(rollout))
-        self._say_once(logging.WARNING, symptoms(history, self._config, self._objective))
+    def observe(self, history: Sequence[Metrics], *, sampler_is_too_small: bool = False) -> None:
+        waste, symptoms = self._waste(history, sampler_is_too_small), self._symptoms(history)
+        for level, findings in ((logging.INFO, waste), (logging.WARNING, symptoms)):
+            for topic, message in findings:
+                if topic not in self._said:
+                    self._said.add(topic)
+                    log.log(level, message)
 
-    def _say_once(self, level: int, findings: Iterator[tuple[str, str]]) -> None:
-        for topic, message in findings:
-            if topic not in self._said:
-                self._said.add(topic)
-                log.log(level, message)
-
-    def _advice(self, rollout: Rollout) -> Iterator[tuple[str, str]]:
-        config = self._config
-        if _is_most(self._idle) and not rollout.sampler_is_too_small:
-            fix = "Raise --max_staleness" if config.partial_rollouts else "Add --partial_rollouts"
-            share = fmean(self._idle)
-            yield "idle", f"{share:.0%} of the sampler's slots wait for the longest responses. {fix} to fill them."
-        learns_from_all = self._objective.teacher or self._objective.has_critic or config.num_samples == 1
-        if _is_most(self._dead) and config.prompt_selection == "uniform" and not learns_from_all:
-            yield (
-                "dead",
-                f"{fmean(self._dead):.0%} of the sampled groups carry no signal. Over several epochs,"
-                " --prompt_selection history skips most such prompts; problems.jsonl shows which they are.",
-            )
-        if rollout.sampler_is_too_small:
+    def _waste(self, history: Sequence[Metrics], sampler_is_too_small: bool) -> _Findings:
+        rollout, objective = self._rollout, self._objective
+        idle = _lately(history, lambda metrics: 1 - metrics["perf/sampler_occupancy"])
+        if sampler_is_too_small:
             yield (
                 "small",
                 "The sampler cannot hold every response in flight, so --partial_rollouts gains little, and the run"
                 " repeats only on the same devices. Raise --sampler_cache_gib, or for vLLM on a GPU --vllm_gpu_ratio.",
             )
+        elif idle > 0.5:
+            fix = "Raise --max_staleness" if rollout.partial_rollouts else "Add --partial_rollouts"
+            yield "idle", f"{idle:.0%} of the sampler's slots wait for the longest responses. {fix} to fill them."
+        dead = _lately(history, lambda metrics: metrics["dyn/frac_silent"] + metrics["dyn/frac_all_max"])
+        learns_from_all = objective.teacher or objective.has_critic or rollout.num_samples == 1
+        if dead > 0.5 and rollout.prompt_selection == "uniform" and not learns_from_all:
+            yield (
+                "dead",
+                f"{dead:.0%} of the sampled groups carry no signal. Over several epochs,"
+                " --prompt_selection history skips most such prompts; problems.jsonl shows which they are.",
+            )
+
+    def _symptoms(self, history: Sequence[Metrics]) -> _Findings:
+        if (masked := history[-1].get("train/frac_correction_masked", 0)) > 0.5:
+            fix = (
+                "Raise --tis_c" if self._objective.sampler_correction == "sequence_mask" else "Widen --correction_band"
+            )
+            fix += ", lower --max_staleness" if self._rollout.partial_rollouts else ""
+            yield "masked", f"The sampler correction masks {masked:.0%} of the tokens. {fix}, or use token_truncate."
+        first, last = _then_and_now(history, lambda metrics: metrics["train/entropy"])
+        _, solved = _then_and_now(history, lambda metrics: metrics["reward/frac_correct"])
+        if last < min(first / 5, 0.1) and solved < 0.8:  # a model that has learned its task is rightly sure of itself
+            yield (
+                "entropy",
+                f"Entropy has collapsed from {first:.2f} to {last:.3f} nats, so the policy hardly explores."
+                " Raise --entropy_coef or --epsilon_high, or lower --learning_rate.",
+            )
+        first, last = _then_and_now(history, lambda metrics: metrics["train/sampler_learner_logprob_gap_fresh"])
+        if last > max(3 * first, 0.02):
+            yield (
+                "gap",
+                f"The gap between the sampler's and the learner's log-probs has grown from {first:.2g} to {last:.2g}."
+                " Try --fp32_head, or --sampler_correction token_mask.",
+            )
+        first, last = _then_and_now(history, lambda metrics: metrics["actor/no_eos_count"] / metrics["actor/num_data"])
+        if last > first + 0.2:
+            yield (
+                "truncation",
+                f"Truncated responses have risen from {first:.0%} to {last:.0%}."
+                " Raise --generate_max_length, or set --overlong_buffer or --thinking_budget.",
+            )
 
 
-def _is_most(shares: deque[float]) -> bool:
-    return len(shares) == shares.maxlen and fmean(shares) > 0.5
+def _known(history: Sequence[Metrics], figure: _Figure) -> list[float]:
+    values = []
+    for metrics in history:
+        with suppress(KeyError):  # an evaluation alone, a skipped update, or a step from an earlier release
+            values.append(figure(metrics))
+    return values
+
+
+def _lately(history: Sequence[Metrics], figure: _Figure) -> float:
+    """The mean over the last few steps; 0 until there are enough."""
+    values = _known(history[-_WINDOW:], figure)[-_STEPS_OF_WASTE:]
+    return fmean(values) if len(values) == _STEPS_OF_WASTE else 0.0
+
+
+def _then_and_now(history: Sequence[Metrics], figure: _Figure) -> tuple[float, float]:
+    """The medians over the first steps and the last; zeros until there are enough."""
+    first, last = _known(history[:_WINDOW], figure), _known(history[_WINDOW:][-_WINDOW:], figure)
+    return (median(first), median(last)) if first and len(last) > _WINDOW // 2 else (0.0, 0.0)

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from grpocli.records import Group, Metrics
-from grpocli.rollout.collection import Rollout
+from grpocli.records import Metrics
+from grpocli.rollout.batch import RolloutBatch
 from grpocli.storage.attempts import read_metrics, write_metrics
 from grpocli.storage.files import reporting_failure, step_name, write_text
+from grpocli.trajectory import Group
 
 
 class MetricsLog:
@@ -25,9 +26,6 @@ class MetricsLog:
         if self.history and self.history[-1]["step"] == metrics["step"]:  # it has gained an evaluation
             metrics = self.history.pop() | metrics
             self._is_whole = False
-        self.append(metrics)
-
-    def append(self, metrics: Metrics) -> None:
         # JSON has no NaN.
         self.history.append({key: value for key, value in metrics.items() if math.isfinite(value)})
         if not self._is_whole:
@@ -37,10 +35,6 @@ class MetricsLog:
         with reporting_failure(self._path), self._path.open("a") as file:
             file.write(json.dumps(self.history[-1]) + "\n")
         self._is_whole = True
-
-    def forget_from(self, step: int) -> None:
-        self.history[:] = [metrics for metrics in self.history if metrics["step"] < step]
-        self._rewrite()
 
     def close(self) -> None:
         if not self._is_whole:
@@ -61,7 +55,7 @@ def _extras(group: Group) -> dict[str, Any]:
     return {"extras": extras} if any(extras) else {}
 
 
-def rollout_rows(rollout: Rollout, advantages: Sequence[float]) -> Iterator[dict[str, Any]]:
+def rollout_rows(rollout: RolloutBatch, advantages: Sequence[float]) -> Iterator[dict[str, Any]]:
     """One per response; `advantages` are those of the kept groups' responses."""
     kept = [response for group in rollout.kept for response in group.responses]
     trained = dict(zip(kept, advantages, strict=True))
@@ -76,13 +70,13 @@ def rollout_rows(rollout: Rollout, advantages: Sequence[float]) -> Iterator[dict
                 "reason": response.score.reason.value,
                 "reward": response.score.reward,
                 "advantage": trained.get(response, 0.0),
-                "tokens": response.completion.live_tokens,
+                "tokens": response.sampled,
                 "label": label.value,
                 "kept": response in trained,
                 "problem_id": group.prompt.problem_id,
                 "source": group.prompt.source,
                 "rewards": dict(response.score.rewards),
-                **({"step_rewards": [step.reward for step in response.steps]} if response.steps else {}),
+                **({"step_rewards": [step.reward for step in response.score.steps]} if response.score.steps else {}),
                 **({"extras": response.score.extras} if response.score.extras else {}),
                 **({"error": response.score.detail} if response.score.detail else {}),
             }

@@ -44,7 +44,7 @@ class Phases:
         unmapped = self._unmapped
         started = time.perf_counter()
         try:
-            with self._world.pulse.during(name), self._console.progress(name) as show:
+            with self._world.heartbeat.during(name), self._console.progress(name) as show:
                 yield partial(self._advance, show)
         except (MemoryError, RuntimeError) as error:
             if not _is_out_of_memory(error):
@@ -58,7 +58,7 @@ class Phases:
         self._figures[name] = {f"perf/{name}_time": seconds, f"perf/{name}_peak_memory_gib": peak / GIB}
 
     def _advance(self, show: Progress, done: int, total: int) -> None:
-        self._world.pulse.beat()
+        self._world.heartbeat.beat()
         show(done, total)
 
     @contextmanager

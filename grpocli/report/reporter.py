@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 from grpocli.config.views import ReporterConfig
 from grpocli.errors import RunError, first_line
-from grpocli.records import Group, Metrics
+from grpocli.records import Metrics
 from grpocli.report.console import Console, accuracies, is_logging_step
 from grpocli.report.logs import MetricsLog, prune_rollouts, rollout_rows, write_evaluation, write_rollout
 from grpocli.report.page import PageSink
@@ -18,9 +18,10 @@ from grpocli.report.paired import paired_tests
 from grpocli.report.samples import sample_groups
 from grpocli.report.tensorboard_log import TensorBoardLog
 from grpocli.report.wandb_log import WandbLog
-from grpocli.rollout.collection import Rollout
+from grpocli.rollout.batch import RolloutBatch
 from grpocli.storage.folder import ClaimedFolder
 from grpocli.storage.record import write_record
+from grpocli.trajectory import Group
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +32,14 @@ class Sink(Protocol):
     """Somewhere that a run's figures go, once a step and its evaluation are done."""
 
     def log(self, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None:
-        """`samples` are a few rows of the latest rollout."""
+        """`metrics` are those of a step that no sink has had yet. `samples` are a few rows of the latest rollout."""
 
     def close(self) -> None: ...
 
 
 class Reporter:
+    """Passes each step's metrics and responses to everything that shows or stores them."""
+
     def __init__(
         self, config: ReporterConfig, claim: ClaimedFolder, console: Console, plan: Sequence[tuple[str, str]]
     ) -> None:
@@ -62,10 +65,13 @@ class Reporter:
         self._sinks[name] = sink
 
     def has_reported(self, step: int, *, with_evaluation: bool) -> bool:
-        last = self.metrics.history[-1] if self.metrics.history else {}
-        return last.get("step") == step and (bool(accuracies(last)) or not with_evaluation)
+        reported = self._reported_of(step)
+        return bool(accuracies(reported) if with_evaluation else reported)
 
-    def trained(self, metrics: Metrics, rollout: Rollout, advantages: Sequence[float]) -> None:
+    def _reported_of(self, step: int) -> Metrics:
+        return next((metrics for metrics in self.metrics.history[-1:] if metrics["step"] == step), {})
+
+    def trained(self, metrics: Metrics, rollout: RolloutBatch, advantages: Sequence[float]) -> None:
         step = int(metrics["step"])
         rows = list(rollout_rows(rollout, advantages))
         with self._only_warning("rollouts"):
@@ -91,9 +97,11 @@ class Reporter:
         if results:
             with self._only_warning("eval_results"):
                 write_evaluation(self._folder, int(metrics["step"]), results, self.model_name)
+        reported = self._reported_of(int(metrics["step"]))  # a resumed step may only gain its evaluation
+        new = {name: value for name, value in metrics.items() if name == "step" or name not in reported}
         for name, sink in self._sinks.items():
             with self._only_warning(name):
-                sink.log(metrics, self._samples)
+                sink.log(new, self._samples)
         if results:
             self._console.evaluation(metrics)
 

@@ -9,32 +9,27 @@ from grpocli.records import Metrics
 
 
 class TensorBoardLog:
-    """They mirror `history`, and are written afresh when a run restarts, so no step is ever there twice."""
+    """A sink for TensorBoard. A restarted run writes its `history` afresh, without the steps that it will redo."""
 
     def __init__(self, folder: Path, history: Sequence[Metrics]) -> None:
-        self._folder, self._history = folder, history
+        self._folder, self._unwritten = folder, list(history)
         self._writer: Any = None
-        self._rows_written = 0
-        self._names_in_last_row: set[str] = set()  # which may yet gain an evaluation
 
     def log(self, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None:
         from tensorboard.compat.proto.event_pb2 import Event
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
+        self._unwritten.append(metrics)
         if self._writer is None:
             for stale in self._folder.glob("events.out.tfevents.*"):
                 stale.unlink()
             self._writer = EventFileWriter(str(self._folder.absolute()))
-        for index in range(max(0, self._rows_written - 1), len(self._history)):
-            row = self._history[index]
-            written = self._names_in_last_row if index < self._rows_written else set()
-            values = [{"tag": name, "simple_value": row[name]} for name in row.keys() - written - {"step"}]
-            if values:
-                self._writer.add_event(Event(wall_time=time.time(), step=int(row["step"]), summary={"value": values}))
-            self._names_in_last_row = set(row)
-        self._rows_written = len(self._history)
+        for row in self._unwritten:
+            values = [{"tag": name, "simple_value": value} for name, value in row.items() if name != "step"]
+            self._writer.add_event(Event(wall_time=time.time(), step=int(row["step"]), summary={"value": values}))
+        self._unwritten.clear()
         self._writer.flush()
 
     def close(self) -> None:
-        self.log({}, [])
-        self._writer.close()
+        if self._writer:
+            self._writer.close()

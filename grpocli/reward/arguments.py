@@ -7,11 +7,11 @@ from contextlib import suppress
 from typing import Any
 
 from grpocli.records import Prompt
+from grpocli.reward.pending import PendingScore
 from grpocli.reward.signature import Signature, Style
-from grpocli.reward.submission import Submission
 
 Arguments = dict[str, Any]
-_ByName = dict[str, Callable[[Submission], Any]]
+_ByName = dict[str, Callable[[PendingScore], Any]]
 
 # verl counts the prompt and the response as a turn each.
 _VERL_EXTRA_INFO = {"num_turns": 2, "rollout_reward_scores": {}}
@@ -59,7 +59,7 @@ _OURS: _ByName = {
     "final_text": lambda each: each.final_text,
     "question_asked": lambda each: each.prompt.question,
     "gold_texts": lambda each: each.prompt.answers or cell_texts(each.prompt.gold_cell),
-    "rule_verdict": Submission.rule_verdict,
+    "rule_verdict": PendingScore.rule_verdict,
 }
 _TRL = ("prompts", "completions", "completion_ids", "trainer_state")
 
@@ -72,33 +72,33 @@ def available(style: Style, columns: Collection[str]) -> set[str]:
     return names if "answer" in columns else names - {"ground_truth", "ground_truths"}
 
 
-def build(signature: Signature, submissions: Sequence[Submission], inputs: str, callbacks: Arguments) -> Arguments:
+def build(signature: Signature, responses: Sequence[PendingScore], inputs: str, callbacks: Arguments) -> Arguments:
     """`inputs` is --reward_inputs, and `callbacks` are TRL's `log_metric` and `log_extra`."""
     readers = {name: read for name, read in _OURS.items() if name in signature.parameters}
     if signature.style is not Style.TRL:
         verls = _VERL if signature.style is Style.VERL else _VERL_BATCH
         readers |= {name: read for name, read in verls.items() if signature.accepts(name)}
-    arguments: Arguments = {name: [read(each) for each in submissions] for name, read in readers.items()}
+    arguments: Arguments = {name: [read(each) for each in responses] for name, read in readers.items()}
     if signature.style is Style.VERL:
         return {name: value for name, (value,) in arguments.items()}
     if signature.style is Style.VERL_BATCH:
         return arguments
-    others = {"trainer_state": copy.copy(submissions[0].trainer_state), **callbacks}
+    others = {"trainer_state": copy.copy(responses[0].trainer_state), **callbacks}
     arguments |= {name: value for name, value in others.items() if signature.accepts_other_than_list(name)}
-    arguments |= {name: values for name, values in _trl_lists(submissions, inputs).items() if signature.accepts(name)}
+    arguments |= {name: values for name, values in _trl_lists(responses, inputs).items() if signature.accepts(name)}
     # Sources may differ in their columns, so one that start-up found can be missing from all of these rows.
-    return {name: [None] * len(submissions) for name in signature.required} | arguments
+    return {name: [None] * len(responses) for name in signature.required} | arguments
 
 
-def _trl_lists(submissions: Sequence[Submission], inputs: str) -> Arguments:
-    prompts = [each.prompt for each in submissions]
+def _trl_lists(responses: Sequence[PendingScore], inputs: str) -> Arguments:
+    prompts = [each.prompt for each in responses]
     columns = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
     lists: Arguments = {name: [prompt.columns.get(name) for prompt in prompts] for name in columns}
-    lists["completion_ids"] = [each.completion.token_ids.tolist() for each in submissions]
+    lists["completion_ids"] = [each.trajectory.token_ids.tolist() for each in responses]
     if inputs == "messages":
         lists["prompts"] = [[dict(message) for message in prompt.messages] for prompt in prompts]
-        lists["completions"] = [[{"role": "assistant", "content": each.text}] for each in submissions]
+        lists["completions"] = [[{"role": "assistant", "content": each.text}] for each in responses]
     else:
         lists["prompts"] = [prompt.text for prompt in prompts]
-        lists["completions"] = [each.text for each in submissions]
+        lists["completions"] = [each.text for each in responses]
     return lists

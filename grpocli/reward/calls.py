@@ -13,12 +13,12 @@ from typing import Any
 
 from grpocli.reward import arguments, event_loop
 from grpocli.reward.alarms import NeedsMainThread, call_without_signals
+from grpocli.reward.pending import PendingScore
 from grpocli.reward.plugins import Plugin
 from grpocli.reward.results import CallLog, Result, as_list
 from grpocli.reward.signature import Style
-from grpocli.reward.submission import Submission
 
-Results = dict[Submission, Result]
+Results = dict[PendingScore, Result]
 
 
 class Caller:
@@ -30,50 +30,50 @@ class Caller:
         self._is_per_response = plugin.signature.style is Style.VERL
         self._runs_in_background = plugin.signature.is_async or self._is_per_response
 
-    def start_response(self, submission: Submission) -> None:
+    def start_response(self, response: PendingScore) -> None:
         if self._is_per_response:
-            self._start([submission])
+            self._start([response])
 
-    def start_group(self, group: Sequence[Submission]) -> None:
+    def start_group(self, group: Sequence[PendingScore]) -> None:
         if not self._is_per_response:
             self._start(group)
 
-    def start_the_rest(self, submissions: Sequence[Submission]) -> None:
-        """`submissions` are whole groups, one after another."""
-        waiting = [each for each in submissions if self._name not in each.pending]
+    def start_the_rest(self, responses: Sequence[PendingScore]) -> None:
+        """`responses` are whole groups, one after another."""
+        waiting = [each for each in responses if self._name not in each.calls]
         for _, group in groupby(waiting, key=lambda each: each.prompt.key):
             self.start_group(list(group))
 
-    def results(self, submissions: Sequence[Submission]) -> list[Result]:
+    def results(self, responses: Sequence[PendingScore]) -> list[Result]:
         """Waits for the background calls, and makes those that belong on this thread."""
         results: Results = {}
-        for submission in submissions:
-            if self._name in submission.pending and submission not in results:
-                results |= self.plugin.wait(submission.pending[self._name])
-        rest = [each for each in submissions if each not in results]
+        for response in responses:
+            if self._name in response.calls and response not in results:
+                results |= self.plugin.wait(response.calls[self._name])
+        rest = [each for each in responses if each not in results]
         if self._is_per_response:
-            for submission in rest:
-                results |= self._call_here([submission])
+            for response in rest:
+                results |= self._call_here([response])
         elif rest:
             results |= self._call_here(rest)
-        return [results[each] for each in submissions]
+        return [results[each] for each in responses]
 
-    def _start(self, submissions: Sequence[Submission]) -> None:
+    def _start(self, responses: Sequence[PendingScore]) -> None:
         if self._runs_in_background:
-            call = event_loop.start(self._call_in_background(submissions))
-            for submission in submissions:
-                submission.pending[self._name] = call
+            call = event_loop.start(self._call_in_background(responses))
+            for response in responses:
+                response.calls[self._name] = call
 
-    def _call_here(self, submissions: Sequence[Submission]) -> Results:
+    def _call_here(self, responses: Sequence[PendingScore]) -> Results:
         log = CallLog(self.plugin.name)
-        return self._results(submissions, self.plugin.call_and_wait(self._arguments(submissions, log)), log)
+        return self._results(responses, self.plugin.call_and_wait(self._arguments(responses, log)), log)
 
-    async def _call_in_background(self, submissions: Sequence[Submission]) -> Results:
+    async def _call_in_background(self, responses: Sequence[PendingScore]) -> Results:
         """No results if the function has to run on the main thread after all."""
         plugin, log = self.plugin, CallLog(self.plugin.name)
         if plugin.needs_verdicts:  # waiting for them on the loop would hold up every other call
-            await asyncio.to_thread(lambda: [each.rule_verdict() for each in submissions])
-        given = self._arguments(submissions, log)
+            await asyncio.to_thread(lambda: [each.rule_verdict() for each in responses])
+        given = self._arguments(responses, log)
         try:
             if plugin.signature.is_async:
                 returned = plugin.call(given)
@@ -84,11 +84,11 @@ class Caller:
             return {}
         if inspect.isawaitable(returned):
             returned = await plugin.awaited(returned)
-        return self._results(submissions, returned, log)
+        return self._results(responses, returned, log)
 
-    def _arguments(self, submissions: Sequence[Submission], log: CallLog) -> arguments.Arguments:
-        return arguments.build(self.plugin.signature, submissions, self.plugin.inputs, log.callbacks)
+    def _arguments(self, responses: Sequence[PendingScore], log: CallLog) -> arguments.Arguments:
+        return arguments.build(self.plugin.signature, responses, self.plugin.inputs, log.callbacks)
 
-    def _results(self, submissions: Sequence[Submission], returned: Any, log: CallLog) -> Results:
-        values = [returned] if self._is_per_response else as_list(self.plugin.name, returned, len(submissions))
-        return dict(zip(submissions, log.results(values), strict=True))
+    def _results(self, responses: Sequence[PendingScore], returned: Any, log: CallLog) -> Results:
+        values = [returned] if self._is_per_response else as_list(self.plugin.name, returned, len(responses))
+        return dict(zip(responses, log.results(values), strict=True))

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError, Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from grpocli.cluster.pulse import Abandoned
+from grpocli.cluster.heartbeat import Abandoned
 from grpocli.errors import RunError, UserError
 from grpocli.reward import arguments, event_loop
 from grpocli.reward.arguments import Arguments

@@ -10,17 +10,17 @@ from typing import Any
 
 from grpocli.config.values import unescape
 from grpocli.errors import RunError, UserError
-from grpocli.records import Prompt, StepReward, TokenIds
+from grpocli.records import Prompt, StepReward
 from grpocli.reward import arguments
 from grpocli.reward.arithmetic import arithmetic_reward
+from grpocli.reward.pending import PendingScore
 from grpocli.reward.plugins import Plugin
 from grpocli.reward.results import as_list, checked_reward
 from grpocli.reward.signature import Style
-from grpocli.reward.submission import Submission
 
 # (prompts, completions, the steps of each) -> the rewards of each one's steps
 TextSource = Callable[[Sequence[Prompt], Sequence[str], Sequence[list[str]]], list[list[float]]]
-Decode = Callable[[TokenIds], str]
+Decode = Callable[[Sequence[int]], str]
 
 _CONTEXT = 8  # tokens
 
@@ -42,7 +42,7 @@ def split_steps(text: str, separator: str) -> tuple[list[str], list[int]]:
     return steps, ends
 
 
-def last_tokens(token_ids: TokenIds, ends: Sequence[int], decode: Decode) -> list[int]:
+def last_tokens(token_ids: Sequence[int], ends: Sequence[int], decode: Decode) -> list[int]:
     """For each character offset, the sampled token that reaches it. The last step takes the stop token too."""
 
     def characters(start: int, stop: int) -> int:
@@ -66,12 +66,12 @@ class PluginSource:
 
     plugin: Plugin
 
-    def rewards(self, submissions: Sequence[Submission], steps: Sequence[list[str]]) -> list[list[float]]:
+    def rewards(self, responses: Sequence[PendingScore], steps: Sequence[list[str]]) -> list[list[float]]:
         plugin = self.plugin
-        given = arguments.build(plugin.signature, submissions, plugin.inputs, callbacks={})
+        given = arguments.build(plugin.signature, responses, plugin.inputs, callbacks={})
         if plugin.signature.accepts("steps"):
             given["steps"] = list(steps)
-        rewards = as_list(plugin.name, plugin.call_and_wait(given), len(submissions))
+        rewards = as_list(plugin.name, plugin.call_and_wait(given), len(responses))
         for values, wanted in zip(rewards, steps, strict=True):
             if not hasattr(values, "__len__") or len(values) != len(wanted):
                 raise RunError(f"{plugin.name} returned {values!r:.80} for {len(wanted)} steps. Return one per step.")
@@ -96,17 +96,17 @@ class ProcessScorer:
         self._separator = unescape(separator)
         self._decode = decode
 
-    def step_rewards(self, submissions: Sequence[Submission]) -> list[tuple[StepReward, ...]]:
-        if not submissions:
+    def step_rewards(self, responses: Sequence[PendingScore]) -> list[tuple[StepReward, ...]]:
+        if not responses:
             return []
-        texts = [each.text for each in submissions]
+        texts = [each.text for each in responses]
         splits = [split_steps(text, self._separator) for text in texts]
         steps = [each for each, _ in splits]
         if isinstance(self._source, PluginSource):
-            rewards = self._source.rewards(submissions, steps)
+            rewards = self._source.rewards(responses, steps)
         else:
-            rewards = self._source([each.prompt for each in submissions], texts, steps)
+            rewards = self._source([each.prompt for each in responses], texts, steps)
         return [
-            tuple(map(StepReward, last_tokens(submission.completion.token_ids, ends, self._decode), values))
-            for submission, (_, ends), values in zip(submissions, splits, rewards, strict=True)
+            tuple(map(StepReward, last_tokens(response.trajectory.token_ids, ends, self._decode), values))
+            for response, (_, ends), values in zip(responses, splits, rewards, strict=True)
         ]

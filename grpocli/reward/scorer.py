@@ -9,12 +9,14 @@ from grpocli.answers.grader import Grader, Verdict
 from grpocli.config.sections import AnswerFormat, RewardConfig
 from grpocli.config.values import weighted
 from grpocli.errors import RunError, UserError
-from grpocli.records import Completion, Prompt, Reason, Score
+from grpocli.records import Reason, Score
 from grpocli.reward import event_loop
 from grpocli.reward.calls import Caller
+from grpocli.reward.pending import PendingScore, TrainerState
 from grpocli.reward.plugins import Plugin
+from grpocli.reward.process import Decode, ProcessScorer
 from grpocli.reward.results import Result
-from grpocli.reward.submission import Submission, TrainerState
+from grpocli.trajectory import Trajectory
 from grpocli.user_code import LARGEST_VALUE
 
 BUILT_IN = "math"
@@ -47,10 +49,16 @@ class Scorer:
     """Grades responses: `submit` starts the work on each as it ends, and `scores` collects it."""
 
     def __init__(
-        self, config: RewardConfig, length_limit: int, workers: int, thinking_ends: Sequence[str] = (THINK_END,)
+        self,
+        config: RewardConfig,
+        length_limit: int,
+        workers: int,
+        decode: Decode,
+        thinking_ends: Sequence[str] = (THINK_END,),
     ) -> None:
         self._config, self._length_limit, self._thinking_ends = config, length_limit, thinking_ends
-        self.trainer_state = TrainerState()
+        self._decode, self.trainer_state = decode, TrainerState()
+        self.process_scorer: ProcessScorer | None = None  # set once any reward model has loaded
         self._callers: dict[str, Caller] = {}
         self._weights: dict[str, float] = {}
         for name, (spec, weight) in reward_weights(config).items():
@@ -85,51 +93,56 @@ class Scorer:
         self._config = replace(self._config, answer_format=answer_format)
         self.grader.answer_format = answer_format
 
-    def submit(self, prompt: Prompt, completion: Completion, text: str, *, training: bool) -> Submission:
+    def submit(self, trajectory: Trajectory, *, training: bool) -> PendingScore:
         """Start what can be graded of one response while generation goes on."""
+        prompt, text = trajectory.prompt, self._decode(trajectory.token_ids)
         verdict, final_text = None, after_thinking(text, self._thinking_ends)
         is_graded = prompt.answers and (self._needs_verdicts or not self.accuracy_from)
-        if is_graded and not (training and completion.truncated):
+        if is_graded and not (training and trajectory.truncated):
             verdict = self.grader.submit(final_text, prompt.answers)
-        submission = Submission(prompt, completion, text, final_text, verdict, copy.copy(self.trainer_state))
+        response = PendingScore(trajectory, text, final_text, verdict, copy.copy(self.trainer_state))
         for caller in self._callers.values():
-            caller.start_response(submission)
-        return submission
+            caller.start_response(response)
+        return response
 
-    def start_group(self, submissions: Sequence[Submission]) -> None:
+    def start_group(self, responses: Sequence[PendingScore]) -> None:
         """The same for the functions that are given whole groups."""
         for caller in self._callers.values():
-            caller.start_group(submissions)
+            caller.start_group(responses)
 
-    def scores(self, submissions: Sequence[Submission], *, training: bool) -> list[Score]:
+    def scores(self, responses: Sequence[PendingScore], *, training: bool) -> list[Score]:
         """Run what has not started, and wait for it all. Only training shapes rewards by length."""
         for caller in self._callers.values():
-            caller.start_the_rest(submissions)
-        columns = {name: caller.results(submissions) for name, caller in self._callers.items()}
-        return [
-            self._score(submission, {name: column[index] for name, column in columns.items()}, training)
-            for index, submission in enumerate(submissions)
+            caller.start_the_rest(responses)
+        columns = {name: caller.results(responses) for name, caller in self._callers.items()}
+        scores = [
+            self._score(response, {name: column[index] for name, column in columns.items()}, training)
+            for index, response in enumerate(responses)
         ]
+        if not (training and self.process_scorer):
+            return scores
+        steps = self.process_scorer.step_rewards(responses)
+        return [replace(score, steps=each) for score, each in zip(scores, steps, strict=True)]
 
     def close(self) -> None:
         event_loop.cancel_all()
         self.grader.close()
 
-    def _score(self, submission: Submission, results: Mapping[str, Result], training: bool) -> Score:
+    def _score(self, response: PendingScore, results: Mapping[str, Result], training: bool) -> Score:
         config = self._config
         rewards = {name: result.value for name, result in results.items()}
         applied = [self._weighted(name, value) for name, value in rewards.items() if value is not None]
-        graded = submission.verdict.result() if submission.verdict else None
+        graded = response.verdict.result() if response.verdict else None
         base = config.correct_reward if graded and graded.correct else config.incorrect_reward
         outcome = config.reward_scale * (self.built_in_weight * base + sum(applied))
-        verdict = self._verdict(submission, graded, rewards, sum(applied) if applied else None)
-        has_fixed_reward = training and submission.completion.truncated and config.non_stop_fixed_reward is not None
+        verdict = self._verdict(response, graded, rewards, sum(applied) if applied else None)
+        has_fixed_reward = training and response.trajectory.truncated and config.non_stop_fixed_reward is not None
         is_scored = self.uses_built_in or bool(applied) or has_fixed_reward
         return Score(
             verdict.reason,
             verdict.extracted,
             outcome,
-            reward=self._shaped(outcome, submission.completion) if training and is_scored else outcome,
+            reward=self._shaped(outcome, response.trajectory) if training and is_scored else outcome,
             detail=verdict.detail,
             rewards={BUILT_IN: base, **rewards} if self.uses_built_in else rewards,
             is_scored=is_scored,
@@ -149,11 +162,11 @@ class Scorer:
         return product
 
     def _verdict(
-        self, submission: Submission, graded: Verdict | None, rewards: Mapping[str, float | None], total: float | None
+        self, response: PendingScore, graded: Verdict | None, rewards: Mapping[str, float | None], total: float | None
     ) -> Verdict:
         """What accuracy counts, which need not be what is rewarded."""
         config = self._config
-        extracted = graded.extracted if graded else extract_answer(submission.final_text, config.answer_format)
+        extracted = graded.extracted if graded else extract_answer(response.final_text, config.answer_format)
         if total is None and not self.uses_built_in:
             return Verdict(Reason.ERROR, extracted, "every --reward_fn returned None")
         if self.accuracy_from:
@@ -164,15 +177,15 @@ class Scorer:
         elif graded:
             return graded
         else:
-            is_correct = not submission.prompt.answers and total is not None and total >= config.correct_reward
+            is_correct = not response.prompt.answers and total is not None and total >= config.correct_reward
         if is_correct:
             return Verdict(Reason.CORRECT, extracted)
-        return Verdict(Reason.TRUNCATED if submission.completion.truncated else Reason.WRONG, extracted)
+        return Verdict(Reason.TRUNCATED if response.trajectory.truncated else Reason.WRONG, extracted)
 
-    def _shaped(self, outcome: float, completion: Completion) -> float:
+    def _shaped(self, outcome: float, trajectory: Trajectory) -> float:
         config, reward = self._config, outcome
-        if completion.truncated:
+        if trajectory.truncated:
             if config.non_stop_fixed_reward is not None:
                 reward = config.non_stop_fixed_reward
             reward -= abs(config.non_stop_penalty)
-        return reward - overlong_penalty(completion.live_tokens, self._length_limit, config.overlong_buffer)
+        return reward - overlong_penalty(trajectory.sampled, self._length_limit, config.overlong_buffer)

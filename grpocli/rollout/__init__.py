@@ -1,1 +1,1 @@
-"""Samplers, and the collection of graded groups from them."""
+"""Scheduling a step's responses on the samplers, and having them graded."""

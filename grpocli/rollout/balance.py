@@ -2,35 +2,32 @@
 
 import heapq
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import TypeVar
 
-from grpocli.rollout.generation import Key
-
-K = TypeVar("K", int, Key)  # a group's key, or a response's
+from grpocli.cluster.replicas import Replicas
+from grpocli.trajectory import Key, Status, Trajectory
 
 # Reading this many cached tokens of a 1.5B model adds about a quarter to a short decoding step.
 WORTH_MOVING = 50_000
 # A response counts for what it holds, and for the share of the mean length that it will soon add.
 _GROWTH = 0.3
 
-Load = tuple[int, int]  # the open responses of a group or a replica, and the tokens that those have so far
+Load = tuple[int, int]  # a number of open responses, and the tokens that they have so far
 
 
 def slots_per_replica(groups: int, size: int, replicas: int) -> int:
-    """Groups are dealt whole, so a replica may hold one more than its part."""
+    """A new group goes to one replica whole, so a replica may hold one more than its part."""
     return size * (math.ceil(groups / replicas) + 1)
 
 
-def deal(groups: Iterable[Load], loads: Sequence[Load], mean_length: int, slots: int | None) -> list[int]:
-    """For each group in turn, the least loaded replica of those with room for it, or else of all."""
+def assign(bundles: Iterable[Load], loads: Sequence[Load], mean_length: int, slots: int | None) -> list[int]:
+    """For each bundle of responses in turn, the least loaded replica of those with room for it, or else of all."""
     growth = 1 + int(_GROWTH * mean_length)
     held = [responses for responses, _ in loads]
     heap = sorted((tokens + growth * responses, replica) for replica, (responses, tokens) in enumerate(loads))
     chosen = []
-    for responses, tokens in groups:
+    for responses, tokens in bundles:
         full = []
         while heap and slots and held[heap[0][1]] + responses > slots:
             full.append(heapq.heappop(heap))
@@ -42,32 +39,28 @@ def deal(groups: Iterable[Load], loads: Sequence[Load], mean_length: int, slots:
     return chosen
 
 
-def deal_afresh(responses: Iterable[tuple[int, int]], replicas: int, slots: int | None) -> dict[int, int]:
-    """Each group's replica, from the group and the length of every open response."""
-    counts: Counter[int] = Counter()
-    tokens: Counter[int] = Counter()
-    for key, length in responses:
-        counts[key] += 1
-        tokens[key] += length
-    groups = {key: (counts[key], tokens[key]) for key in counts}
-    return _deal_largest_first(groups, [(0, 0)] * replicas, slots)
+def rebalance(trajectories: list[Trajectory], replicas: Replicas, slots: int | None) -> list[Trajectory]:
+    """Collective: returns the paused trajectories that this replica is to resume. They move if the loads are uneven.
 
-
-def deal_singly(lengths: Mapping[Key, int], loads: Sequence[Load], slots: int | None) -> dict[Key, int]:
-    """Each response's replica, from its length and what the replicas hold besides."""
-    return _deal_largest_first({key: (1, length) for key, length in lengths.items()}, loads, slots)
-
-
-def _deal_largest_first(sizes: Mapping[K, Load], loads: Sequence[Load], slots: int | None) -> dict[K, int]:
-    """The small ones come last, to level the rest."""
-    keys = sorted(sizes, key=lambda key: (-sizes[key][1], key))
-    responses = sum(count for count, _ in sizes.values())
-    mean_length = sum(tokens for _, tokens in sizes.values()) // max(1, responses)
-    dealt = deal((sizes[key] for key in keys), loads, mean_length, slots)
-    return dict(zip(keys, dealt, strict=True))
-
-
-def is_uneven(loads: Sequence[Load], slots: int | None) -> bool:
+    Their prefixes are computed again under the new weights anyway, so moving them costs only the sending.
+    """
+    running = [each for each in trajectories if each.status is not Status.DONE]
+    loads = replicas.gather((len(running), sum(each.length for each in running)))
     held, cached = zip(*loads, strict=True)
-    overflows = slots is not None and max(held) > slots  # as a replica can once its loans are back
-    return overflows or max(cached) - fmean(cached) > WORTH_MOVING
+    if max(held) <= (slots or math.inf) and max(cached) - fmean(cached) <= WORTH_MOVING:
+        return trajectories
+    bundles: dict[Key, Load] = {}
+    for part in replicas.gather([(_bundle_of(each), each.length) for each in running]):
+        for bundle, length in part:
+            responses, tokens = bundles.get(bundle, (0, 0))
+            bundles[bundle] = responses + 1, tokens + length
+    order = sorted(bundles, key=lambda bundle: (-bundles[bundle][1], bundle))  # small ones come last, to level the rest
+    chosen = assign(map(bundles.__getitem__, order), [(0, 0)] * replicas.count, sum(cached) // sum(held), slots)
+    places = dict(zip(order, chosen, strict=True))
+    finished = [each for each in trajectories if each.status is Status.DONE]
+    return finished + replicas.send(running, lambda each: places[_bundle_of(each)])
+
+
+def _bundle_of(trajectory: Trajectory) -> Key:
+    """Responses that are shorter than their prompt stay together, since they gain more by sharing its cache."""
+    return trajectory.key if trajectory.length >= len(trajectory.prompt.token_ids) else (trajectory.prompt.key, -1)

@@ -9,10 +9,10 @@ from statistics import fmean
 
 from grpocli.errors import UserError
 from grpocli.prompts.problems import Problems
-from grpocli.records import Group, Metrics, Progress, Reason, Score
-from grpocli.rollout.collection import logged_metrics, mean_reward
-from grpocli.rollout.generation import ResponseGenerator
-from grpocli.rollout.sampler import Sampling
+from grpocli.records import Metrics, Progress, Reason, Score
+from grpocli.rollout.batch import logged_metrics, mean_reward
+from grpocli.rollout.worker import RolloutWorker
+from grpocli.trajectory import Group, responses_of
 from grpocli.uncertainty import accuracy_interval, mean_interval
 
 Same = Callable[[str, str], bool]  # whether two answers are equal
@@ -49,13 +49,12 @@ def best_metric(name: str, benchmarks: Collection[str], samples: int) -> str:
     )
 
 
-def evaluate(
-    benchmarks: Mapping[str, Problems], generator: ResponseGenerator, sampling: Sampling, progress: Progress
-) -> dict[str, list[Group]]:
+def evaluate(benchmarks: Mapping[str, Problems], worker: RolloutWorker, progress: Progress) -> dict[str, list[Group]]:
     """All benchmarks go in one call, so that the sampler's batch drains once rather than once each."""
     keys = count()
     prompts = [problems.prompt(index, next(keys)) for problems in benchmarks.values() for index in range(len(problems))]
-    groups = iter(generator(prompts, sampling, progress, training=False).groups)
+    worker.sample_to_the_end(prompts, progress)
+    groups = iter(worker.grade(prompts, {prompt.key: prompt.key % worker.replicas.count for prompt in prompts}))
     return {name: _by_problem(islice(groups, len(problems))) for name, problems in benchmarks.items()}
 
 
@@ -85,7 +84,7 @@ def _ks(samples: int) -> list[int]:
 
 
 def _benchmark_metrics(groups: Sequence[Group], same: Same, eval_n: int) -> Metrics:
-    responses = [response for group in groups for response in group.responses]
+    responses = responses_of(groups)
     samples = [len(group.responses) for group in groups]
     ks = sorted({*_ks(min(samples)), *_ks(eval_n)})
     correct = [group.correct_count for group in groups]
@@ -99,8 +98,8 @@ def _benchmark_metrics(groups: Sequence[Group], same: Same, eval_n: int) -> Metr
         "accuracy_low": low,
         "accuracy_high": high,
         "score": fmean([mean_reward(group.responses) for group in groups if _is_scored(group)] or [0.0]),
-        "response_tok_len": fmean(each.completion.live_tokens for each in responses),
-        "frac_truncated": fmean(each.completion.truncated for each in responses),
+        "response_tok_len": fmean(each.sampled for each in responses),
+        "frac_truncated": fmean(each.truncated for each in responses),
         "frac_ungraded": fmean(each.score.reason in (Reason.TIMEOUT, Reason.ERROR) for each in responses),
         "eval_count": len(groups),
         **{f"pass@{k}": fmean(map(pass_at_k, samples, correct, repeat(k))) for k in ks},

@@ -1,68 +1,64 @@
 """What is in flight between two steps, and its form in a checkpoint."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from grpocli.records import Arrays, Completion
-from grpocli.rollout.backlog import Ticket
-from grpocli.rollout.balance import deal_afresh
-from grpocli.rollout.generation import Replicas
-from grpocli.rollout.share import Carried
+from grpocli.cluster.replicas import Replicas
+from grpocli.records import Arrays, Prompt
+from grpocli.rollout.buffer import PendingGroup
+from grpocli.trajectory import Status, Trajectory
 
-_PER_TOKEN = {"token_ids": np.int32, "logprobs": np.float32, "weight_steps": np.int32}
+# Each of a trajectory's lists, with its name and type in a checkpoint.
+_STORED = {
+    "token_ids": ("in_flight/token_ids", np.int32),
+    "logprobs": ("in_flight/logprobs", np.float32),
+    "policy_versions": ("in_flight/weight_steps", np.int32),
+    "loss_mask": ("in_flight/loss_mask", np.bool_),
+}
 
 
 @dataclass(frozen=True)
 class InFlight:
-    tickets: tuple[Ticket, ...] = ()  # of all replicas, oldest first
-    ours: Carried = field(default_factory=Carried)
+    """The groups that a step leaves to later ones, oldest first, and this replica's trajectories of them."""
+
+    groups: tuple[PendingGroup, ...] = ()
+    trajectories: list[Trajectory] = field(default_factory=list)
 
     def to_arrays(self, replicas: Replicas) -> Arrays:
-        """A collective, whose result is whole on rank 0."""
-        if not self.tickets:
+        """Collective: only rank 0's result is whole."""
+        if not self.groups:
             return {}
-        world = replicas.world
-        leads_replica = world.rank % replicas.ranks_each == 0
-        shares = world.exchange([self.ours if leads_replica else Carried()] + [Carried()] * (world.size - 1))
-        rows = []
-        completions = []
-        for share in shares:
-            for is_finished, responses in ((True, share.finished), (False, share.unfinished)):
-                for (key, sample), completion in responses.items():
-                    rows.append((key, sample, completion.length, is_finished, completion.truncated))
-                    completions.append(completion)
+        held = replicas.send([(replicas.ours, each) for each in self.trajectories], lambda _: 0)
+        rows = [(*each.key, each.length, each.status is Status.DONE, each.truncated) for _, each in held]
         arrays = {
             "in_flight/replicas": np.array([replicas.count], np.int64),
-            "in_flight/groups": np.array(self.tickets, np.int64),
+            "in_flight/groups": np.array(self.groups, np.int64),
             "in_flight/responses": np.array(rows, np.int64),
+            "in_flight/response_replicas": np.array([replica for replica, _ in held], np.int64),
         }
-        for name, dtype in _PER_TOKEN.items():
-            parts = [getattr(each, name) for each in completions]
-            arrays[f"in_flight/{name}"] = np.concatenate([np.zeros(0, dtype), *parts])
-        masks = [np.ones(each.length, bool) if each.loss_mask is None else each.loss_mask for each in completions]
-        return arrays | {"in_flight/loss_mask": np.concatenate([np.zeros(0, bool), *masks])}
+        for name, (stored, dtype) in _STORED.items():
+            arrays[stored] = np.concatenate([np.zeros(0, dtype), *(getattr(each, name) for _, each in held)]).astype(
+                dtype
+            )
+        return arrays
 
     @classmethod
-    def from_arrays(cls, arrays: Arrays, replicas: Replicas, slots: int | None) -> "InFlight":
+    def from_arrays(cls, arrays: Arrays, replicas: Replicas, prompt_at: Callable[[int], Prompt]) -> "InFlight":
         if "in_flight/groups" not in arrays:
             return cls()
-        tickets = [Ticket(*row) for row in arrays["in_flight/groups"].tolist()]
-        rows = arrays["in_flight/responses"].tolist()
+        groups = {row[0]: PendingGroup(*row) for row in arrays["in_flight/groups"].tolist()}
+        places = arrays.get("in_flight/response_replicas")  # without these, each response is with its group
         if arrays["in_flight/replicas"][0] != replicas.count:
-            unfinished = ((key, length) for key, _, length, is_finished, _ in rows if not is_finished)
-            homes = deal_afresh(unfinished, replicas.count, slots)
-            tickets = [each._replace(replica=homes.get(each.key, each.key % replicas.count)) for each in tickets]
-        our_keys = {ticket.key for ticket in tickets if ticket.replica == replicas.ours}
-        ours = Carried()
-        start = 0
-        for key, sample, length, is_finished, truncated in rows:
-            if key in our_keys:
-                parts = {
-                    name: arrays[f"in_flight/{name}"][start : start + length].copy()
-                    for name in (*_PER_TOKEN, "loss_mask")
-                }
-                responses = ours.finished if is_finished else ours.unfinished
-                responses[key, sample] = Completion(truncated=bool(truncated), **parts)
-            start += length
-        return cls(tuple(tickets), ours)
+            groups, places = {key: each._replace(replica=key % replicas.count) for key, each in groups.items()}, None
+        ours, end = [], 0
+        for index, (key, sample, length, is_done, truncated) in enumerate(arrays["in_flight/responses"].tolist()):
+            end += length
+            if replicas.ours == (groups[key].replica if places is None else places[index]):
+                status = Status.DONE if is_done else Status.RUNNING
+                ours.append(trajectory := Trajectory(prompt_at(key), sample, status=status, stopped=not truncated))
+                for name, (stored, _) in _STORED.items():
+                    getattr(trajectory, name).extend(arrays[stored][end - length : end].tolist())
+                trajectory.sampled = sum(trajectory.loss_mask)
+        return cls(tuple(groups.values()), ours)

@@ -6,26 +6,21 @@ Without --partial_rollouts the staleness is 0 and a round has no length limit, w
 import logging
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing
-from dataclasses import dataclass
-from itertools import chain, count
+from itertools import count
 from typing import Any
 
+from grpocli.cluster.replicas import Replicas
 from grpocli.config.sections import RolloutConfig
-from grpocli.errors import Interrupted
 from grpocli.prompts.history import History, Selection
 from grpocli.prompts.stream import PromptStream
-from grpocli.records import Arrays, Group, Progress
+from grpocli.records import Arrays, Progress
 from grpocli.rollout import balance
-from grpocli.rollout.backlog import Backlog, Ticket
-from grpocli.rollout.balance import Load
-from grpocli.rollout.collection import Intake, Rollout
-from grpocli.rollout.generation import Replicas, ResponseGenerator
+from grpocli.rollout.batch import DynamicSamplingFilter, RolloutBatch
+from grpocli.rollout.buffer import RolloutBuffer
 from grpocli.rollout.in_flight import InFlight
 from grpocli.rollout.labels import Label
-from grpocli.rollout.loans import Loans
-from grpocli.rollout.sampler import Sampling
-from grpocli.rollout.share import Share
+from grpocli.rollout.worker import RolloutWorker
+from grpocli.trajectory import Group
 
 log = logging.getLogger(__name__)
 
@@ -41,15 +36,11 @@ _SETTINGS = """
 """.split()
 
 
-@dataclass(frozen=True)
-class Collected:
-    rollout: Rollout
-    in_flight: InFlight
-    prompts_drawn: int
-
-
 class Scheduler:
-    """`collect` changes no state, so a run that ends during a step can still save the step before."""
+    """Chooses each step's prompts, and keeps what is in flight from one step to the next.
+
+    Only `commit` changes its state, so a run that ends during a step can still save the step before.
+    """
 
     def __init__(
         self,
@@ -68,16 +59,14 @@ class Scheduler:
         if config.partial_rollouts:
             self.slots = balance.slots_per_replica(config.rollout_batch_size, config.num_samples, replicas.count)
 
-    def collect(self, generator: ResponseGenerator, sampling: Sampling, step: int, progress: Progress) -> Collected:
-        """A collective. Raises Interrupted on all ranks if any was asked to stop."""
-        with closing(Share(generator, sampling, self.slots)) as share:
-            return _Rounds(self, self._replicas, share, step, progress).run()
+    def collect(self, worker: RolloutWorker, step: int, progress: Progress) -> RolloutBatch:
+        """Collective: raises Interrupted on all ranks if any was asked to stop."""
+        return _Rounds(self, worker, step, progress).run()
 
-    def commit(self, collected: Collected) -> None:
-        """Call once the rollout is trained on."""
-        self.in_flight = collected.in_flight
-        self.stream.drawn = collected.prompts_drawn
-        for group, label in zip(collected.rollout.groups, collected.rollout.labels, strict=True):
+    def commit(self, batch: RolloutBatch) -> None:
+        """Call once the batch is trained on."""
+        self.in_flight, self.stream.drawn = batch.in_flight, batch.prompts_drawn
+        for group, label in zip(batch.groups, batch.labels, strict=True):
             self.history.record(group, is_useful=label.informative)
 
     def state_dict(self) -> dict[str, Any]:
@@ -90,45 +79,42 @@ class Scheduler:
         return self.in_flight.to_arrays(self._replicas)
 
     def load_state_arrays(self, arrays: Arrays) -> None:
-        self.in_flight = InFlight.from_arrays(arrays, self._replicas, self.slots)
+        self.in_flight = InFlight.from_arrays(arrays, self._replicas, self.stream.at)
         changed = [name for name, value in self._settings.items() if self._stored_settings[name] != value]
-        if changed and self.in_flight.tickets:
+        if changed and self.in_flight.groups:
             log.info(
-                f"The {len(self.in_flight.tickets)} groups in flight are dropped, since --{changed[0]} has changed."
+                f"The {len(self.in_flight.groups)} groups in flight are dropped, since --{changed[0]} has changed."
             )
             self.in_flight = InFlight()
 
 
 class _Rounds:
-    """One step's."""
+    """Runs one training step's decoding rounds, until enough groups have finished."""
 
-    def __init__(self, scheduler: Scheduler, replicas: Replicas, share: Share, step: int, progress: Progress) -> None:
+    def __init__(self, scheduler: Scheduler, worker: RolloutWorker, step: int, progress: Progress) -> None:
         config = self._config = scheduler.config
-        self._replicas, self._share, self._progress = replicas, share, progress
-        self._stream, self._carried = scheduler.stream, scheduler.in_flight.ours
-        tickets = scheduler.in_flight.tickets
-        self._backlog = Backlog(tickets, step, config.rollout_batch_size, config.num_samples, config.staleness_limit)
-        self._loans = Loans(replicas, tickets)
-        self._intake = Intake(config, scheduler.label)
+        self._worker, self._replicas, self._progress = worker, worker.replicas, progress
+        self._stream, self._slots, self._carried = scheduler.stream, scheduler.slots, scheduler.in_flight
+        sizes = config.rollout_batch_size, config.num_samples, config.staleness_limit
+        self._buffer = RolloutBuffer(self._carried.groups, step, *sizes)
+        self._filter = DynamicSamplingFilter(config, scheduler.label)
         self._selection = Selection(scheduler.stream, scheduler.history)
-        self._slots = scheduler.slots
-        self._loads: list[Load] = []
-        self._open_responses = self._mean_open_length = 0
         self._finishes = count()
         self._grading_seconds = 0.0
 
-    def run(self) -> Collected:
+    def run(self) -> RolloutBatch:
         started = time.perf_counter()
         self._show_progress()
-        held = self._loans.lend(self._carried, self._stream.at, self._slots)
-        self._share.take_up(held, self._stream.at, self._loans.borrowed)
+        if groups := self._carried.groups:
+            trajectories = balance.rebalance(self._carried.trajectories, self._replicas, self._slots)
+            self._worker.resume(trajectories, [each.key for each in groups if each.replica == self._replicas.ours])
         self._exchange_reports()
-        while wanted := self._intake.wanted:
-            if tickets := self._worth_grading(wanted):
-                self._take(tickets)
+        while wanted := self._filter.wanted:
+            if keys := self._worth_grading(wanted):
+                self._grade(keys)
             else:
-                self._start(min(self._free_groups, self._backlog.headroom(wanted)))
-                self._share.advance(self._round_tokens(), self._show_progress)
+                self._start(min(self._free_groups, self._buffer.headroom(wanted)))
+                self._worker.advance(self._round_tokens(), self._show_progress)
                 self._exchange_reports()
         return self._finish(time.perf_counter() - started)
 
@@ -140,29 +126,26 @@ class _Rounds:
         share_to_go = 1 - self._mean_open_length / self._config.generate_max_length
         return free if free * share_to_go >= _FEWEST_FREE * batch else 0
 
-    def _worth_grading(self, wanted: int) -> list[Ticket]:
+    def _worth_grading(self, wanted: int) -> list[int]:
         """The sampler waits for grades, so they are asked for only when they may end the step or free a slot."""
-        backlog = self._backlog
-        needs_room = self._intake.replaces_each and backlog.headroom(wanted) < self._free_groups
-        if len(backlog.whole) < wanted and not needs_room:
+        needs_room = self._filter.replaces_each and self._buffer.headroom(wanted) < self._free_groups
+        if len(self._buffer.whole) < wanted and not needs_room:
             return []
-        tickets = backlog.takeable(wanted)
-        return tickets if needs_room or len(tickets) == wanted else []
+        keys = self._buffer.takeable(wanted)
+        return keys if needs_room or len(keys) == wanted else []
 
-    def _take(self, tickets: list[Ticket]) -> None:
+    def _grade(self, keys: list[int]) -> None:
         started = time.perf_counter()
-        self._share.return_finished(self._loans.send_home)
-        self._intake.add(self._share.grade({ticket.key: self._stream.at(ticket.key) for ticket in tickets}))
-        self._backlog.remove(tickets)
+        self._filter.add(self._worker.grade([self._stream.at(key) for key in keys], self._buffer.take(keys)))
         self._grading_seconds += time.perf_counter() - started
 
     def _start(self, groups: int) -> None:
-        if groups <= 0:
-            return
-        keys = [self._selection.next_key() for _ in range(groups)]
-        new = [(self._config.num_samples, 0)] * groups
-        tickets = self._backlog.start(keys, balance.deal(new, self._loads, self._mean_open_length, self._slots))
-        self._share.start([self._stream.at(each.key) for each in tickets if each.replica == self._replicas.ours])
+        ours, new = [], [(self._config.num_samples, 0)] * groups
+        for replica in balance.assign(new, self._loads, self._mean_open_length, self._slots):
+            self._buffer.start(key := self._selection.next_key(), replica)
+            if replica == self._replicas.ours:
+                ours.append(self._stream.at(key))
+        self._worker.start(ours)
 
     def _round_tokens(self) -> int:
         """It grows with the responses in flight, so it needs no guess at their lengths."""
@@ -172,32 +155,27 @@ class _Rounds:
         return min(_LONGEST_ROUND, max(_SHORTEST_ROUND, self._mean_open_length // _ROUNDS_PER_RESPONSE))
 
     def _exchange_reports(self) -> None:
-        reports = self._replicas.world.gather(tuple(self._share.report()))  # a plain tuple unpickles far faster
-        responses, tokens, finished_parts, is_asked_to_stop = zip(*reports, strict=True)
-        if any(is_asked_to_stop):
-            raise Interrupted
-        leaders = slice(None, None, self._replicas.ranks_each)
-        self._loads = list(zip(responses[leaders], tokens[leaders], strict=True))
-        self._open_responses = sum(responses[leaders])
-        self._mean_open_length = sum(tokens[leaders]) // max(1, self._open_responses)
-        self._backlog.count_finished(chain(*finished_parts[leaders]))
+        self._loads, finished = self._worker.exchange_reports()
+        self._open_responses, tokens = map(sum, zip(*self._loads, strict=True))
+        self._mean_open_length = tokens // max(1, self._open_responses)
+        self._buffer.count_finished(finished)
 
     def _show_progress(self) -> None:
-        """This replica's responses, of which a step that replaces groups needs more than it knows."""
+        """Counts this replica's responses. A step that replaces groups can need more than were expected."""
         done = next(self._finishes)
         expected = self._config.num_samples * -(-self._config.rollout_batch_size // self._replicas.count)
         self._progress(done, max(done, expected))
 
-    def _finish(self, seconds: float) -> Collected:
-        share, rollout = self._share, self._intake.finish()
-        in_flight = InFlight(tuple(self._backlog.tickets.values()), self._loans.send_home(share.pause()))
-        figures = self._replicas.gather((share.sampled_tokens, share.batch.usage, share.ran_ahead))
-        tokens, usages, ran_ahead = zip(*figures, strict=True)
+    def _finish(self, seconds: float) -> RolloutBatch:
+        worker, batch = self._worker, self._filter.finish()
+        batch.in_flight = InFlight(tuple(self._buffer.groups.values()), worker.pause())
+        sampled = worker.sampled_tokens
+        tokens, usages, ran_ahead = zip(
+            *self._replicas.gather((sampled, worker.batch.usage, worker.ran_ahead)), strict=True
+        )
         if steps := max(usage.steps for usage in usages):
-            rollout.occupancy = sum(tokens) / (steps * sum(usage.slots for usage in usages))
-        rollout.sampler_is_too_small = any(ran_ahead)
-        rollout.generate_seconds = seconds - self._grading_seconds
-        rollout.verify_seconds = self._grading_seconds
-        rollout.prompts_skipped = self._selection.skipped
-        rollout.groups_in_flight = len(in_flight.tickets)
-        return Collected(rollout, in_flight, self._selection.position)
+            batch.occupancy = sum(tokens) / (steps * sum(usage.slots for usage in usages))
+        batch.sampler_is_too_small = any(ran_ahead)
+        batch.generate_seconds, batch.verify_seconds = seconds - self._grading_seconds, self._grading_seconds
+        batch.prompts_drawn, batch.prompts_skipped = self._selection.position, self._selection.skipped
+        return batch

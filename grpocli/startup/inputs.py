@@ -21,8 +21,8 @@ from grpocli.prompts.validation import VALIDATION, held_out_from_model, hold_out
 from grpocli.reward.notes import reward_warnings
 from grpocli.reward.process import PluginSource, StepSource, arithmetic_source, function_source, names_a_model
 from grpocli.reward.scorer import Scorer
-from grpocli.rollout import thinking
 from grpocli.rollout.dry_run import DRY_RUN_STEPS
+from grpocli.rollout.environments import Environment, SingleTurn, ThinkingBudget
 from grpocli.rollout.evaluation import best_metric
 from grpocli.startup.models import check_models, check_teachers_tokenizer
 from grpocli.startup.prompt_checks import check_prompts
@@ -42,6 +42,7 @@ class Inputs:
     problems: Problems | None  # None when there is no training data to read
     held_out: Problems | None  # by --val_size
     benchmarks: dict[str, Problems]
+    environment: Environment
     scorer: Scorer
     step_source: StepSource | None  # None also for a reward model, which loads with the others
     context: int  # the longest sequence that this run can meet
@@ -49,7 +50,6 @@ class Inputs:
     template_text: str
     prompt_format: str  # a prompt as rendered, around the word {question}
     objective_sources: dict[str, bytes]  # the text of its plug-ins, by flag
-    closing_ids: tuple[int, ...]  # what --thinking_budget inserts
 
 
 class _Data(NamedTuple):
@@ -70,10 +70,13 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
     vocabulary_size = model_config.get_text_config().vocab_size
     config = config.with_pins(date=config.pins.date or (world.on_main(_now) if world else _now()))
     chat_format = read_chat_format(config, model_config, _load_tokenizer(config, vocabulary_size))
-    closing_ids = thinking.closing_ids(chat_format) if config.rollout.thinking_budget else ()
-    context -= len(closing_ids)
+    budget = config.rollout.thinking_budget
+    environment = ThinkingBudget(budget, chat_format) if budget and not config.mode.dry_run else SingleTurn()
+    context -= environment.max_inserted
 
-    scorer = Scorer(config.reward, config.rollout.generate_max_length, grader_workers, chat_format.thinking.ends)
+    scorer = Scorer(
+        config.reward, config.rollout.generate_max_length, grader_workers, chat_format.decode, chat_format.thinking.ends
+    )
     # A teacher needs no gold answers, though they are graded where there are some.
     needs_golds = scorer.needs_golds and not (config.objective.teacher and not config.reward.reward_fn)
     encoder, hub = PromptEncoder(config, chat_format), HubDatasets(config.pins.revisions, world)
@@ -107,8 +110,8 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
         benchmarks=benchmarks,
         scorer=scorer,
         step_source=step_source,
-        context=longest + len(closing_ids),
-        closing_ids=closing_ids,
+        context=longest + environment.max_inserted,
+        environment=environment,
         objective_sources=objective_sources,
         total_steps=total_steps,
         template_text=encoder.template_text,

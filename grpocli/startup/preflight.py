@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 
 from grpocli.cluster.devices import has_native_bf16
-from grpocli.cluster.pulse import DOWNLOADING
+from grpocli.cluster.heartbeat import DOWNLOADING
 from grpocli.cluster.world import Mapper, World
 from grpocli.config.config import Config
 from grpocli.config.hardware import settle
 from grpocli.config.notes import notes
 from grpocli.config.views import VllmConfig
+from grpocli.inference.vllm_sampler import check_vllm
 from grpocli.model.source import locate
 from grpocli.prompts.validation import VALIDATION_FILE, validation_text
-from grpocli.rollout.vllm_sampler import check_vllm
 from grpocli.startup.contents import content_digests
 from grpocli.startup.inputs import Inputs, load_inputs
 from grpocli.startup.models import find_models, model_names
@@ -38,17 +38,17 @@ class Setup:
 @contextmanager
 def preflight(config: Config, world: World) -> Iterator[Setup]:
     """A collective. The run folder stays locked, and the graders alive, until the block ends."""
-    world.pulse.restart()
+    world.heartbeat.restart()
     config = settle(config, world.device.type, world.size, native_bf16=has_native_bf16(world.device.type))
     config = find_models(config, world)
-    for note in notes(config, world.size):
+    for note in notes(config):
         log.info(note)
     if config.sampler.sampler == "vllm":
         check_vllm(config.view(VllmConfig), world)
     inputs = load_inputs(config, grader_workers=min(world.cores, _MAX_GRADER_WORKERS), world=world)
     config = inputs.config
     with closing(inputs.scorer), closing(RunFolder()) as folder:
-        with world.pulse.during(DOWNLOADING):
+        with world.heartbeat.during(DOWNLOADING):
             for flag, name in model_names(config).items():
                 locate(flag, name, weights=True, world=world)
         claim = world.on_main_with_help(partial(_claim, folder, inputs))

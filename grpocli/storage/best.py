@@ -17,7 +17,7 @@ RECORD = "best.json"
 
 _CHOOSING_BENCHMARKS = {"eval_data", "test_split", "max_eval", "eval_input_key", "eval_output_key"}
 _MEASURING = {name for name, flag in FLAGS.items() if flag.section == "evaluation"}
-_MEASURING -= {"eval_steps", "eval_batch_size", "debug"}
+_MEASURING -= {"eval_steps", "debug"}
 
 
 class Best(NamedTuple):

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from grpocli.cluster.world import Mapper, World
 from grpocli.errors import UserError, first_line
-from grpocli.model.origin import NamedTensors
+from grpocli.model.state_dict_adapter import NamedTensors
 from grpocli.records import Arrays
 from grpocli.storage.files import atomically, reporting_failure, step_folders, sync
 

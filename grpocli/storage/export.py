@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 
 from grpocli.cluster.world import World
 from grpocli.model import files
-from grpocli.model.origin import NamedTensors
+from grpocli.model.state_dict_adapter import NamedTensors
 from grpocli.model.tokenizer import copy_tokenizer
 from grpocli.model.weights import Weights
 from grpocli.prompts.chat_format import ChatFormat
@@ -32,7 +32,7 @@ def export_model(
     further_files: Mapping[str, str] | None = None,
 ) -> None:
     """A collective. With LoRA the folder holds the model merged in float32, and the adapter alone in `adapter/`."""
-    model, origin = weights.policy.model, weights.policy.origin
+    model, layout = weights.policy.model, weights.policy.state_dict_adapter
     adapter_state = _adapter_state(weights, adapters)
     tensors = weights.checkpoint_tensors(exact=True)
     dtype = model.dtype if adapters is None else torch.float32
@@ -40,10 +40,10 @@ def export_model(
     def write() -> None:
         with atomically(path) as draft:
             draft.mkdir()
-            stored = ((name, tensor) for name, tensor in tensors if origin.stores(name))
-            _write_weights(draft, chain(stored, origin.unloaded_tensors()))
-            _write_config(draft, model, origin.source.folder, dtype)
-            _write_generation_config(draft, model, origin.source.folder, chat_format)
+            stored = ((name, tensor) for name, tensor in tensors if layout.stores(name))
+            _write_weights(draft, chain(stored, layout.unloaded_tensors()))
+            _write_config(draft, model, layout.source.folder, dtype)
+            _write_generation_config(draft, model, layout.source.folder, chat_format)
             for name, text in (further_files or {}).items():
                 (draft / name).write_text(text)
             copy_tokenizer(chat_format.tokenizer, draft)

@@ -12,7 +12,7 @@ from typing import Any
 
 from grpocli import __version__
 from grpocli.config.config import FLAGS, Config
-from grpocli.config.runs import RESULTS, Record, StoredRun
+from grpocli.config.runs import RESULTS, Record, stored_run
 from grpocli.errors import UserError
 from grpocli.redaction import redact, redacted_flags
 from grpocli.storage.attempts import SUMMARIES
@@ -46,17 +46,12 @@ def write_record(path: Path, record: Record) -> None:
 
 def read_record(path: Path) -> Record | None:
     """None where the folder holds nothing to protect, as after a start that failed."""
-    present = [name for name in (*SUMMARIES, *RESULTS) if (path / name).exists()]
-    if not present:
-        return None
-    try:
-        record = json.loads((path / "config.json").read_text())
-        version, _ = record["format_version"], record["flags"]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise UserError(f"{path} holds {present[0]} but is no run folder of ours. Choose another --run_dir.") from None
-    if version > FORMAT_VERSION:
+    run = stored_run(path)
+    if run is None and (present := [name for name in (*SUMMARIES, *RESULTS) if (path / name).exists()]):
+        raise UserError(f"{path} holds {present[0]} but is no run folder of ours. Choose another --run_dir.")
+    if run and (version := run.record["format_version"]) > FORMAT_VERSION:
         raise UserError(f"{path} has format version {version}, from a newer grpo-train. Upgrade to continue it.")
-    return record if StoredRun(path, record).has_results else None
+    return run.record if run and run.has_results else None
 
 
 def package_versions() -> dict[str, str]:

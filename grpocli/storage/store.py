@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from grpocli.cluster.world import World
-from grpocli.config.sections import OutputConfig
+from grpocli.config.config import Config
 from grpocli.errors import RunError
 from grpocli.learner.learner import Learner
-from grpocli.model.origin import NamedTensors
+from grpocli.model.state_dict_adapter import NamedTensors
 from grpocli.prompts.chat_format import ChatFormat
 from grpocli.records import HoldsArrays, Stateful
 from grpocli.storage.best import BEST_MODEL, RECORD, Best, is_new_best
@@ -33,31 +33,26 @@ class RunStore:
 
     def __init__(
         self,
-        config: OutputConfig,
+        config: Config,
         claim: ClaimedFolder,
         learner: Learner,
         parts: Sequence[Stateful],
+        large_parts: Sequence[HoldsArrays],
         chat_format: ChatFormat,
         world: World,
-        large_parts: Sequence[HoldsArrays] = (),
-        prunes_models: bool = False,
     ) -> None:
-        self._config, self._claim, self._learner, self._parts = config, claim, learner, parts
+        self._config, self._claim, self._learner, self._parts = config.output, claim, learner, parts
         self._chat_format, self._world, self._large_parts = chat_format, world, large_parts
-        self._prunes_models = prunes_models
+        self._prunes_models = "max_save_num" in config.given
         self._whole_step: dict[str, Any] = {}
         self._updates_begun = 0
         self._checkpointed_at = self._stepped_at = time.monotonic()
         self._step_seconds = 0.0
 
     @property
-    def state(self) -> dict[str, Any]:
-        """The parts' state at the last whole step."""
-        return self._whole_step["state"]
-
-    @property
     def step(self) -> int:
-        return self.state["step"]
+        """The last whole one."""
+        return self._whole_step["state"]["step"]
 
     @property
     def holds_whole_step(self) -> bool:
@@ -76,9 +71,7 @@ class RunStore:
 
     def mark_whole_step(self) -> None:
         """Call when every part has finished the same step."""
-        self._note_whole_step({name: value for part in self._parts for name, value in part.state_dict().items()})
-
-    def _note_whole_step(self, state: dict[str, Any]) -> None:
+        state = {name: value for part in self._parts for name, value in part.state_dict().items()}
         self._whole_step = copy.deepcopy({"state": state, **self._learner.state_dict()})
         self._updates_begun = self._learner.updates_begun
         self._step_seconds = time.monotonic() - self._stepped_at
@@ -165,7 +158,7 @@ class RunStore:
 
     def _beating(self, tensors: NamedTensors) -> Iterator[Any]:
         for named in tensors:
-            self._world.pulse.beat()
+            self._world.heartbeat.beat()
             yield named
 
     def _prune(self, parent: Path, max_count: int | None) -> None:

@@ -1,0 +1,1 @@
+"""The samplers: vLLM, and one in plain torch."""

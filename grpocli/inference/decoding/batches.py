@@ -1,0 +1,172 @@
+"""The torch sampler's two ways to decode: continuous batching, and a model's own cache."""
+
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby, islice
+
+import torch
+from torch import Tensor
+
+from grpocli.inference.decoding.flash_cache import FlashCache
+from grpocli.inference.decoding.kv_cache import KVCache, Prefill, prefill
+from grpocli.inference.decoding.picking import Picker
+from grpocli.inference.sampler import Usage
+from grpocli.model.decoder import Policy
+from grpocli.records import TokenIds
+from grpocli.trajectory import Status, Trajectory
+
+_MAX_ROWS = {"cpu": 128, "cuda": 512}
+_PREFILL_TOKENS = 4096
+
+_Context = tuple[int, int, int]
+
+
+def _context(row: Trajectory) -> _Context:
+    """The same for the rows of a prompt that have no tokens yet, which share one prefill."""
+    return row.prompt.key, row.sample if row.token_ids else -1, len(row.token_ids)
+
+
+def _position(row: Trajectory) -> int:
+    """That of the newest token."""
+    return len(row.prompt.token_ids) + len(row.token_ids) - 1
+
+
+class PackedBatch:
+    """Continuous batching over one preallocated cache: a waiting row takes the place of each that ends."""
+
+    def __init__(
+        self, policy: Policy, picker: Picker, cache_bytes: float, slots: int | None, *, graphs: bool = False
+    ) -> None:
+        self.usage = Usage()
+        self._policy, self._picker = policy, picker
+        self._cache_bytes, self._slots = cache_bytes, slots
+        self._graphs = graphs
+        self._waiting: deque[Trajectory] = deque()
+        self._active: list[Trajectory] = []  # in the order of the cache's rows
+        self._ready: dict[_Context, Prefill] = {}  # contexts that are prefilled and may still have waiting rows
+        self._cache: KVCache | None = None
+        self._capacity = self._width = 0
+
+    @torch.no_grad()
+    def add(self, trajectories: Sequence[Trajectory]) -> None:
+        self._waiting.extend(trajectories)
+        if any(self._longest(row) > self._width for row in trajectories):
+            self._allocate()
+
+    @torch.no_grad()
+    def advance(self, stop: Callable[[], bool]) -> Iterator[Trajectory]:
+        active, cache = self._active, self._cache
+        head = self._policy.model.get_output_embeddings()
+        while cache and (self._waiting or any(row.sampled < row.quota for row in active)) and not stop():
+            hidden = []
+            if active:
+                hidden.append(cache.decode([row.token_ids[-1] for row in active], [_position(row) for row in active]))
+            while self._waiting and len(active) < self._capacity:
+                hidden.append(self._admit(cache))
+            self._picker.extend(active, head(torch.cat(hidden)))
+            self.usage.count(len(active))
+            done = [row for row in active if row.status is not Status.RUNNING]
+            if done:
+                _close_gaps(active, cache)
+            yield from done
+
+    def close(self) -> None:
+        self._cache = None
+        self._ready.clear()
+
+    def _longest(self, row: Trajectory) -> int:
+        return (
+            len(row.prompt.token_ids) + self._picker.sampling.limit_for(row.prompt) + self._picker.sampling.max_inserted
+        )
+
+    def _allocate(self) -> None:
+        """Rows in a cache that has proved too narrow are prefilled again."""
+        self._waiting.extendleft(reversed(self._active))
+        self._active.clear()
+        self.close()
+        rows = self._waiting
+        (shapes,) = prefill(self._policy, [rows[0].prompt.token_ids[:1]])
+        self._width = max(map(self._longest, rows))
+        if self._slots:  # longer prompts are likely to come
+            self._width += max(len(row.prompt.token_ids) for row in rows) // 2
+        wanted = self._slots or min(len(rows), _MAX_ROWS["cpu" if shapes.hidden.is_cpu else "cuda"])
+        fitting = int(self._cache_bytes // KVCache.row_bytes(shapes, self._width))
+        self._capacity = max(1, min(wanted, fitting))
+        if self._policy.path.flash:
+            self._capacity = min(self._capacity, FlashCache.most_rows(shapes))
+            self._cache = FlashCache(self._policy, shapes, self._capacity, self._width, graphs=self._graphs)
+        else:
+            self._cache = KVCache(self._policy, shapes, self._capacity, self._width)
+
+    def _admit(self, cache: KVCache) -> Tensor:
+        """Move the next context's rows into the batch, as many as fit, and return their hidden states."""
+        active, waiting = self._active, self._waiting
+        context = _context(waiting[0])
+        if context not in self._ready:
+            self._prefill_upcoming()
+        first = len(active)
+        while waiting and _context(waiting[0]) == context and len(active) < self._capacity:
+            active.append(waiting.popleft())
+        cache.load(slice(first, len(active)), self._ready[context], active[first].prompt)
+        return self._ready[context].hidden.expand(len(active) - first, -1)
+
+    def _prefill_upcoming(self) -> None:
+        batch: dict[_Context, TokenIds] = {}
+        tokens = 0
+        upcoming = islice(self._waiting, self._capacity - len(self._active))
+        for context, (row, *_) in groupby(upcoming, key=_context):
+            tokens += _position(row) + 1
+            if batch and tokens > _PREFILL_TOKENS:
+                break
+            batch[context] = row.context
+        self._ready.clear()
+        self._ready.update(zip(batch, prefill(self._policy, list(batch.values())), strict=True))
+
+
+def _close_gaps(active: list[Trajectory], cache: KVCache) -> None:
+    """Drop the finished rows, filling their places from the end of the batch."""
+    remaining = sum(row.status is Status.RUNNING for row in active)
+    gaps = [index for index in range(remaining) if active[index].status is not Status.RUNNING]
+    movers = [index for index in range(remaining, len(active)) if active[index].status is Status.RUNNING]
+    if gaps:
+        cache.move(movers, gaps, max(_position(active[index]) for index in movers))
+    for gap, mover in zip(gaps, movers, strict=True):
+        active[gap] = active[mover]
+    del active[remaining:]
+
+
+class StockBatch:
+    """Decodes one prompt's rows at a time to their end, through the model's own cache, for models off the fast path."""
+
+    def __init__(self, policy: Policy, picker: Picker) -> None:
+        self.usage = Usage()
+        self._policy, self._picker = policy, picker
+        self._waiting: deque[list[Trajectory]] = deque()
+        takes_new_name = "cache" in inspect.signature(policy.model.forward).parameters  # the old one then warns
+        self._cache_name = "cache" if takes_new_name else "past_key_values"
+
+    def add(self, trajectories: Sequence[Trajectory]) -> None:
+        for _, rows in groupby(trajectories, key=lambda row: (row.prompt.key, len(row.token_ids))):
+            self._waiting.append(list(rows))
+
+    @torch.no_grad()
+    def advance(self, stop: Callable[[], bool]) -> Iterator[Trajectory]:
+        while self._waiting:
+            rows = self._waiting.popleft()
+            inputs = torch.stack([self._policy.tensor(row.context) for row in rows])
+            cache = None
+            while live := [index for index, row in enumerate(rows) if row.status is Status.RUNNING]:
+                if stop():
+                    return
+                past = {self._cache_name: cache}
+                output = self._policy.model(input_ids=inputs, use_cache=True, logits_to_keep=1, **past)
+                self._picker.extend([rows[index] for index in live], output.logits[live, -1])
+                self.usage.count(len(live))
+                newest = torch.tensor([[row.token_ids[-1]] for row in rows], device=inputs.device)
+                cache = getattr(output, self._cache_name, None)
+                inputs = newest if cache is not None else torch.cat([inputs, newest], dim=1)
+            yield from rows
+
+    def close(self) -> None:
+        self._waiting.clear()

@@ -1,0 +1,121 @@
+"""The torch sampler's forward passes, and the preallocated keys and values that they share."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from grpocli.inference.decoding.decode_attention import BLOCK, kernel_for
+from grpocli.model.attention import SegmentAttention, causal_mask
+from grpocli.model.decoder import Policy
+from grpocli.model.layout import lay_out
+from grpocli.records import Prompt, TokenIds
+
+
+@dataclass(frozen=True, eq=False)
+class Prefill:
+    """One prompt's share of a packed forward pass."""
+
+    hidden: Tensor  # [dim], which predicts the first token
+    states: list[Tensor]  # the whole pack's keys and values, alternating by layer: [tokens, heads, dim]
+    slots: Tensor  # this prompt's tokens among those
+
+
+def prefill(policy: Policy, prompts: Sequence[TokenIds]) -> list[Prefill]:
+    layout = lay_out(prompts)
+    attention = SegmentAttention(layout, policy.model.device, flash=policy.path.flash)
+    states: list[Tensor] = []
+
+    def attend(
+        layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+    ) -> Tensor:
+        states.extend((key, value))
+        return attention(layer, query, key, value, scale, window)
+
+    hidden = policy.run_packed(policy.tensor(layout.token_ids), policy.tensor(layout.positions), attend)
+    return [Prefill(hidden[path[-1]], states, policy.tensor(path)) for path in layout.paths]
+
+
+def _blocks(length: int) -> int:
+    return -(-length // BLOCK)
+
+
+class KVCache:
+    """The rows in use are always the first ones, so a decoding step reads a slice and copies nothing."""
+
+    def __init__(self, policy: Policy, like: Prefill, rows: int, width: int) -> None:
+        self._policy = policy
+        self._kernel = kernel_for(like.states[0])
+        shapes = [torch.Size((rows, each.shape[1], _blocks(width), BLOCK, each.shape[2])) for each in like.states]
+        sizes = [shape.numel() for shape in shapes]
+        # One allocation, which leaves no holes when freed. Zeros, since a masked NaN would still spread.
+        parts = like.states[0].new_zeros(sum(sizes)).split(sizes)
+        self._stores = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        self._stores[::2] = map(self._kernel.key_store, self._stores[::2])
+        self._prompts: list[Prompt | None] = [None] * rows
+
+    @staticmethod
+    def row_bytes(like: Prefill, width: int) -> int:
+        return _blocks(width) * BLOCK * sum(states[0].nbytes for states in like.states)
+
+    def load(self, rows: slice, prompt: Prefill, opens_with: Prompt | None = None) -> None:
+        """Rows that open with the same `Prompt` read its blocks from one of them."""
+        self._prompts[rows] = [opens_with] * len(self._prompts[rows])
+        blocks = _blocks(len(prompt.slots))
+        slots = F.pad(prompt.slots, (0, -len(prompt.slots) % BLOCK))  # what pads the last block stays masked
+        for store, states in zip(self._stores, prompt.states, strict=True):
+            store[rows, :, :blocks] = states.index_select(0, slots).transpose(0, 1).unflatten(1, (blocks, BLOCK))
+
+    def move(self, sources: list[int], destinations: list[int], length: int) -> None:
+        for source, destination in zip(sources, destinations, strict=True):
+            self._prompts[destination] = self._prompts[source]
+        from_rows, to_rows = torch.tensor([sources, destinations], device=self._stores[0].device)
+        for store in self._stores:
+            store[to_rows, :, : _blocks(length)] = store[from_rows, :, : _blocks(length)]
+
+    def decode(self, tokens: list[int], positions: list[int]) -> Tensor:
+        """Feed one token to each of the first rows, and return their hidden states: [rows, dim]."""
+        count = len(tokens)
+        length = _blocks(max(positions) + 1) * BLOCK
+        token_ids, at = torch.tensor([tokens, positions], device=self._stores[0].device)
+        write = self._writer(at)
+        attention = self._kernel(self._sources(count, length // BLOCK))
+        masks: dict[int | None, Tensor] = {}
+
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        ) -> Tensor:
+            keys, values = write(layer, key, value)
+            if window not in masks:
+                masks[window] = causal_mask(at, length, window, query.dtype)[:, None, None]
+            grouped = query.reshape(count, key.shape[1], -1, query.shape[2])
+            return attention(grouped, keys, values, masks[window], scale).flatten(1, 2)
+
+        compiler = self._policy.compiler
+        with compiler.paused() if compiler and at.is_cpu else nullcontext():
+            return self._policy.run_packed(token_ids, at, attend)
+
+    def _writer(self, at: Tensor) -> Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]:
+        """It stores a layer's new key and value at these positions of the first rows, and gives that layer's stores."""
+        rows = torch.arange(len(at), device=at.device)
+        block = at // BLOCK
+        offset = at % BLOCK
+
+        def write(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+            keys, values = self._stores[2 * layer], self._stores[2 * layer + 1]
+            keys[rows, :, block, offset], values[rows, :, block, offset] = key, value
+            return keys, values
+
+        return write
+
+    def _sources(self, count: int, blocks: int) -> Tensor:
+        """[rows, blocks]: the first row with the same prompt for the blocks that it fills, else the row itself."""
+        prompts = self._prompts[:count]
+        firsts: dict[Prompt | None, int] = {}
+        leaders = [firsts.setdefault(prompt, row) for row, prompt in enumerate(prompts)]
+        filled = [len(prompt.token_ids) // BLOCK if prompt else 0 for prompt in prompts]
+        is_shared = torch.arange(blocks) < torch.tensor(filled)[:, None]
+        return torch.where(is_shared, torch.tensor(leaders)[:, None], torch.arange(count)[:, None])

@@ -1,0 +1,309 @@
+"""A vLLM engine inside this process. Nothing else imports vllm."""
+
+import difflib
+import inspect
+import logging
+import multiprocessing.util
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from grpocli.cluster.world import World
+from grpocli.config.values import vllm_arguments
+from grpocli.config.views import VllmConfig
+from grpocli.errors import RunError, UserError, first_line
+from grpocli.inference.sampler import Batch, SamplingParams
+from grpocli.inference.vllm_batch import VllmBatch
+from grpocli.inference.vllm_inputs import LORA_RANKS, engine_arguments, sleep_level, write_adapter
+from grpocli.model.source import locate
+from grpocli.model.weights import Weights
+from grpocli.prompts.chat_format import ChatFormat
+from grpocli.trajectory import Trajectory
+
+log = logging.getLogger(__name__)
+
+_ADAPTER_ID = 1
+
+# Collecting a sleeping engine frees its memory pools twice (vllm 36651), so each stays referenced until it wakes.
+_sleeping: set["VllmSampler"] = set()
+
+
+def _prepare_environment(world: World) -> None:
+    os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    # vLLM insists on an address, though it joins the process group that already exists.
+    defaults = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "VLLM_NO_USAGE_STATS": "1"}
+    defaults["VLLM_LOGGING_LEVEL"] = "WARNING"
+    if world.device.type == "cpu":
+        defaults |= {"TORCH_COMPILE_DISABLE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+
+
+def check_vllm(config: VllmConfig, world: World) -> None:
+    """Refuse what the engine would only fail on after the learner has loaded."""
+    replica = config.sampler.num_gpus_per_actor
+    if world.device.type == "cuda" and torch.cuda.device_count() < replica:
+        raise UserError(
+            f"--num_gpus_per_actor {replica} needs each rank to see that many GPUs, and this one sees"
+            f" {torch.cuda.device_count()}. Under Slurm, ask for --gpus-per-node in place of --gpus-per-task."
+        )
+    if given := vllm_arguments(config.sampler.vllm_args):
+        _prepare_environment(world)
+        from vllm import LLM, EngineArgs
+
+        known = {*inspect.signature(EngineArgs).parameters, *inspect.signature(LLM.__init__).parameters}
+        for name in sorted(given.keys() - known):
+            close = difflib.get_close_matches(name, known, n=1)
+            fix = f"Did you mean {close[0]}?" if close else "Remove it."
+            raise UserError(f"--vllm_args: vLLM's engine has no argument {name!r}. {fix}")
+
+
+def _arguments_for_model(config: VllmConfig, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Those that depend on what vLLM can do for this model."""
+    from vllm import EngineArgs
+    from vllm.model_executor.model_loader.utils import get_model_cls
+    from vllm.model_executor.models import supports_lora
+
+    describing = """
+        model tokenizer tokenizer_mode config_format seed trust_remote_code dtype hf_overrides model_impl
+        language_model_only
+    """.split()
+    model = EngineArgs(**{name: arguments[name] for name in describing if name in arguments}).create_model_config()
+    found: dict[str, Any] = {}
+    needs_chunked_prefill = model.is_hybrid and arguments.get("enable_chunked_prefill") is False
+    if arguments["enable_prefix_caching"] and (needs_chunked_prefill or not model.is_prefix_caching_supported):
+        log.info("Prefix caching is off: vLLM cannot do it for this model on this device.")
+        found["enable_prefix_caching"] = False
+    rank = config.model.lora_rank
+    if rank > LORA_RANKS[-1]:
+        _note_merging(f"its ranks end at {LORA_RANKS[-1]}")
+    elif rank and model.is_moe:
+        _note_merging("this model is a mixture of experts")
+    elif rank and not supports_lora(get_model_cls(model)):
+        _note_merging("it has no LoRA support for this model")
+    elif rank:
+        found |= {"enable_lora": True, "max_lora_rank": min(each for each in LORA_RANKS if each >= rank)}
+    return found
+
+
+def _note_merging(reason: str) -> None:
+    log.info(f"vLLM gets merged weights, in which half precision rounds small changes away: {reason}.")
+
+
+@contextmanager
+def _raising_on_unloaded_weights(weighted_classes: set[str]) -> Iterator[None]:
+    """vLLM only logs them, and after a sleep they hold garbage."""
+    complaints = []
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        message = record.getMessage()
+        layer, has_failed, _ = message.partition(": Failed to load weights")
+        # It says the same of layers that hold only tables, such as rotary ones, which stay as they are.
+        if "not loaded from checkpoint" in message or (has_failed and layer in weighted_classes):
+            complaints.append(message)
+        return not (has_failed or complaints)
+
+    loggers = [
+        logging.getLogger(f"vllm.model_executor.model_loader.reload.{name}") for name in ("inplace", "layerwise")
+    ]
+    for logger in loggers:
+        logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
+        logger.addFilter(is_shown)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_shown)
+    if complaints:
+        raise RunError(f"vLLM missed some weights ({complaints[-1][:300]}). Use --sampler torch for this model.")
+
+
+def _weighted_classes(model: Any) -> set[str]:
+    """A tensor-parallel rank's part of a small vocabulary may be all padding, with nothing to load."""
+    layers = (layer for layer in model.modules() if getattr(layer, "num_org_embeddings_per_partition", 1))
+    return {type(layer).__name__ for layer in layers if list(layer.parameters(recurse=False))}
+
+
+def _unused_adapter_layers(model: Any) -> set[str]:
+    """vLLM passes over an adapter's layers that it finds no place for."""
+    manager = model.lora_manager
+    return manager.get_adapter(_ADAPTER_ID).loras.keys() - manager.modules.keys()
+
+
+def _pack_experts(model: Any) -> None:
+    """On a CPU vLLM puts experts into its kernel's layout when it starts, but not when it reloads them."""
+    for layer in model.modules():
+        kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
+        if kernel is not None and hasattr(layer, "w13_weight") and layer.w13_weight.is_cpu:
+            kernel.fused_experts.process_weights_after_loading(layer)
+
+
+def _keep_cpu_replicas_on_gloo() -> None:
+    """vLLM's shared memory would have one name in every job on the machine, and outlive this one."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    CpuCommunicator._all_group_ranks_share_shm_group_name = lambda _: False
+
+
+def _use_threads(threads: int) -> None:
+    if threads != torch.get_num_threads():  # on a CPU they are the same, and vLLM warns of any call
+        torch.set_num_threads(threads)
+
+
+class VllmSampler:
+    """A vLLM engine on this rank's device, which gets the learner's weights each time that it wakes."""
+
+    def __init__(
+        self, config: VllmConfig, chat_format: ChatFormat, context: int, cache_bytes: float, world: World
+    ) -> None:
+        _prepare_environment(world)
+        from vllm import LLM
+
+        if world.device.type == "cpu":
+            _keep_cpu_replicas_on_gloo()
+        self._config, self._chat_format = config.sampler, chat_format
+        self._sleep_level = sleep_level(config)
+        self._request_numbers = count()
+        self._learner_threads = torch.get_num_threads()
+        arguments = engine_arguments(config, context, cache_bytes, world.rank)
+        arguments["model"] = str(locate("pretrain", arguments["model"], weights=True).folder)
+        arguments["tokenizer"] = str(locate("tokenizer", arguments["tokenizer"]).tokenizer_folder)
+        try:
+            arguments |= _arguments_for_model(config, arguments)
+            self.llm = LLM(**arguments)
+        except ValueError as error:
+            raise RunError(
+                f"vLLM did not start ({' '.join(str(error).split())[:400]})."
+                " Check --vllm_gpu_ratio, --max_model_len and --vllm_args, or use --sampler torch."
+            ) from error
+        self.llm.llm_engine.output_processor.tokenizer = chat_format.tokenizer  # it finds stop strings with this
+        self._engine_threads = torch.get_num_threads()
+        self._serves_adapter = arguments.get("enable_lora", False)
+        self._holds_base = True  # the frozen weights under an adapter, which it has just read itself
+        self._adapter: Any = None
+
+    def wake(self, weights: Weights | None) -> float:
+        """The weights wake and load before the KV cache does, which leaves room for gathering them."""
+        _use_threads(self._engine_threads)
+        was_asleep = self in _sleeping
+        if was_asleep:
+            self.llm.wake_up(tags=["weights"])
+        started = time.perf_counter()
+        if weights is not None:
+            self._load(weights)
+        seconds = time.perf_counter() - started
+        # A half-awake engine would loop for ever in generate.
+        if was_asleep and not self.llm.wake_up(tags=["kv_cache"]):
+            raise RunError("vLLM did not wake fully. Run without --vllm_sleep.")
+        _sleeping.discard(self)
+        if not self.llm.reset_prefix_cache():
+            raise RunError("vLLM kept a stale prefix cache. Run with --no-enable_prefix_caching.")
+        return seconds
+
+    def _load(self, weights: Weights) -> None:
+        if self._serves_adapter and weights.adapted:  # --eval_only makes no new one
+            if not self._holds_base:
+                self._reload(weights, merged=False)
+                self._holds_base = True
+            try:
+                self._load_adapter(weights)
+                return
+            except ValueError as error:
+                _note_merging(f"it cannot serve this adapter ({first_line(error)})")
+                self._serves_adapter, self._adapter = False, None
+        self._reload(weights, merged=True)
+
+    def _reload(self, weights: Weights, *, merged: bool) -> None:
+        # All in one call: each call treats what it is not given as absent, and corrupts the model.
+        tensors = weights.checkpoint_tensors(merged=merged)
+        with _raising_on_unloaded_weights(self.llm.apply_model(_weighted_classes)[0]):
+            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
+        if next(tensors, None) is not None:
+            raise RunError("vLLM did not take all of the model's weights. Use --sampler torch for this model.")
+        self.llm.apply_model(_pack_experts)
+
+    def _load_adapter(self, weights: Weights) -> None:
+        from vllm.lora.request import LoRARequest
+
+        with tempfile.TemporaryDirectory() as folder:  # vLLM reads adapters only from files, and then keeps them
+            write_adapter(Path(folder), weights)
+            self._adapter = LoRARequest("policy", _ADAPTER_ID, folder)
+            self.llm.llm_engine.remove_lora(_ADAPTER_ID)
+            self.llm.llm_engine.add_lora(self._adapter)
+        if unused := self.llm.apply_model(_unused_adapter_layers)[0]:
+            raise ValueError(f"it would ignore {min(unused)}")
+
+    def sleep(self) -> None:
+        if self._config.vllm_sleep and self not in _sleeping:
+            self.llm.sleep(level=self._sleep_level)
+            self._holds_base &= self._sleep_level == 1
+            _sleeping.add(self)
+        _use_threads(self._learner_threads)
+
+    def open_batch(self, sampling: SamplingParams, slots: int | None = None) -> Batch:
+        assert self not in _sleeping, "wake the sampler first"
+        stops = sampling.stops_of(self._chat_format)
+        request = partial(self._request, sampling, stops)
+        return VllmBatch(self.llm.llm_engine, request, self._replica_agrees, sampling.policy_version, stops)
+
+    def _request(self, sampling: SamplingParams, stops: ChatFormat, trajectory: Trajectory) -> str:
+        """One request for each trajectory, so that it has its own seed and is graded as soon as it ends."""
+        import vllm
+        from vllm.inputs import tokens_input
+
+        parameters = vllm.SamplingParams(
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=max(0, sampling.top_k),
+            max_tokens=trajectory.turn_limit - trajectory.sampled,
+            seed=sampling.seed_for(trajectory),
+            stop=list(stops.stop_strings),
+            stop_token_ids=sorted(stops.stop_ids),
+            ignore_eos=True,  # the ids above are all that may end a response
+            detokenize=bool(stops.stop_strings),
+            skip_special_tokens=False,
+            logprobs=0,
+            flat_logprobs=True,
+            output_kind=vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
+        )
+        name, context = str(next(self._request_numbers)), tokens_input(trajectory.context.tolist())
+        self.llm.llm_engine.add_request(name, context, parameters, lora_request=self._adapter)
+        return name
+
+    def _replica_agrees(self, stop: bool) -> bool:
+        """Tensor-parallel ranks must leave the loop at the same step."""
+        if self._config.num_gpus_per_actor == 1:
+            return stop
+        from vllm.distributed import get_tp_group
+
+        votes = torch.tensor(int(stop))
+        dist.all_reduce(votes, group=get_tp_group().cpu_group)
+        return bool(votes)
+
+
+def exit_if_vllm_sleeps(status: int) -> None:
+    """End the process without Python's teardown, where an abort would replace `status` and stop a requeue."""
+    if _sleeping:
+        multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]  # or its semaphores are reported as leaked
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
+
+def shut_down_vllm() -> None:
+    """Call last: it takes torch's process groups down too."""
+    if "vllm" in sys.modules:
+        from vllm.distributed import destroy_distributed_environment, destroy_model_parallel
+
+        destroy_model_parallel()
+        destroy_distributed_environment()

@@ -1,0 +1,148 @@
+"""One response, from its first sampled token to its gradient.
+
+The invariant: the model's context is always the prompt's ids followed by `token_ids`. Tokens are only ever appended,
+and no text is tokenised twice, so the learner trains on exactly what was sampled.
+"""
+
+import math
+import sys
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from typing import Self
+
+import numpy as np
+
+from grpocli.records import Prompt, Reason, Score, TokenIds
+
+Key = tuple[int, int]  # a prompt's key, and a sample's number within its group
+
+_OPENING_TOKENS = 256
+_PER_TOKEN = ("token_ids", "logprobs", "loss_mask", "policy_versions")
+
+
+class Status(Enum):
+    """Whose move it is."""
+
+    RUNNING = auto()  # the sampler's
+    WAITING = auto()  # the environment's, since the model's turn has ended
+    DONE = auto()
+
+
+@dataclass(eq=False)
+class Trajectory:
+    """A prompt and one response to it: turns that the model sampled, and between them what an environment inserted."""
+
+    prompt: Prompt
+    sample: int = 0
+    # One entry for each token. An inserted token has a log-prob of NaN and a mask of 0.
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("f"))  # log q, at the sampling temperature
+    loss_mask: "array[int]" = field(default_factory=lambda: array("b"))
+    policy_versions: "array[int]" = field(default_factory=lambda: array("i"))  # the step that the weights came from
+    status: Status = Status.RUNNING
+    stopped: bool = False  # whether the last turn ended at a stop token or string, and not at a limit
+    # Counts of sampled tokens, which alone make up a response's length in rewards, loss weights and metrics.
+    sampled: int = 0
+    turn_limit: int = sys.maxsize  # where this turn ends
+    quota: int = sys.maxsize  # how far this round of decoding must take it
+
+    @classmethod
+    def made_up(cls, prompt_ids: TokenIds, token_ids: TokenIds, policy_version: int = 0) -> Self:
+        """A finished response of these tokens, with unknown log-probs."""
+        count = len(token_ids)
+        filled = array("f", [math.nan]) * count, array("b", [1]) * count, array("i", [policy_version]) * count
+        prompt, tokens = Prompt(0, "", "", prompt_ids, ()), array("i", token_ids.astype(np.int32).tobytes())
+        return cls(prompt, 0, tokens, *filled, status=Status.DONE, stopped=True, sampled=count)
+
+    @property
+    def key(self) -> Key:
+        return self.prompt.key, self.sample
+
+    @property
+    def length(self) -> int:
+        return len(self.token_ids)
+
+    @property
+    def truncated(self) -> bool:
+        return not self.stopped
+
+    @property
+    def context(self) -> TokenIds:
+        return np.concatenate([self.prompt.token_ids, self.token_ids])
+
+    def append(self, token: int, logprob: float, policy_version: int) -> None:
+        """Add a sampled token. The turn ends if that reaches its limit."""
+        self.token_ids.append(token)
+        self.logprobs.append(logprob)
+        self.loss_mask.append(1)
+        self.policy_versions.append(policy_version)
+        self.sampled += 1
+        if self.sampled >= self.turn_limit:
+            self.status = Status.WAITING
+
+    def stop(self) -> None:
+        """End the turn, since the last token was a stop token or completed a stop string."""
+        self.status, self.stopped = Status.WAITING, True
+
+    def insert(self, token_ids: Sequence[int]) -> None:
+        """Add tokens that the model reads but did not write, and so is not trained on."""
+        count = len(token_ids)
+        self.token_ids.extend(token_ids)
+        self.logprobs.extend([math.nan] * count)
+        self.loss_mask.extend([0] * count)
+        self.policy_versions.extend(self.policy_versions[-1:] * count)
+
+    def begin_turn(self, limit: int) -> None:
+        self.status, self.stopped, self.turn_limit = Status.RUNNING, False, limit
+
+    def rewind(self, sampled: int) -> None:
+        """Drop every sampled token after that many, with all that follows the first of them."""
+        if sampled < self.sampled:
+            end = int(np.flatnonzero(self.loss_mask)[sampled])
+            for name in _PER_TOKEN:
+                del getattr(self, name)[end:]
+            self.status, self.stopped, self.sampled = Status.RUNNING, False, sampled
+
+    def copy(self, prompt: Prompt) -> Self:
+        return replace(self, prompt=prompt, **{name: getattr(self, name)[:] for name in _PER_TOKEN})
+
+
+@dataclass(frozen=True, eq=False)
+class TrajectoryMetadata:
+    """What every rank knows of a graded trajectory. Its tokens go only to the rank that trains on it."""
+
+    score: Score
+    length: int
+    sampled: int
+    truncated: bool
+    nan_count: int  # of sampled tokens whose log-prob is NaN
+    opening: TokenIds  # the first tokens, from which packing sees what responses share
+    tokens_by_version: dict[int, int]
+    text: str  # empty except on rank 0
+    trajectory: Trajectory | None  # None except on the rank that graded it
+
+    @classmethod
+    def of(cls, trajectory: Trajectory, score: Score, text: str = "") -> Self:
+        length, sampled = trajectory.length, trajectory.sampled
+        nan_count = int(np.isnan(trajectory.logprobs).sum()) - (length - sampled)
+        opening = np.array(trajectory.token_ids[:_OPENING_TOKENS])
+        versions = dict(np.stack(np.unique(trajectory.policy_versions, return_counts=True), axis=1).tolist())
+        return cls(score, length, sampled, trajectory.truncated, nan_count, opening, versions, text, trajectory)
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """A prompt's graded responses, whose rewards are compared with one another."""
+
+    prompt: Prompt
+    responses: tuple[TrajectoryMetadata, ...]
+
+    @property
+    def correct_count(self) -> int:
+        return [each.score.reason for each in self.responses].count(Reason.CORRECT)
+
+
+def responses_of(groups: Iterable[Group]) -> list[TrajectoryMetadata]:
+    return [response for group in groups for response in group.responses]
