@@ -27,7 +27,9 @@ from grpocli.answers.grader import Grader, exact_match
 from grpocli.answers.normalise import normalise
 from grpocli.records import Reason
 
-CASES = [case for name in ("cases", "kinds") for case in read_jsonl(ROOT / "tests" / f"grading_{name}.jsonl")]
+CASES = [
+    case for name in ("cases", "kinds", "exploits") for case in read_jsonl(ROOT / "tests" / f"grading_{name}.jsonl")
+]
 
 
 def pairs(text):

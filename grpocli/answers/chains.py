@@ -1,63 +1,82 @@
-"""Read `x = 2 + 3 = 5` or `√2 ≈ 1.41` as names and the forms of one value. Every link of an answer must hold."""
+"""Read `x = 2 + 3 = 5` or `√2 ≈ 1.41` as names, a value, and links that must each agree with that value."""
 
 import re
 from collections.abc import Callable
 from fractions import Fraction
+from string import ascii_lowercase
 
 from grpocli.answers.normalise import compact, unwrap_text
 from grpocli.answers.numbers import exact_value
-from grpocli.answers.syntax import SIGNS, VARIABLE, enclosed, is_expression, items_of, split, without_commas
+from grpocli.answers.syntax import VARIABLE, enclosed, is_expression, items_of, letters_of
 from grpocli.answers.units import split_unit
+from grpocli.answers.vocabulary import is_qualifier, only_introduces, words_of
 
-Same = Callable[[str, str], bool]
+Same = Callable[[str, str], bool]  # reads its first text as an answer, and its second as a gold
 
-DENYING_NAME = re.compile(r"(?i)\b(?:not|no|never|wrong|incorrect|false|maybe|guess)\b")
-_NAME = re.compile(
-    rf"{VARIABLE}'*(?:\([\w, \\]+\))?|\\angle[A-Z\d_{{}} ]+|[A-Z]{{2,3}}|[A-Za-z]{{3,}}(?: [A-Za-z]+){{0,2}}"
+_GREEK = "(?:var)?(?i:alpha|beta|gamma|delta|epsilon|theta|kappa|lambda|mu|nu|xi|rho|sigma|tau|phi|chi|psi|omega|ell)"
+_OPERATORS = r"frac|sqrt|cdot|times|(?:tri)?angle|over(?:line|rightarrow)|vec|hat|bar|mathbb|sum|lim|max|min|gcd|det"
+_NAME_COMMAND = re.compile(rf"\\(?:{_GREEK}|{_OPERATORS}|sin|cos|tan|cot|log|ln)(?![a-z])")
+_SYMBOL = re.compile(
+    rf"{VARIABLE}'*(?:\(-?[\w, \\]+\))?|\\angle[A-Z\d_{{}} ]+|\|?[A-Z]{{2,3}}\|?|\\frac\{{d ?\w\}}\{{d ?\w\}}"
 )
-_NO_VARIABLE = re.compile(r"\\(?!alpha|beta|gamma|theta|lambda|mu|phi|omega|angle)[A-Za-z]+|[ei]")
+_INDEX = re.compile(r"[_^](?:\w|\{[^{}]*\})|(?<=[A-Zfgh'])\([^()]*\)")  # also an exponent, or a function's argument
+_NO_VARIABLE = re.compile(rf"\\(?!{_GREEK}|angle)[A-Za-z]+|[ei]")
 _DECIMAL = re.compile(r"-?(?=\.?\d)(\d*)(?:\.(\d+))?((?:\\times|\\cdot)10\^.+|[eE][-+]?\d+)?")
 
 
 def is_constant(text: str) -> bool:
-    return not re.search("[A-Za-z]", _NO_VARIABLE.sub("", split_unit(text, lenient=True).amount))
+    return not re.search("[A-Za-z]", _NO_VARIABLE.sub("", split_unit(text).amount))
 
 
-def read_chain(text: str, same: Same, is_gold: bool) -> tuple[list[str], list[str]]:
-    """The names and the forms; none of either for anything else, or where a link fails."""
-    sides, signs = split(text, SIGNS)
-    is_chain = signs and set(signs) <= {"=", "\\approx"} and all(sides[1:]) and not DENYING_NAME.search(sides[0])
-    if not is_chain or len(items_of(without_commas(text))) > 1:
-        return [], []
-    count = next(at for at, side in enumerate(sides) if at == len(signs) or not _is_name(side))
-    names = [side for side in sides[:count] if side]
-    if not count and not is_gold and not is_constant(sides[0]) and is_constant(sides[1]):
-        count = 1  # m + n = 12 states 12, though as a gold it would be a line
-    forms = sides[count:]
-    if is_gold and all(map(is_constant, forms)):
-        return names, forms
-    links = zip(forms, signs[count:], forms[1:], strict=False)
-    holds = all(same(left, right) or (sign != "=" and _rounds_to(left, right, same)) for left, sign, right in links)
-    return (names, forms) if holds else ([], [])
+def is_name(side: str, value: str, vouched: frozenset[str] | None) -> bool:
+    """Whether `side = value` gives the value a name: a symbol, harmless words, or an expression such as m + n."""
+    plain = unwrap_text(side)
+    bare = _NAME_COMMAND.sub(" ", _INDEX.sub("", plain)).strip()
+    words = words_of(bare)
+    if any(map(is_qualifier, set(words) - {"least"})):
+        return False
+    if all(map(_SYMBOL.fullmatch, items_of(enclosed(plain)[1]))):
+        return vouched is None or "\\" not in bare
+    if "\\text" in side or any(
+        len(word) > 2 and word not in ascii_lowercase for word in words_of(re.sub("[A-Z]{2,}", "", bare))
+    ):
+        return bool(re.fullmatch("[A-Za-z ]+", plain)) if vouched is None else only_introduces(plain, vouched)
+    if is_constant(side) or not is_constant(value) or not re.fullmatch(r"[-+*/:'|.\w (){}\[\]]*[\w|')}\]]", bare):
+        return False
+    if vouched is None and re.search(r"[xyz\d]", bare):
+        return False  # as a gold, x + y = 5 is a line
+    # 3x = 21 and x² - y = 0 are equations yet to be solved.
+    return not re.search(r"[-+\d]|([a-z]).*\1", bare) or (len(letters_of(bare)) > 1 and value != "0")
 
 
-def _is_name(side: str) -> bool:
-    parts = items_of(enclosed(unwrap_text(side))[1])
-    return all(map(_NAME.fullmatch, parts)) and not re.match(r"\\(?:max|min|gcd|lcm|sin|cos|tan|log|ln|sqrt|exp)", side)
+def in_full(text: str) -> str:
+    """Beside another form of the same value, a percentage is only ever a share."""
+    quantity = split_unit(text)
+    return f"\\frac{{{quantity.amount}}}{{100}}" if quantity.share != 1 and quantity.scale == 1 else text
 
 
-def _rounds_to(exact: str, rounded: str, same: Same) -> bool:
+def rounds_to(exact: str, rounded: str, same: Same, vouched: frozenset[str] | None) -> bool:
     """To its last place; after a decimal point it may also be cut off there."""
-    ours, theirs = (split_unit(text, lenient=True) for text in (exact, rounded))
+    ours, theirs = split_unit(exact, vouched), split_unit(rounded, vouched)
     written = _DECIMAL.fullmatch(compact(theirs.amount).replace(",", ""))
-    if not written or theirs.number is None or (ours.number is None and not is_expression(ours.amount)):
+    if not written or theirs.number is None or ours.conflicts_with(theirs):
         return False
     whole, places, power = written.groups("")
-    unit = Fraction(-1 if theirs.number < 0 else 1, 10 ** len(places)) * (exact_value(f"1{power}") or 1)
-    unit /= 100 if "percent" in theirs.units - ours.units else 1
+    step = Fraction(-1 if theirs.number < 0 else 1, 10 ** len(places)) * (exact_value(f"1{power}") or 1)
+    step *= theirs.scale * theirs.share / ours.share
     digits = int(whole + places)
     offsets = [Fraction(1, 2), *([Fraction(0)] if places else [])]
     if ours.number is not None:
-        return any((ours.number / ours.scale / unit + offset) // 1 == digits for offset in offsets)
-    scaled = f"\\frac{{{unit.denominator}}}{{{unit.numerator}}} \\cdot ({ours.amount})"
+        return any((ours.number / step + offset) // 1 == digits for offset in offsets)
+    if not is_expression(ours.amount) or max(abs(step), 1 / abs(step)) > 10**100:
+        return False
+    scaled = f"\\frac{{{step.denominator * ours.scale}}}{{{step.numerator}}} \\cdot ({ours.amount})"
     return any(same(f"\\lfloor {scaled} + {float(offset)} \\rfloor", str(digits)) for offset in offsets)
+
+
+def is_long_decimal(text: str) -> bool:
+    """Whether it is a decimal of three figures or more. Closing zeros are no figures, since 142.0 is a whole number."""
+    amount = re.sub(r"(?<=\d) [A-Za-z ]+$", "", split_unit(text, None).amount)
+    written = _DECIMAL.fullmatch(compact(amount).replace(",", ""))
+    whole, places, _ = written.groups("") if written else ("", "", "")
+    return bool(places.rstrip("0")) and len((whole + places).strip("0")) >= 3

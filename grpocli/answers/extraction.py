@@ -17,6 +17,13 @@ _JOINT = re.compile(
     r"|and(?: the (?!correct|final|answer|actual|real|right|true)[a-z ]{1,30} is)?)?"
     rf"{_SPACING}(?:[A-Za-z](?:_\{{?\w\}}?)? ?=)?{_SPACING}"
 )
+_LONGEST_GAP = 200
+_SENTENCE_END = re.compile(r"[.!?][\s$*\\]|\n\n(?=\W*[A-Z])")
+_ALTERNATIVE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibl[ye]|alternative(?:ly)?|also|else|could|might|may)\b")
+_CONCLUSION = re.compile(
+    r"(?i)\b(?:so|thus|hence|therefore|then|which|gives|get|final|answer|correct|wait|actually|implies|rightarrow)\b"
+)
+_HIDDEN = re.compile(r"\\(?:[hv]?phantom|[bx]?cancel|sout|textcolor\{white\})(?![a-z])\s*(?:\\[A-Za-z]+|.)?")
 _ANSWER_LABEL = re.compile(r"\banswer\*{0,2} ?:\*{0,2}", re.IGNORECASE)
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−])?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|[eE][-+]?\d+)?")
 
@@ -25,7 +32,7 @@ def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
     return next(iter(deque(pattern.finditer(text), maxlen=1)), None)
 
 
-def _box_end(text: str, opening: re.Match[str]) -> int | None:
+def _group_end(text: str, opening: re.Match[str]) -> int | None:
     depth = 1
     for brace in _BRACE.finditer(text, opening.end()):
         depth += {"{": 1, "}": -1}.get(brace.group(), 0)
@@ -37,36 +44,60 @@ def _box_end(text: str, opening: re.Match[str]) -> int | None:
 def last_box(text: str) -> str | None:
     """What the last box holds; None if there is none or it never closes."""
     opening = _last(_BOX_OPENING, text)
-    end = opening and _box_end(text, opening)
+    end = opening and _group_end(text, opening)
     return text[opening.end() : end] if opening and end else None
 
 
-def closing_boxes(text: str) -> str | None:
-    """The last box that holds anything, with those that form one list with it. Any other earlier box is corrected."""
+def without_hidden(text: str) -> str:
+    """What is not shown, or is struck out, states nothing."""
+    shown, start = [], 0
+    while hidden := _HIDDEN.search(text, start):
+        shown.append(text[start : hidden.start()])
+        start = (_group_end(text, hidden) or len(text)) + 1 if hidden[0].endswith("{") else hidden.end()
+    return " ".join([*shown, text[start:]])
+
+
+def _leaves_standing(gap: str) -> bool:
+    """Whether the box before a gap is still part of the answer: it is, unless the text has moved on from it."""
+    *ended, sentence = _SENTENCE_END.split(gap)
+    return len(gap) <= _LONGEST_GAP and bool(_ALTERNATIVE.search(sentence) or not (ended or _CONCLUSION.search(gap)))
+
+
+def closing_boxes(text: str, *, is_gold: bool = False) -> str | None:
+    """The last box that holds anything, with those that stand together with it, as one answer.
+
+    A gold's boxes stand together only in a plain list. That must not change, as golds are in a run's data fingerprint.
+    """
+    boxes = [(opening, _group_end(text, opening)) for opening in deque(_BOX_OPENING.finditer(text), _MOST_BOXES)]
     items: list[tuple[str, str]] = []  # names and contents, the last first
-    joint, list_start = ", ", 0
-    for opening in reversed(deque(_BOX_OPENING.finditer(text), maxlen=_MOST_BOXES)):
-        end = _box_end(text, opening)
-        if end is None or (items and not (end < list_start and _JOINT.fullmatch(text, end + 1, list_start))):
+    joint, list_start, may_repeat = ", ", 0, False
+    for opening, end in reversed(boxes):
+        if not is_gold and any(outer.start() < opening.start() < (close or 0) for outer, close in boxes):
+            continue  # it is part of what the outer box says
+        gap = text[end + 1 : list_start] if end else ""
+        stands = _JOINT.fullmatch(gap) or (not is_gold and _leaves_standing(gap))
+        if end is None or (items and not (end < list_start and stands)):
             break
-        if items and re.search(r"\bor\b", text[end:list_start]):
+        if _ALTERNATIVE.search(gap) if not is_gold else re.search(r"\bor\b", gap):
             joint = " \\text{ or } "
+        elif sign := re.fullmatch(rf"{_SPACING}(=|≈|\\approx){_SPACING}", gap):
+            joint = f" {sign[1]} "
+        may_repeat |= not is_gold and bool(re.fullmatch(rf"{_SPACING}(?:,? ?and|,){_SPACING}", gap))
         if content := text[opening.end() : end].strip():
             name = _BOX_NAME.search(text, max(0, opening.start() - 12), opening.start())
             items.append((name[0], content) if name else ("", content))
             list_start = opening.start()
-    contents = {content for _, content in items}
-    if len(contents) == 1 and len({name for name, _ in items} - {""}) < 2:
+    if len({content for _, content in items}) == 1 and len({name for name, _ in items} - {""}) < 2 and not may_repeat:
         return items[0][1]
     return joint.join(name + content for name, content in reversed(items)) or None
 
 
-def _unboxed(text: str) -> str | None:
-    return closing_boxes(text) if _BOX_OPENING.search(text) else text
+def _unboxed(text: str, is_gold: bool = False) -> str | None:
+    return closing_boxes(text, is_gold=is_gold) if _BOX_OPENING.search(text) else text
 
 
-def _first_line(text: str) -> str | None:
-    return _unboxed(text.lstrip().partition("\n")[0])
+def _first_line(text: str, is_gold: bool = False) -> str | None:
+    return _unboxed(text.lstrip().partition("\n")[0], is_gold)
 
 
 def _answer_tags(text: str) -> str | None:
@@ -75,9 +106,9 @@ def _answer_tags(text: str) -> str | None:
     return _unboxed(content) if opened and closed else None
 
 
-def after_hashes(text: str) -> str | None:
+def after_hashes(text: str, *, is_gold: bool = False) -> str | None:
     _, hashes, rest = text.rpartition("####")
-    return _first_line(rest) if hashes else None
+    return _first_line(rest, is_gold) if hashes else None
 
 
 def _answer_line(text: str) -> str | None:
@@ -110,4 +141,4 @@ def after_thinking(response: str, thinking_ends: Iterable[str] = (THINK_END,)) -
 def extract_answer(response: str, answer_format: str = "boxed") -> str | None:
     """The answer stated after the last `</think>`, or anywhere if there is none."""
     read, _ = FORMATS[answer_format]
-    return (read(after_thinking(response)) or "").strip() or None
+    return (read(without_hidden(after_thinking(response))) or "").strip() or None

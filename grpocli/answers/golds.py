@@ -3,9 +3,10 @@
 import re
 from typing import Any
 
+from grpocli.answers.clauses import without_clause
 from grpocli.answers.extraction import after_hashes, closing_boxes, last_box
 from grpocli.answers.normalise import normalise, unwrap_text
-from grpocli.answers.prose import in_other_words, without_clause
+from grpocli.answers.prose import in_other_words
 from grpocli.answers.syntax import items_of
 
 MAX_GOLD_LENGTH = 500
@@ -68,7 +69,7 @@ def is_reliable(gold: str) -> bool:
     if len(re.findall("[A-Za-z]{3,}", gold)) <= _MOST_WORDS_IN_A_NAME:
         return True
     text = without_clause(normalise(gold))
-    text = unwrap_text(in_other_words(text, is_gold=True) or text)
+    text = unwrap_text(in_other_words(text) or text)
     is_verdict = re.match(r"(?i)(?:yes|no)[,.]\D*$", text)
     words = [len(re.findall(r"(?<![\\A-Za-z{])[a-z]{3,}\b", item.lower())) for item in items_of(text)]
     return bool(is_verdict) or sum(words) <= _MOST_WORDS_IN_A_NAME or max(words) < _MOST_WORDS_IN_A_NAME
@@ -90,9 +91,9 @@ def _gold(value: Any) -> str:
         raise UnusableGold("answer is nested; name its field with a dotted --output_key")
     text = "" if value is None else _repaired(str(value)).strip()
     if "####" in text:
-        text = after_hashes(text) or ""
+        text = after_hashes(text, is_gold=True) or ""
     elif "\\boxed" in text or "\\fbox" in text:
-        boxed = closing_boxes(_BRACELESS_BOX.sub(r"\\boxed{\1}", text))
+        boxed = closing_boxes(_BRACELESS_BOX.sub(r"\\boxed{\1}", text), is_gold=True)
         if boxed is None:
             raise UnusableGold("unclosed or empty box")
         text = boxed

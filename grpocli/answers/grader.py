@@ -5,9 +5,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Self
 
+from grpocli.answers.claims import canonical
 from grpocli.answers.equivalence import MAX_ANSWER_LENGTH, Comparison, matches_any
 from grpocli.answers.extraction import extract_answer
-from grpocli.answers.normalise import normalise
 from grpocli.answers.pool import Judgement, WorkerPool
 from grpocli.answers.syntax import SIGNS, split
 from grpocli.answers.values import Relation, Token, describe
@@ -81,9 +81,10 @@ class Grader:
         """Why two answers that differ do."""
         if len(answer) > MAX_ANSWER_LENGTH:
             return f"the answer has over {MAX_ANSWER_LENGTH:,} characters"
-        answer, gold = normalise(answer), normalise(gold)
-        comparison = Comparison(self.same, gold)
-        ours, theirs = comparison.read(answer, False), comparison.read(gold, True)
+        answer, gold = canonical(answer), canonical(gold)
+        comparison = Comparison(self.same, answer, gold)
+        claims = {False: comparison.settle(answer, False), True: comparison.settle(gold, True)}
+        ours, theirs = (comparison.read(claim.value or claim.statement, is_gold) for is_gold, claim in claims.items())
         pairs = [(a, b) for a in ours for b in theirs if type(a) is type(b) and not isinstance(a, Token)]
         signs = set(split(answer, SIGNS)[1])
         if not pairs and signs and signs <= {"=", "\\approx"} and all(isinstance(each, Relation) for each in ours):

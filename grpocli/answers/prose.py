@@ -6,30 +6,24 @@ from collections.abc import Iterator
 from grpocli.answers.normalise import compact, unwrap_text
 from grpocli.answers.numbers import exact_value, word_value
 from grpocli.answers.values import Token
+from grpocli.answers.vocabulary import is_qualifier, only_introduces, words_of
 
-_CLAUSE_START = re.compile(
-    r"[,;]? ?(?:\\text\{ ?,? ?)?\(?(?:\bfor (?:all|any|every|each|some)\b|\bwhere\b|\\forall)"
-    r"|, ?(?=\w ?\\in ?\\mathbb)"
-)
-_CLAUSE_WORDS = """
-    for all any every each some where is are a an and arbitrary positive nonnegative non negative real rational natural
-    integer integers number numbers reals constant constants value values of in text mathbb forall ge
-"""
-_CLAUSE = re.compile(rf"(?:\\?(?:{'|'.join(_CLAUSE_WORDS.split())}|[A-Za-z])(?![A-Za-z])|[-+>_^*{{}}(),.01 ])*+")
 _GIVES_AN_AMOUNT = (
     "ha[sd]|have|makes|made|gets|got|needs|costs?|pays|paid|earn(?:s|ed)|spen(?:ds|t)|takes|took|was|were"
 )
 _SENTENCE = re.compile(
     rf"((?:[A-Za-z]{{2,}}|A) .*?)\b(?:is|are|equals|be|(?:{_GIVES_AN_AMOUNT})(?= [\\$]*\d))\b(?: equal to)?:? ?(.+)"
 )
-# An answer may be introduced by these words alone; a gold by any that do not deny it.
-_INTRODUCTION = re.compile(
-    r"(?i)(?:(?:so|thus|therefore|the|final|only|answers?|solutions?|roots?|results?|values?|maximum|minimum|sum"
-    r"|least|greatest|largest|smallest|possible|total),? )+"
-)
 _DENIAL = re.compile(r"(?i)\b(?:not|no|never|cannot|neither|nor|if|when|than|is|are|least \d|most \d)\b")
 _VERDICT = re.compile(r"(?i)(yes|no|true|false)(?:[,.:;!] ?(.*))?")
-_WAVERING = re.compile(r"(?i)\b(?:yes|true|false|maybe|perhaps|unless|actually|wait|but|or)\b|\bno\b(?! [a-z])")
+# All that an answer may add to a verdict: that the thing can be done, or cannot.
+_RESTATEMENT = re.compile(
+    r"(?i)(?:(?:it|this|that|they|he|she|there|(?:the|such an?|such|an?) \w+) )?(?:(?:is|are|do|does|can|will) ?)?"
+    r"(?:not ?)?(?:always )?(?:(?:im)?possible|exists?|be (?:done|\w+ed))?"
+)
+_NONE_EXISTS = re.compile(
+    r"(?i)no such \w+(?: \w+){0,2} exists?|(?:there (?:is|are|exists?) )?no such \w+|such .{1,30} (?:does|do) not exist"
+)
 _TIME = re.compile(r"(\d{1,2})(?::([0-5]\d))?(:[0-5]\d)? ?(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
 _IN_BASE = re.compile(r"\(?(\d[\dA-Za-z.]*|[A-F][\dA-F]+)\)?(?:_\{?|\(?base)(\d+|[a-z]{3,})[})]?")
 _WORDS = re.compile(r"\(?(?:(?i:an?|the) (?=\w{3}))?([^\W\d_]+(?:[- '][^\W\d_]{2,})*)[.)]?")
@@ -38,19 +32,29 @@ _SYMBOLS_IN_WORDS = {
     **dict.fromkeys(("no solution", "no solutions", "empty set", "the empty set"), "\\emptyset"),
     **dict.fromkeys(("all real numbers", "all reals"), "\\mathbb{R}"),
 }
+_PHRASES = {
+    r"(?:there (?:is|are) )?no (?:real )?(?:solution|root)s?(?: exists?)?|none": r"\\emptyset",
+    r"all real(?:s| numbers) except(?: for)? (.+)": r"\\mathbb{R} \\setminus \\{\1\\}",
+    r"(?:exactly|given by|of the form|(?:final )?answer ?:) ?(.+)": r"\1",
+    r"(.+?),? \(?(?:only|respectively|in any order|(?:is|are) the only solutions?)\)?": r"\1",
+}
+_NOTE = re.compile(r"(.+?)(?:\\text\{ ?\(|\( ?\\text\{| \((?=[A-Za-z]{2,} [a-z]))([^()]*)\) ?\.?\}?")
 
 
-def without_clause(text: str) -> str:
-    """Less a closing `for all real x` or `where k is an integer`. One that says any more stays."""
-    start = _CLAUSE_START.search(text, 1)
-    if not start or not _CLAUSE.fullmatch(text, start.start()):
-        return text
-    before = text[: start.start()]
-    return before.strip() if before.count("{") == before.count("}") else text
+def without_wording(text: str, vouched: frozenset[str] | None) -> str:
+    """Less one layer of the words that leave a value as it is. `vouched` is None for a gold, which may have a note."""
+    plain = unwrap_text(text).rstrip(". ")
+    for pattern, replacement in _PHRASES.items():
+        if phrase := re.fullmatch(pattern, plain, re.IGNORECASE):
+            return phrase.expand(replacement)
+    note = _NOTE.fullmatch(text) if vouched is None else None
+    if note and not any(is_qualifier(word) or word.startswith(("permut", "cycl")) for word in words_of(note[2])):
+        return note[1].strip()
+    return in_other_words(text, vouched) or text
 
 
-def in_other_words(text: str, *, is_gold: bool) -> str | None:
-    """The answer that a sentence, a phrase or a labelled choice states."""
+def in_other_words(text: str, vouched: frozenset[str] | None = None) -> str | None:
+    """The answer that a sentence, a phrase or a labelled choice states. `vouched` is None for a gold."""
     plain = unwrap_text(text).rstrip(". ")
     if plain.lower() in _SYMBOLS_IN_WORDS:
         return _SYMBOLS_IN_WORDS[plain.lower()]
@@ -58,10 +62,10 @@ def in_other_words(text: str, *, is_gold: bool) -> str | None:
         return plain[5:]
     if listed := re.fullmatch(r"\\text\{([^{}]*(?:,| and | or )[^{}]*)\}", text):
         return listed[1].strip()
-    if is_gold and (choice := re.fullmatch(r"\([A-E]\) ?([^A-Z]+)", plain)):
+    if vouched is None and (choice := re.fullmatch(r"\([A-E]\) ?([^A-Z]+)", plain)):
         return choice[1]
     sentence = _SENTENCE.fullmatch(plain)
-    if sentence and (not _DENIAL.search(sentence[1]) if is_gold else _INTRODUCTION.fullmatch(sentence[1])):
+    if sentence and (not _DENIAL.search(sentence[1]) if vouched is None else only_introduces(sentence[1], vouched)):
         return sentence[2]
     return None
 
@@ -78,12 +82,10 @@ def read_tokens(text: str, *, is_gold: bool) -> Iterator[Token]:
     if (words := _WORDS.fullmatch(plain)) and len(words[1]) > 1:
         spelling = words[1].replace("-", " ")
         yield Token("words", frozenset({spelling.casefold() if is_prose(text) or spelling.istitle() else spelling}))
-    verdict = _VERDICT.fullmatch(plain)
-    if verdict and not _WAVERING.search(verdict[2] or "") and not (is_gold and re.search(r"\d", plain)):
-        yield Token("verdict", frozenset({verdict[1].lower()}))
-    choice = re.fullmatch(r"\(?([A-Ea-e])(?:\)|[).:] (?![+*/])(.+))?", plain)
-    names_another = choice and re.search(r"\b(?:[A-E]|or)\b|\([a-e]\)", choice[2] or "")
-    if choice and not names_another and (choice[1].isupper() or plain != text or ")" in text or not is_gold):
+    if verdicts := _verdicts(plain.rstrip(". "), is_gold):
+        yield Token("verdict", frozenset(verdicts))
+    choice = re.fullmatch(r"\(?([A-Ja-e])[).]?", plain)
+    if choice and (choice[1].isupper() or plain != text or ")" in text or not is_gold):
         yield Token("choice", frozenset({choice[1].upper()}))
     time = _TIME.fullmatch(re.sub(" ?: ?", ":", plain))
     if time and (time[2] or time[4]):
@@ -93,6 +95,20 @@ def read_tokens(text: str, *, is_gold: bool) -> Iterator[Token]:
         hours = {str(of_the_day), f"half named by the {'gold' if is_gold == bool(time[4]) else 'answer'}: {hour}"}
         yield Token("time", frozenset(each + minutes for each in hours))
     yield from _numerals(compact(plain), is_gold)
+
+
+def _verdicts(text: str, is_gold: bool) -> set[str]:
+    if text == "\\emptyset":
+        return {"none exists"}
+    if _NONE_EXISTS.fullmatch(re.sub("(?i)^no, ", "", text)):
+        return {"no", "none exists"}
+    if not (verdict := _VERDICT.fullmatch(re.sub("(?i)^(?=(?:it is )?(?:not |im)possible$)", "no, ", text))):
+        return set()
+    word, reason = verdict[1].lower(), verdict[2] or ""
+    if is_gold:
+        return set() if re.search(r"(?i)\d|\b(?:yes|true|false|unless|but|or)\b", reason) else {word}
+    denials = len(re.findall(r"(?i)not\b|impossible", reason))
+    return {word} if not reason or (_RESTATEMENT.fullmatch(reason) and denials == (word in ("no", "false"))) else set()
 
 
 def _numerals(text: str, is_gold: bool) -> Iterator[Token]:

@@ -6,13 +6,15 @@ SEPARATORS = r"[,;]|\\text\{ ?,? ?(?:or|and) ?\}| (?:or|and) "
 OR = r"\\text\{ ?or ?\}| or "
 VARIABLE = r"(?:[A-Za-z]|\\(?!pi\b|infty)[a-z]+)(?:_\w|_\{[^{}]+\})?"
 SIGNS = r"=|<|>|\\(?:le|ge|ne|approx)(?![a-z])"
+INEQUALITY = r"<|>|\\(?:le|ge|ne)(?![a-z])"
 
 _THOUSANDS = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
 _SUBSCRIPT = re.compile(r"(?<!\d)_\{[^{}]*(?:\{[^{}]*\})?\}")
-# What the algebra's parser would drop or misread: the last two are numbers side by side, and a numeral's base.
+# What the algebra's parser would drop or misread: signs, marks, numbers side by side, a numeral's base, and names
+# such as ∠PQR, whose letters are in order and no product.
 _NO_EXPRESSION = re.compile(
-    rf"{SIGNS}|\\(?:pm|mp|cup|cap|in|to|mid|text|emptyset|begin|langle)(?![a-z])|\\\{{|[;:]"
-    r"|^[\d ]+ \d+$|(?<![\w^])\d[\dA-F.]*\)?_"
+    rf"{SIGNS}|\\(?:pm|pmod|mp|cup|cap|in|to|mid|text|emptyset|begin|langle)(?![a-z])|\\\{{|[;:&\"]|\d ?'|dots\W*$"
+    r"|^[\d ]+ \d+$|(?<![\w^])\d[\dA-F.]*\)?_|^[A-Z]{2,}$|\\(?:angle|triangle|vec|over[a-z]+)\W*[A-Z] ?[A-Z]"
 )
 _BRACKET = r"(?P<open>\\\{|[(\[{]|\\begin)|(?P<close>\\\}|[)\]}]|\\end)|\\[^A-Za-z]"
 
@@ -46,6 +48,11 @@ def enclosed(text: str) -> tuple[str, str]:
 def without_commas(text: str) -> str:
     """Those that separate thousands. In brackets they more likely separate coordinates."""
     return text if enclosed(text)[0] else _THOUSANDS.sub(lambda match: match[0].replace(",", ""), text)
+
+
+def letters_of(text: str) -> list[str]:
+    """The letters outside LaTeX's commands, each once, in the order that they appear."""
+    return list(dict.fromkeys(re.findall("[A-Za-z]", re.sub(r"\\[A-Za-z]+", "", text))))
 
 
 def is_expression(text: str) -> bool:

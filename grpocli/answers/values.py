@@ -1,14 +1,37 @@
 """What an answer can be read as. A value's parts stay text, and are read in turn when they are compared."""
 
+import re
 from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property
 
-from grpocli.answers.units import Quantity
+from grpocli.answers.normalise import compact, unwrap_text
+from grpocli.answers.numbers import exact_value, word_value
 
 
 @dataclass(frozen=True)
-class Named:
-    name: str  # as in x, f(n) or Maximum
-    value: str
+class Quantity:
+    """A number or an expression, with what it measures or counts."""
+
+    amount: str
+    units: frozenset[str] = frozenset()  # at most one measure and one noun, and their adjectives
+    scale: int = 1  # from a word such as "million"
+
+    @cached_property
+    def number(self) -> Fraction | None:
+        """Its exact value, if the amount is one number in digits or words."""
+        if re.search(r"e [-+]", self.amount):
+            return None  # 2e - 1 is Euler's number, not 0.2
+        value = exact_value(compact(self.amount))
+        value = word_value(unwrap_text(self.amount)) if value is None else value
+        return None if value is None else value * self.scale
+
+    @property
+    def share(self) -> Fraction:
+        return Fraction(1, 100 if "percent" in self.units else 1)
+
+    def conflicts_with(self, other: "Quantity") -> bool:
+        return not (self.units <= other.units or other.units <= self.units)
 
 
 @dataclass(frozen=True)
@@ -54,9 +77,9 @@ class Token:
     meanings: frozenset[str]
 
 
-Value = Quantity | Named | Relation | Reals | Tuple | Collection | Ratio | Token
+Value = Quantity | Relation | Reals | Tuple | Collection | Ratio | Token
 
-_KINDS = {Named: "a named value", Relation: "a relation", Reals: "a set of reals", Ratio: "a ratio"}
+_KINDS = {Relation: "a relation", Reals: "a set of reals", Ratio: "a ratio"}
 
 
 def describe(value: Value) -> str:
