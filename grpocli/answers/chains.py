@@ -7,7 +7,7 @@ from string import ascii_lowercase
 
 from grpocli.answers.normalise import compact, unwrap_text
 from grpocli.answers.numbers import exact_value
-from grpocli.answers.syntax import VARIABLE, enclosed, is_expression, items_of, letters_of
+from grpocli.answers.syntax import enclosed, is_expression, items_of, letters_of
 from grpocli.answers.units import split_unit
 from grpocli.answers.vocabulary import is_qualifier, only_introduces, words_of
 
@@ -15,11 +15,9 @@ Same = Callable[[str, str], bool]  # reads its first text as an answer, and its 
 
 _GREEK = "(?:var)?(?i:alpha|beta|gamma|delta|epsilon|theta|kappa|lambda|mu|nu|xi|rho|sigma|tau|phi|chi|psi|omega|ell)"
 _OPERATORS = r"frac|sqrt|cdot|times|(?:tri)?angle|over(?:line|rightarrow)|vec|hat|bar|mathbb|sum|lim|max|min|gcd|det"
-_NAME_COMMAND = re.compile(rf"\\(?:{_GREEK}|{_OPERATORS}|sin|cos|tan|cot|log|ln)(?![a-z])")
-_SYMBOL = re.compile(
-    rf"{VARIABLE}'*(?:\(-?[\w, \\]+\))?|\\angle[A-Z\d_{{}} ]+|\|?[A-Z]{{2,3}}\|?|\\frac\{{d ?\w\}}\{{d ?\w\}}"
-)
-_INDEX = re.compile(r"[_^](?:\w|\{[^{}]*\})|(?<=[A-Zfgh'])\([^()]*\)")  # also an exponent, or a function's argument
+_NAME_COMMAND = re.compile(rf"\\(?:{_OPERATORS}|sin|cos|tan|cot|log|ln|to|infty|limits)(?![a-z])")
+_SYMBOL = re.compile(r"[A-Za-z]'*|\\angle[A-Z\d ]*|\|?[A-Z]{2,3}\|?|\\frac\{d ?\w\}\{d ?\w\}")
+_INDEX = re.compile(r"_(?:\w|\{[^{}]*\})|(?<=[A-Zfgh'])\([^()]*\)|(?<=^[a-z])\(-?[\w, ]+\)$")  # or an argument
 _NO_VARIABLE = re.compile(rf"\\(?!{_GREEK}|angle)[A-Za-z]+|[ei]")
 _DECIMAL = re.compile(r"-?(?=\.?\d)(\d*)(?:\.(\d+))?((?:\\times|\\cdot)10\^.+|[eE][-+]?\d+)?")
 
@@ -29,24 +27,26 @@ def is_constant(text: str) -> bool:
 
 
 def is_name(side: str, value: str, vouched: frozenset[str] | None) -> bool:
-    """Whether `side = value` gives the value a name: a symbol, harmless words, or an expression such as m + n."""
+    """Whether `side = value` gives the value a name: a symbol, harmless words, or an expression such as m + n.
+
+    As a gold, x + y = 5 is a line and no name.
+    """
     plain = unwrap_text(side)
-    bare = _NAME_COMMAND.sub(" ", _INDEX.sub("", plain)).strip()
-    words = words_of(bare)
-    if any(map(is_qualifier, set(words) - {"least"})):
+    lettered = _INDEX.sub("", re.sub(rf"\\{_GREEK}(?![a-z]) ?", lambda name: name[0][1], plain)).strip()
+    if all(map(_SYMBOL.fullmatch, items_of(enclosed(lettered)[1]))) and lettered not in ("NO", "NOT"):
+        return True
+    bare = _NAME_COMMAND.sub(" ", lettered)
+    words = words_of(re.sub("[A-Z]{2,}", "", bare))
+    if any(map(is_qualifier, set(words_of(bare)) - {"least"})):
         return False
-    if all(map(_SYMBOL.fullmatch, items_of(enclosed(plain)[1]))):
-        return vouched is None or "\\" not in bare
-    if "\\text" in side or any(
-        len(word) > 2 and word not in ascii_lowercase for word in words_of(re.sub("[A-Z]{2,}", "", bare))
-    ):
+    if "\\text" in side or any(len(word) > 2 and word not in ascii_lowercase for word in words):
         return bool(re.fullmatch("[A-Za-z ]+", plain)) if vouched is None else only_introduces(plain, vouched)
-    if is_constant(side) or not is_constant(value) or not re.fullmatch(r"[-+*/:'|.\w (){}\[\]]*[\w|')}\]]", bare):
+    if is_constant(side) or not is_constant(value) or not re.fullmatch(r"[-+*/:^'|.\w (){}\[\]]*[\w|')}\]]", bare):
         return False
-    if vouched is None and re.search(r"[xyz\d]", bare):
-        return False  # as a gold, x + y = 5 is a line
-    # 3x = 21 and x² - y = 0 are equations yet to be solved.
-    return not re.search(r"[-+\d]|([a-z]).*\1", bare) or (len(letters_of(bare)) > 1 and value != "0")
+    if len(letters_of(bare)) < 2 and plain.count("_") < 2:
+        # 3x = 21 is yet to be solved, whereas sin θ or |z| may be what was asked for.
+        return bool(re.fullmatch(r"(?:\\(?!frac|sqrt|log|ln)|\|.*\||[A-Z])[^-+]*", lettered))
+    return value != "0" and not (vouched is None and re.search("[xyz]", bare) and re.search(r"[-+^]|xy", bare))
 
 
 def in_full(text: str) -> str:

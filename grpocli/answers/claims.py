@@ -15,17 +15,20 @@ from grpocli.answers.syntax import OR, SIGNS, enclosed, items_of, letters_of, sp
 from grpocli.answers.units import split_unit
 from grpocli.answers.vocabulary import is_qualifier, singulars, words_of
 
-_STYLE = re.compile(r"\\(?:(?:text)?color(?:box)? ?\{(?!white)[a-z]+\}|(?i:large|huge)\b)")
-_ROWS = re.compile(r"(?:\\\{ ?)?\\begin\{(cases|align(?:ed|\*)?|gathered|array)\}(?:\{[lcr ]+\})?(.*)\\end\{\1\}")
+_STYLE = re.compile(
+    r"\\(?:(?:text)?color(?:box)? ?\{(?!(?i:white|#f{3}))#?\w+\}|bbox\[[^]]{0,40}\]|hspace\{[^{}]{1,9}\}"
+    r"|(?:(?i:large|huge)|small|mathtt|pmb|emph|checkmark)(?![a-z]))(\{?)"
+)
+_ROWS = re.compile(r"(?:\\\{ ?)?\\begin\{(cases|align(?:ed|\*)?|gathered|array)\}(?:\{[lcr ]+\})?(.*?)\\end\{\1\}")
 _RESPELLINGS = {
     r"≡|\\equiv": "=",
-    r",? ?\( ?(?:\\text\{ ?mod ?\}|\\?b?mod) ?(\w+) ?\)|\\pmod ?(\w+)": r"\\pmod{\1\2}",
+    r",? ?\( ?(?:\\text\{ ?mod ?\}|\\?b?mod) ?(\w+) ?\)| ?\\[pb]?mod ?\{?(\w+)\}?$": r"\\pmod{\1\2}",
     r"\((\w ?\\in ?\\mathbb\{\w\})\)$": r", \1",
     r"(\([^()]*,[^()]*\)) ?(?=\([^()]*,[^()]*\))": r"\1, ",  # (1, 2)(3, 4)
-    r"(?:\( ?(?:\\text\{ ?)?|\\text\{ ?\()or\b ?\}?([^()]*?)(?:\\text\{ ?\)\}|\))$": r" or \1",
+    r"(?:\( ?(?:\\text\{ ?)?|\\text\{ ?\()or\b(?! equiv) ?\}?([^()]*?)(?:\\text\{ ?)?\)\}?$": r" or \1",
     r"\( ?(\\approx[^()]*)\)$": r" \1",
 }
-_CHOICE = re.compile(r"(?:\(([A-Ja-e])\)|([A-J])[).:]) (?![+*/=])(.+)")
+_CHOICE = re.compile(r"(?:\(([A-J]|[a-e](?=\) ))\) ?+|([A-J])[).:] )(?![+*/=^])(.+)")
 _LABEL = re.compile(r"([A-Za-z]{3,}(?: [A-Za-z]+){0,3}) ?: ?(.+)")
 _MOST_LAYERS = 4  # of words around a value
 
@@ -38,19 +41,23 @@ class Claim:
     name: str = ""  # as in x, f(n), Maximum or (D)
     value: str = ""  # what the name or the chain stands for; empty where the statement is itself the value
     rounded: str = ""  # an answer's closing rounding, of three figures or more
+    clause: str = ""  # such as "for all real x"
     other_forms: tuple[str, ...] = ()  # only a gold has any
-    clause: str = ""
 
 
 def canonical(text: str) -> str:
     """Normalised, with no colour, and with rows as a list or a chain."""
-    text = normalise(_STYLE.sub(r"\\mathbf", without_hidden(text)))
-    if rows := _ROWS.fullmatch(text):
-        aligned = re.sub(rf"& ?(?={SIGNS})|(?:^|(?<==)|(?<=\\\\)) ?&", " ", rows[2])
-        text = re.sub(r", (?==|\\approx)", " ", ", ".join(row.strip(",.; ") for row in items_of(aligned, r"\\\\")))
+    text = normalise(_STYLE.sub(r"\\mathbf\1 ", without_hidden(text)))
+    text = _ROWS.sub(lambda rows: _listed(rows[2]) if rows[0] == text else f"({_listed(rows[2])})", text)
+    text = _listed(text) if "\\\\" in text and "\\begin" not in text else text
     for pattern, replacement in _RESPELLINGS.items():
         text = re.sub(pattern, replacement, text)
     return " ".join(text.split())
+
+
+def _listed(rows: str) -> str:
+    aligned = re.sub(rf"& ?(?={SIGNS})|(?:^|(?<==)|(?<=\\\\)) ?&", " ", rows)
+    return re.sub(r", (?==|\\approx)", " ", ", ".join(row.strip(",.; ") for row in items_of(aligned, r"\\\\")))
 
 
 def vouched_words(answer: str, gold: str) -> frozenset[str]:
@@ -119,15 +126,13 @@ def _chain(text: str, same: chains.Same, vouched: frozenset[str] | None) -> Clai
     rounded = ""
     for at, link in enumerate(links, start=count + 1):
         if same(chains.in_full(link), chains.in_full(first)):
-            continue
-        if "\\approx" not in signs[count:at] or not chains.rounds_to(first, link, same, vouched):
+            # In 10/4 = 2.5 cm the unit is the value's too, and must not be at odds with the gold's.
+            if split_unit(link, vouched).units - {"percent", "degree"} and not split_unit(first, vouched).units:
+                first = link
+        elif "\\approx" not in signs[count:at] or not chains.rounds_to(first, link, same, vouched):
             return Claim(text)
-        if chains.is_long_decimal(link):
+        elif chains.is_long_decimal(link):
             rounded = link if split_unit(first).share != 1 else chains.in_full(link)
-    # In 10/4 = 2.5 cm the unit is the value's too, and must not be at odds with the gold's.
-    with_unit = [link for link in links if split_unit(link, vouched).units - {"percent", "degree"}]
-    if with_unit and not split_unit(first, vouched).units and same(with_unit[0], first):
-        first = with_unit[0]
     return Claim(text, name, first, rounded)
 
 
@@ -151,20 +156,20 @@ def in_golds_letters(ours: Claim, theirs: Claim) -> Claim:
     """The answer with the gold's names for a function's argument, a free constant or the whole number in kπ."""
     mine, yours = letters_of(ours.statement), letters_of(theirs.statement)
     old, new = [each for each in mine if each not in yours], [each for each in yours if each not in mine]
-    if len(old) != len(new):
+    pairs = dict(zip(old, new, strict=False))
+    # One side's word that a constant is free is enough where the gold is a family of functions.
+    is_free = any if re.match(r"\w\(", theirs.name) and ours.name else all
+    if len(old) != len(new) or not all(is_free([_is_free(a, ours), _is_free(b, theirs)]) for a, b in pairs.items()):
         return ours
-    # A constant that only one side declares is free if the gold is a family of functions.
-    declared = clauses.declared_in(f"{ours.clause} {theirs.clause}") if "(" in theirs.name else set()
-    pairs = {
-        a: b for a, b in zip(old, new, strict=True) if (_is_free(a, ours) and _is_free(b, theirs)) or declared & {a, b}
-    }
 
     def renamed(text: str) -> str:
         return re.sub(r"\\[A-Za-z]+|[A-Za-z]", lambda match: pairs.get(match[0], match[0]), text)
 
-    return Claim(*map(renamed, (ours.statement, ours.name, ours.value, ours.rounded)), clause=renamed(ours.clause))
+    return Claim(renamed(ours.statement), renamed(ours.name), renamed(ours.value), ours.rounded, renamed(ours.clause))
 
 
 def _is_free(letter: str, claim: Claim) -> bool:
+    arguments = "".join(re.findall(r"^\w\(([a-z,]+)\)", claim.name))
+    is_constant = letter in "cCkK" and (arguments or re.search(rf"x.*\+ ?{letter}$", claim.statement))
     is_multiple_of_pi = letter in "kn" and "\\pi" in claim.statement
-    return is_multiple_of_pi or letter in claim.name.partition("(")[2] or letter in clauses.declared_in(claim.clause)
+    return bool(is_constant) or is_multiple_of_pi or letter in {*arguments, *clauses.declared_in(claim.clause)}

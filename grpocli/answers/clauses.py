@@ -26,6 +26,7 @@ _DOMAINS = {
     "positive": r"(?<!non)(?<!non[- ])positive|natural|\{N\}(?!_)|\+|\*|> ?0|\\ge ?1",
     "nonnegative": r"non[- ]?negative|\\ge ?0|_\{?0",
     "bounded": r"(?<!non)(?<!non[- ])negative|non[- ]?positive|> ?[^0 ]|[-.] ?\d|\d[\d.]|\^\{?-|\\in ?[^\\ ]",
+    "not all": r"some (?:\w+ )?x\b",
 }
 _COUNTERS = set("kmn")  # the letters that stand for whole numbers unless it is said otherwise
 
@@ -67,4 +68,4 @@ def goes_without_saying(statement: str, clause: str, other: str) -> bool:
     else:
         usual = {"real", "integer"}
     is_identity = re.search("for (?:all|any|every|each)|forall", clause) and re.match(r"\(?\w[(_].*=", statement)
-    return domain_of(clause) <= (_DOMAINS.keys() - {"bounded"} if is_identity else usual)
+    return domain_of(clause) <= (_DOMAINS.keys() - {"bounded", "not all"} if is_identity else usual)

@@ -10,8 +10,9 @@ from grpocli.answers.claims import Claim, canonical, domains_agree, in_golds_let
 from grpocli.answers.estimate import plainly_differ
 from grpocli.answers.normalise import compact
 from grpocli.answers.reading import readings
+from grpocli.answers.reals import Interval, Reals, Relation
 from grpocli.answers.syntax import VARIABLE, letters_of
-from grpocli.answers.values import Collection, Interval, Quantity, Ratio, Reals, Relation, Token, Tuple, Value
+from grpocli.answers.values import Items, Quantity, Token, Value
 
 Algebra = Callable[[str, str], bool]  # (answer, gold), both normalised
 
@@ -77,14 +78,10 @@ class Comparison:
                 is_one_variable = len({ours.variable, theirs.variable} - {None}) < 2
                 has_same_pieces = is_one_variable and _paired(ours.pieces, theirs.pieces, self._same_interval)
                 return has_same_pieces and _paired(ours.holes, theirs.holes, self.equal)
-            case Tuple(), Tuple():
-                return self._in_order(ours.items, theirs.items)
-            case Collection(), Collection():
+            case Items(), Items() if ours.kind == theirs.kind == "collection":
                 return _paired(ours.items, theirs.items, self.equal)
-            case Ratio(), Ratio():
-                return self._in_order(
-                    *([f"\\frac{{{t}}}{{{r.terms[0]}}}" for t in r.terms[1:]] for r in (ours, theirs))
-                )
+            case Items(), Items():
+                return ours.kind == theirs.kind and self._in_order(ours.items, theirs.items)
         return False
 
     def _same_quantity(self, ours: Quantity, theirs: Quantity) -> bool:

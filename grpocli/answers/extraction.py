@@ -19,17 +19,16 @@ _JOINT = re.compile(
 )
 _LONGEST_GAP = 200
 _SENTENCE_END = re.compile(r"[.!?][\s$*\\]|\n\n(?=\W*[A-Z])")
-_ALTERNATIVE = re.compile(r"(?i)\b(?:or|maybe|perhaps|possibl[ye]|alternative(?:ly)?|also|else|could|might|may)\b")
+_ALTERNATIVE = re.compile(
+    r"(?i)\b(?:or|maybe|perhaps|possibl[ye]|possibility|alternative(?:ly)?|else|otherwise|equivalently|that is,"
+    r"|(?:could|might|may|also)(?: \w+)? be)(?![a-z])"
+)
 _CONCLUSION = re.compile(
     r"(?i)\b(?:so|thus|hence|therefore|then|which|gives|get|final|answer|correct|wait|actually|implies|rightarrow)\b"
 )
 _HIDDEN = re.compile(r"\\(?:[hv]?phantom|[bx]?cancel|sout|textcolor\{white\})(?![a-z])\s*(?:\\[A-Za-z]+|.)?")
 _ANSWER_LABEL = re.compile(r"\banswer\*{0,2} ?:\*{0,2}", re.IGNORECASE)
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−])?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|[eE][-+]?\d+)?")
-
-
-def _last(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
-    return next(iter(deque(pattern.finditer(text), maxlen=1)), None)
 
 
 def _group_end(text: str, opening: re.Match[str]) -> int | None:
@@ -43,7 +42,7 @@ def _group_end(text: str, opening: re.Match[str]) -> int | None:
 
 def last_box(text: str) -> str | None:
     """What the last box holds; None if there is none or it never closes."""
-    opening = _last(_BOX_OPENING, text)
+    opening = next(reversed([*_BOX_OPENING.finditer(text)]), None)
     end = opening and _group_end(text, opening)
     return text[opening.end() : end] if opening and end else None
 
@@ -92,12 +91,8 @@ def closing_boxes(text: str, *, is_gold: bool = False) -> str | None:
     return joint.join(name + content for name, content in reversed(items)) or None
 
 
-def _unboxed(text: str, is_gold: bool = False) -> str | None:
+def _unboxed(text: str, *, is_gold: bool = False) -> str | None:
     return closing_boxes(text, is_gold=is_gold) if _BOX_OPENING.search(text) else text
-
-
-def _first_line(text: str, is_gold: bool = False) -> str | None:
-    return _unboxed(text.lstrip().partition("\n")[0], is_gold)
 
 
 def _answer_tags(text: str) -> str | None:
@@ -108,17 +103,16 @@ def _answer_tags(text: str) -> str | None:
 
 def after_hashes(text: str, *, is_gold: bool = False) -> str | None:
     _, hashes, rest = text.rpartition("####")
-    return _first_line(rest, is_gold) if hashes else None
+    return _unboxed(rest.lstrip().partition("\n")[0], is_gold=is_gold) if hashes else None
 
 
 def _answer_line(text: str) -> str | None:
-    label = _last(_ANSWER_LABEL, text)
-    return _first_line(text[label.end() :]) if label else None
+    *before, rest = _ANSWER_LABEL.split(text)
+    return _unboxed(rest.lstrip().partition("\n")[0]) if before else None
 
 
 def _last_number(text: str) -> str | None:
-    number = _last(_NUMBER, text)
-    return number.group() if number else None
+    return next(reversed(_NUMBER.findall(text)), None)
 
 
 # For each --answer_format: its reader, and how a perfect response states an answer.

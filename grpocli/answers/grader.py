@@ -9,8 +9,9 @@ from grpocli.answers.claims import canonical
 from grpocli.answers.equivalence import MAX_ANSWER_LENGTH, Comparison, matches_any
 from grpocli.answers.extraction import extract_answer
 from grpocli.answers.pool import Judgement, WorkerPool
+from grpocli.answers.reals import Relation
 from grpocli.answers.syntax import SIGNS, split
-from grpocli.answers.values import Relation, Token, describe
+from grpocli.answers.values import Token, describe
 from grpocli.records import Reason
 
 _CACHE_SIZE = 2**16
@@ -86,6 +87,7 @@ class Grader:
         claims = {False: comparison.settle(answer, False), True: comparison.settle(gold, True)}
         ours, theirs = (comparison.read(claim.value or claim.statement, is_gold) for is_gold, claim in claims.items())
         pairs = [(a, b) for a in ours for b in theirs if type(a) is type(b) and not isinstance(a, Token)]
+        pairs.sort(key=lambda pair: getattr(pair[0], "kind", "") != getattr(pair[1], "kind", ""))
         signs = set(split(answer, SIGNS)[1])
         if not pairs and signs and signs <= {"=", "\\approx"} and all(isinstance(each, Relation) for each in ours):
             return "an equality or an approximation in the answer does not hold"

@@ -9,16 +9,13 @@ _MAX_BITS = 20_000
 _INTEGER = r"\d{1,3}(?:,\d{3})+|\d{1,3}(?: \d{3})+|\d+"
 _DECIMAL = re.compile(rf"(?!0,)({_INTEGER})?(?:\.(\d*)(?:\\(?:overline|bar|dot)(?:\{{(\d+)\}}|(\d)))?)?")
 _POWER = re.compile(r"([\d.]+)\^(?:\{([-+]?\d+)\}|\(([-+]?\d+)\)|([-+]?\d+))")
-_E_NOTATION = re.compile(r"([\d.,]+)[eE]([-+]?\d+)")
-_TIMES_POWER = re.compile(r"([\d.,]+)(?:\\times|\\cdot|\*|x)(10\^.+)")
+_SCIENTIFIC = re.compile(r"([\d.,]+)(?:[eE]([-+]?\d+)|(?:\\times|\\cdot|\*|x)10\^([-+\d{}()]+))")
 _MIXED = re.compile(r"(\d+)(?:\\frac\{(\d+)\}\{(\d+)\}| (\d+)/(\d+))")
 _ARGUMENT = r"((?:[^{}]|\{[^{}]*\})+)"
 _QUOTIENT = re.compile(rf"\\frac\{{{_ARGUMENT}\}}\{{{_ARGUMENT}\}}|([^/]+)/(-?[\d.,]+)")
 
-_SMALL_WORDS = (
-    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen"
-    " eighteen nineteen"
-)
+_SMALL_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
+_SMALL_WORDS += " thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
 _TENS_WORDS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _TENS = {word: 20 + 10 * index for index, word in enumerate(_TENS_WORDS.split())}
 NUMBER_WORDS = {word: index for index, word in enumerate(_SMALL_WORDS.split())} | _TENS
@@ -26,7 +23,9 @@ NUMBER_WORDS = {word: index for index, word in enumerate(_SMALL_WORDS.split())} 
 
 def exact_value(text: str) -> Fraction | None:
     """The value of compact text that is one number, in any notation; None for anything else."""
-    return _signed(text, allow_quotient=True)
+    digits = text[1:] if text.startswith(("-", "+")) else text
+    value = _unsigned(digits)
+    return -value if value and text.startswith("-") else value
 
 
 def word_value(text: str) -> Fraction | None:
@@ -39,44 +38,21 @@ def word_value(text: str) -> Fraction | None:
     return None
 
 
-def _signed(text: str, allow_quotient: bool = False) -> Fraction | None:
-    digits = text[1:] if text.startswith(("-", "+")) else text
-    value = _product(digits)
-    if value is None and allow_quotient:
-        value = _quotient(digits)
-    return -value if value is not None and text.startswith("-") else value
-
-
-def _quotient(text: str) -> Fraction | None:
+def _unsigned(text: str) -> Fraction | None:
     if mixed := _MIXED.fullmatch(text):
         whole, top, bottom = (int(group) for group in mixed.groups() if group)
         return whole + Fraction(top, bottom) if top < bottom else None
     if quotient := _QUOTIENT.fullmatch(text):
-        numerator, denominator = (_signed(group) for group in quotient.groups() if group)
-        if numerator is not None and denominator:
-            return numerator / denominator
-    return None
-
-
-def _product(text: str) -> Fraction | None:
-    if match := _E_NOTATION.fullmatch(text):
-        mantissa = _decimal(match[1])
-        scale = _power(f"10^{match[2]}")
-    elif match := _TIMES_POWER.fullmatch(text):
-        mantissa = _decimal(match[1])
-        scale = _power(match[2])
-    else:
-        return _power(text) if "^" in text else _decimal(text)
-    return None if mantissa is None or scale is None else mantissa * scale
-
-
-def _power(text: str) -> Fraction | None:
-    match = _POWER.fullmatch(text)
-    if not match or not (base := _decimal(match[1])):
-        return None
-    exponent = int(match[2] or match[3] or match[4])
-    bits = max(base.numerator, base.denominator).bit_length() * abs(exponent)
-    return base**exponent if bits <= _MAX_BITS else None
+        numerator, denominator = (exact_value(group) for group in quotient.groups() if group)
+        return numerator / denominator if numerator is not None and denominator else None
+    if scientific := _SCIENTIFIC.fullmatch(text):
+        mantissa, scale = _decimal(scientific[1]), _unsigned(f"10^{scientific[2] or scientific[3]}")
+        return None if mantissa is None or scale is None else mantissa * scale
+    if (power := _POWER.fullmatch(text)) and (base := _decimal(power[1])):
+        exponent = int(power[2] or power[3] or power[4])
+        bits = max(base.numerator, base.denominator).bit_length() * abs(exponent)
+        return base**exponent if bits <= _MAX_BITS else None
+    return _decimal(text)
 
 
 def _decimal(text: str) -> Fraction | None:

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from grpocli.answers.normalise import compact, unwrap_text
 from grpocli.answers.numbers import exact_value, word_value
+from grpocli.answers.units import split_unit
 from grpocli.answers.values import Token
-from grpocli.answers.vocabulary import is_qualifier, only_introduces, words_of
+from grpocli.answers.vocabulary import only_introduces
 
 _GIVES_AN_AMOUNT = (
     "ha[sd]|have|makes|made|gets|got|needs|costs?|pays|paid|earn(?:s|ed)|spen(?:ds|t)|takes|took|was|were"
@@ -21,8 +22,10 @@ _RESTATEMENT = re.compile(
     r"(?i)(?:(?:it|this|that|they|he|she|there|(?:the|such an?|such|an?) \w+) )?(?:(?:is|are|do|does|can|will) ?)?"
     r"(?:not ?)?(?:always )?(?:(?:im)?possible|exists?|be (?:done|\w+ed))?"
 )
+_THING = r"[\w-]+(?: [\w-]+){0,2}(?: ?\([\w, ]+\))?"
 _NONE_EXISTS = re.compile(
-    r"(?i)no such \w+(?: \w+){0,2} exists?|(?:there (?:is|are|exists?) )?no such \w+|such .{1,30} (?:does|do) not exist"
+    rf"(?i)no such {_THING} exists?|there (?:(?:is|are|exists?) no such|do(?:es)? not exist such) {_THING}"
+    rf"|no such \w+|(?:it |such {_THING} )?do(?:es)? not exist"
 )
 _TIME = re.compile(r"(\d{1,2})(?::([0-5]\d))?(:[0-5]\d)? ?(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
 _IN_BASE = re.compile(r"\(?(\d[\dA-Za-z.]*|[A-F][\dA-F]+)\)?(?:_\{?|\(?base)(\d+|[a-z]{3,})[})]?")
@@ -33,12 +36,17 @@ _SYMBOLS_IN_WORDS = {
     **dict.fromkeys(("all real numbers", "all reals"), "\\mathbb{R}"),
 }
 _PHRASES = {
-    r"(?:there (?:is|are) )?no (?:real )?(?:solution|root)s?(?: exists?)?|none": r"\\emptyset",
+    r"(?:there (?:is|are) )?no (?:real |integer )?(?:solution|root)s?(?: exists?)?|none": r"\\emptyset",
     r"all real(?:s| numbers) except(?: for)? (.+)": r"\\mathbb{R} \\setminus \\{\1\\}",
-    r"(?:exactly|given by|of the form|(?:final )?answer ?:) ?(.+)": r"\1",
+    r"(?:exactly|given by|of the form|(?:final )?answer ?:|option|choice) ?(.+)": r"\1",
+    r"(?:all|any) (?:(?:function|polynomial|pair|triple|solution)s?+ ?+|(?=multiples |powers ))(?!are )(.+)": r"\1",
     r"(.+?),? \(?(?:only|respectively|in any order|(?:is|are) the only solutions?)\)?": r"\1",
 }
-_NOTE = re.compile(r"(.+?)(?:\\text\{ ?\(|\( ?\\text\{| \((?=[A-Za-z]{2,} [a-z]))([^()]*)\) ?\.?\}?")
+_NOTE = re.compile(
+    r"(.+?)(?:(?:\\text\{ ?\(|\( ?\\text\{| \((?=[A-Za-z]{4}|[A-Za-z]{2,} [a-z]))([^()]*)\) ?\.?\}?"
+    r"|[,.;] ?(?:\\text\{ ?)?((?:Note:|(?:attained|achieved) (?:at|when)) .*))"
+)
+_CHANGES_THE_GOLD = re.compile(r"permut|cycl|symmetr|exc(?:ept|lud)|inclu|integer|odd|even|^\W*(?:and|or)\b(?! equiv)")
 
 
 def without_wording(text: str, vouched: frozenset[str] | None) -> str:
@@ -48,8 +56,10 @@ def without_wording(text: str, vouched: frozenset[str] | None) -> str:
         if phrase := re.fullmatch(pattern, plain, re.IGNORECASE):
             return phrase.expand(replacement)
     note = _NOTE.fullmatch(text) if vouched is None else None
-    if note and not any(is_qualifier(word) or word.startswith(("permut", "cycl")) for word in words_of(note[2])):
-        return note[1].strip()
+    if note and not _CHANGES_THE_GOLD.search(remark := (note[2] or note[3]).strip("{} ")):
+        with_unit = f"{note[1].strip()} \\text{{ {remark}}}"  # as in 5 (million) or 9 (apples)
+        is_unit = " " not in remark and split_unit(with_unit, None).number is not None
+        return with_unit if is_unit else note[1].strip()
     return in_other_words(text, vouched) or text
 
 
@@ -81,26 +91,26 @@ def read_tokens(text: str, *, is_gold: bool) -> Iterator[Token]:
     plain = unwrap_text(text)
     if (words := _WORDS.fullmatch(plain)) and len(words[1]) > 1:
         spelling = words[1].replace("-", " ")
-        yield Token("words", frozenset({spelling.casefold() if is_prose(text) or spelling.istitle() else spelling}))
+        yield Token("words", {spelling.casefold() if is_prose(text) or spelling.istitle() else spelling})
     if verdicts := _verdicts(plain.rstrip(". "), is_gold):
-        yield Token("verdict", frozenset(verdicts))
+        yield Token("verdict", verdicts)
     choice = re.fullmatch(r"\(?([A-Ja-e])[).]?", plain)
     if choice and (choice[1].isupper() or plain != text or ")" in text or not is_gold):
-        yield Token("choice", frozenset({choice[1].upper()}))
+        yield Token("choice", {choice[1].upper()})
     time = _TIME.fullmatch(re.sub(" ?: ?", ":", plain))
     if time and (time[2] or time[4]):
         hour, minutes = int(time[1]), f":{time[2] or '00'}{time[3] or ':00'}"
         of_the_day = hour % 12 + 12 * (time[4].lower() == "p") if time[4] else hour
         # Where only one side says a.m. or p.m., the other may mean either.
         hours = {str(of_the_day), f"half named by the {'gold' if is_gold == bool(time[4]) else 'answer'}: {hour}"}
-        yield Token("time", frozenset(each + minutes for each in hours))
+        yield Token("time", {each + minutes for each in hours})
     yield from _numerals(compact(plain), is_gold)
 
 
 def _verdicts(text: str, is_gold: bool) -> set[str]:
     if text == "\\emptyset":
         return {"none exists"}
-    if _NONE_EXISTS.fullmatch(re.sub("(?i)^no, ", "", text)):
+    if _NONE_EXISTS.fullmatch(re.sub("(?i)^no, ", "", text)) and not re.search(r"\b(?:or|unless|maybe|if)\b", text):
         return {"no", "none exists"}
     if not (verdict := _VERDICT.fullmatch(re.sub("(?i)^(?=(?:it is )?(?:not |im)possible$)", "no, ", text))):
         return set()
@@ -116,6 +126,6 @@ def _numerals(text: str, is_gold: bool) -> Iterator[Token]:
     if numeral := _IN_BASE.fullmatch(text):
         digits = numeral[1].lstrip("0").upper()
         base = exact_value(numeral[2]) or word_value(numeral[2]) or numeral[2]
-        yield Token("numeral", frozenset({f"{digits} in {base}", *([digits] if is_gold else [])}))
+        yield Token("numeral", {f"{digits} in {base}", *([digits] if is_gold else [])})
     elif text.isalnum() and (text.isdecimal() or not is_gold):
-        yield Token("numeral", frozenset({text.lstrip("0").upper() + " in 10" * is_gold}))
+        yield Token("numeral", {text.lstrip("0").upper() + " in 10" * is_gold})

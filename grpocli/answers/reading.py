@@ -9,7 +9,7 @@ from grpocli.answers.numbers import exact_value
 from grpocli.answers.reals import read_reals, read_relation
 from grpocli.answers.syntax import SEPARATORS, enclosed, is_expression, items_of, split, without_commas
 from grpocli.answers.units import split_unit
-from grpocli.answers.values import Collection, Quantity, Ratio, Token, Tuple, Value
+from grpocli.answers.values import Items, Quantity, Token, Value
 
 _MATRIX = re.compile(r"\\begin\{[pb]matrix\}(.*)\\end\{[pb]matrix\}")
 _MOST_SIGN_CHOICES = 4
@@ -20,30 +20,24 @@ def readings(text: str, vouched: frozenset[str] | None) -> list[Value]:
     is_gold = vouched is None
     found: list[Value] = [*prose.read_tokens(text, is_gold=is_gold)]
     is_time = is_gold and any(isinstance(each, Token) and each.kind == "time" for each in found)
-    found += filter(None, (_quantity(text, vouched), read_reals(text), read_relation(text)))
-    found += _lists(text, is_gold)
-    terms = items_of(text, ":")
-    if len(terms) > 1 and not is_time and all(is_expression(term) and exact_value(term) != 0 for term in terms):
-        found.append(Ratio(tuple(terms)))
-        found += [Quantity(f"\\frac{{{terms[0]}}}{{{terms[1]}}}")] * (len(terms) == 2)
-    return found
-
-
-def _quantity(text: str, vouched: frozenset[str] | None) -> Quantity | None:
+    found += [each for each in (read_reals(text), read_relation(text), *_lists(text, is_gold)) if each]
     quantity = split_unit(text, vouched)
     if quantity.number is not None:
-        return quantity
-    amount = without_commas(quantity.amount)
-    return (
-        Quantity(amount, quantity.units, quantity.scale) if is_expression(amount) and not prose.is_prose(text) else None
-    )
+        found.append(quantity)
+    elif is_expression(amount := without_commas(quantity.amount)) and not prose.is_prose(text):
+        found.append(Quantity(amount, quantity.units, quantity.scale))
+    terms = items_of(text, ":")
+    if len(terms) > 1 and not is_time and all(is_expression(term) and exact_value(term) != 0 for term in terms):
+        found.append(Items("ratio", tuple(f"\\frac{{{term}}}{{{terms[0]}}}" for term in terms[1:])))
+        found += [Quantity(f"\\frac{{{terms[0]}}}{{{terms[1]}}}")] * (len(terms) == 2)
+    return found
 
 
 def _lists(text: str, is_gold: bool) -> Iterator[Value]:
     if matrix := _MATRIX.fullmatch(text):
         rows = [items_of(row, "&") for row in items_of(matrix[1], r"\\\\")]
         is_vector = len(rows) == 1 or all(len(row) == 1 for row in rows)
-        yield Tuple(tuple(cell for row in rows for cell in (row if is_vector else [f"({', '.join(row)})"])))
+        yield Items("tuple", tuple(cell for row in rows for cell in (row if is_vector else [f"({', '.join(row)})"])))
         return
     if is_gold and ", " not in text and split_unit(text, None).number is not None:
         return  # its commas separate thousands
@@ -52,10 +46,10 @@ def _lists(text: str, is_gold: bool) -> Iterator[Value]:
     items = [part for part in parts if part and text != "\\emptyset"]
     members = [each for item in (items if brackets in ("", "{}") else [text]) for each in _with_each_sign(item)]
     if len(members) > 1 or text in ("\\emptyset", "\\{\\}", "\\{ \\}"):
-        yield Collection(tuple(members))
+        yield Items("collection", tuple(members))
     is_ordered = brackets in ("", "()") or (brackets == "[]" and len(items) > 2)
     if is_ordered and len(items) > 1 and not any("or" in each for each in separators):
-        yield Tuple(_by_name(items))
+        yield Items("tuple", _by_name(items))
 
 
 def _with_each_sign(text: str) -> list[str]:

@@ -11,8 +11,8 @@ from grpocli.answers.values import Quantity
 _UNITS = """
     mm,millimeter,millimetre cm,centimeter,centimetre m,meter,metre km,kilometer,kilometre nm,nanometer inch,in,inches
     foot,ft,feet yard,yd mile,mi acre hectare mg,milligram g,gram kg,kilogram,kilo ounce,oz pound,lb ton,tonne
-    ml,milliliter,millilitre l,liter,litre gallon,gal quart pint cup tablespoon teaspoon ms,millisecond s,sec,second
-    minute,min h,hr,hour day week month year,yr mile/h,mph km/h,kph,kmh degree,deg radian,rad celsius,c fahrenheit,f
+    ml,milliliter,millilitre l,L,liter,litre gallon,gal quart pint cup tablespoon teaspoon ms,millisecond s,sec,second
+    minute,min h,hr,hour day week month year,yr mile/h,mph km/h,kph,kmh degree,deg radian,rad celsius,C fahrenheit,F
     kelvin,K newton,N joule,J kj watt,W kw volt,V ampere,A ohm hz,hertz khz mhz ev pa kpa mol dollar,usd cent euro yen
     yuan rupee ruble kcal,kilocalorie cal,calorie percent
 """
@@ -21,7 +21,7 @@ _CURRENCIES = {"\\$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹"
 _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _POWERS = {"square": "^2", "sq": "^2", "cubic": "^3"}
 # They tell values apart, and leave the sign as it is. "Loss" or "south" may not, so the gold must have them too.
-_DIRECTIONS = {"north", "east", "increase", "gain", "profit"}
+_DIRECTIONS = {"north", "east", "left", "increase", "gain", "profit"}
 
 _CURRENCY = re.compile("|".join(map(re.escape, _CURRENCIES)))
 _TAIL_START = re.compile(r"\\text ?\{|\^\\circ|\\%|(?<=[\d} ])[A-Za-z]")
@@ -62,8 +62,9 @@ def _may_follow(amount: str, tail: str, is_gold: bool) -> bool:
 
 
 def _unit(word: str) -> str | None:
-    singular = word.lower().removesuffix("s") if len(word) > 2 else word.lower()
-    return _CANONICAL.get(word) or _CANONICAL.get(word.lower()) or _CANONICAL.get(singular)
+    if len(word) == 1:  # M may be a million, and is no metre
+        return _CANONICAL.get(word)
+    return _CANONICAL.get(word.lower()) or _CANONICAL.get(re.sub("(?<=..)s$", "", word.lower()))
 
 
 def _read_tail(amount: str, tail: str, currency: str, vouched: frozenset[str] | None) -> Quantity | None:

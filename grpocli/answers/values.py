@@ -4,9 +4,11 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property
+from typing import Literal
 
 from grpocli.answers.normalise import compact, unwrap_text
 from grpocli.answers.numbers import exact_value, word_value
+from grpocli.answers.reals import Reals, Relation
 
 
 @dataclass(frozen=True)
@@ -35,38 +37,11 @@ class Quantity:
 
 
 @dataclass(frozen=True)
-class Relation:
-    sides: tuple[str, ...]
-    signs: tuple[str, ...]  # =, <, \le or \ne: one written with > is turned round
+class Items:
+    """Several values. Those of a collection are in any order, and a ratio's are each term over the first."""
 
-
-@dataclass(frozen=True)
-class Interval:
-    low: str
-    high: str
-    brackets: str  # such as "(]"; a point has two equal ends
-
-
-@dataclass(frozen=True)
-class Reals:
-    pieces: tuple[Interval, ...]
-    holes: tuple[str, ...] = ()
-    variable: str | None = None
-
-
-@dataclass(frozen=True)
-class Tuple:
+    kind: Literal["tuple", "collection", "ratio"]
     items: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Collection:
-    items: tuple[str, ...]  # in any order
-
-
-@dataclass(frozen=True)
-class Ratio:
-    terms: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -74,12 +49,10 @@ class Token:
     """A verdict, a choice, a time of day, a numeral in some base, or words. Equal ones share a meaning."""
 
     kind: str
-    meanings: frozenset[str]
+    meanings: set[str]
 
 
-Value = Quantity | Relation | Reals | Tuple | Collection | Ratio | Token
-
-_KINDS = {Relation: "a relation", Reals: "a set of reals", Ratio: "a ratio"}
+Value = Quantity | Relation | Reals | Items | Token
 
 
 def describe(value: Value) -> str:
@@ -87,8 +60,8 @@ def describe(value: Value) -> str:
         case Quantity():
             what = "an expression" if value.number is None else f"the number {value.amount}"
             return " in ".join([what, *sorted(value.units)])
-        case Tuple() | Collection():
-            return f"a {type(value).__name__.lower()} of {len(value.items)}"
+        case Items():
+            return "a ratio" if value.kind == "ratio" else f"a {value.kind} of {len(value.items)}"
         case Token():
             return value.kind if value.kind == "words" else f"a {value.kind}"
-    return _KINDS[type(value)]
+    return "a relation" if isinstance(value, Relation) else "a set of reals"
