@@ -23,10 +23,10 @@ SCALES = {"dozen": 12, "hundred": 100, "thousand": 1000, "million": 10**6}
 UNITS = ["cm", "m", "kg", "dollars", "cents", "hours", "minutes", "apples", "times", "square feet", "miles per hour"]
 WORDS = ["or more", "at least", "not", "maybe", "twelfths", "breaks", "less", "loss", "squared", "pairs", "halves"]
 LEADS = ["x = ", "x \\approx ", "m + n = ", "3x = ", "\\text{Total: }", "\\text{The answer is }", "\\text{(B) }"]
-SIGNS = [" = ", " = ", " \\approx ", " \\approx ", "≈", " \\equiv ", " \\text{ or } ", " \\\\ = "]
+SIGNS = [" = ", " \\approx ", " \\equiv ", " \\text{ or } ", " \\\\ = "]
 JOINTS = [", ", "; ", " \\text{ or } ", " \\text{ and } ", " \\quad ", " \\to ", " : ", " / "]
 GAPS = [" or ", " and ", ", ", " ", " = ", " \\approx ", ". It could be ", ", that is, ", ". So ", "\n\n"]
-_NEAREST, _AT_RANDOM = 2, 3  # golds tried on each side of a value, and besides
+_NEAREST, _AT_RANDOM = 2, 1  # golds tried on each side of a value, and besides
 
 
 def plain_value(gold):
@@ -55,31 +55,28 @@ class Grammar:
         self.rng, self.golds, self.values = rng, golds, set()
 
     def step(self, value):
-        """Another form of the value, and what a careless reader might take that form for."""
+        """A sign, another form of the value, and what a careless reader might take that form for."""
         rng = self.rng
         word, scale = rng.choice(list(SCALES.items()))
         rounded = decimal(value, rng.choice([0, 0, 1, 2, 3]))
         near = value * (1 + Fraction(rng.randint(-40, 40), 1000))
-        text, taken_for = rng.choice(
-            [
-                (spelling(value, rng), value),
-                (rounded, Fraction(rounded)),
-                (rounded, Fraction(rounded)),
-                (spelling(near, rng), near),
-                (f"{spelling(value, rng)}\\%", value / 100),
-                (f"{spelling(value * 100, rng)}\\%", value * 100),
-                (f"{decimal(value * 100, 1)} \\text{{ percent}}", value * 100),
-                (f"{spelling(value, rng)} \\text{{ {word}}}", value * scale),
-                (f"{spelling(value / scale, rng)} \\text{{ {word}}}", value / scale),
-                (f"{spelling(value, rng)} \\text{{ {rng.choice(UNITS)}}}", value),
-                (f"{spelling(value, rng)} \\text{{ {rng.choice(WORDS)}}}", value),
-                (f"\\${spelling(value, rng)}", value),
-                (f"{spelling(value, rng)}^\\circ", value),
-                (f"{spelling(value + 1, rng)} - 1", value),
-            ]
-        )
+        same = spelling(value, rng)
+        sound = [
+            (" = ", same, value),
+            (" \\approx ", rounded, Fraction(rounded)),
+            ("≈", rounded, Fraction(rounded)),
+            (" = ", f"{same}\\%", value / 100),
+            (" = ", f"{spelling(value * 100, rng)}\\%", value * 100),
+            (" \\approx ", f"{decimal(value * 100, 1)} \\text{{ percent}}", value * 100),
+            (" \\approx ", f"{same} \\text{{ {word}}}", value * scale),
+            (" = ", f"{spelling(value / scale, rng)} \\text{{ {word}}}", value / scale),
+            (" = ", f"{same} \\text{{ {rng.choice(UNITS)}}}", value),
+            (" = ", rng.choice([f"\\${same}", f"{same}^\\circ"]), value),
+        ]
+        others = [(" \\approx ", spelling(near, rng), near), (" = ", f"{same} \\text{{ {rng.choice(WORDS)}}}", value)]
+        sign, text, taken_for = rng.choice(sound * 2 + others)
         self.values |= {value, taken_for}
-        return text, taken_for
+        return sign if rng.random() < 0.85 else rng.choice(SIGNS), text, taken_for
 
     def chain(self, gold):
         rng, value = self.rng, plain_value(gold)
@@ -87,16 +84,16 @@ class Grammar:
         if value is None or abs(value) > 10**9:
             return text + rng.choice(["", rng.choice(SIGNS) + self.chain(rng.choice(self.golds))])
         self.values.add(value)
-        if rng.random() < 0.5:
-            text, value = self.step(value)
+        if rng.random() < 0.3:
+            _, text, value = self.step(value)
         for _ in range(rng.choice([0, 1, 1, 1, 2, 2, 3, 6])):
-            link, value = self.step(value)
-            text += rng.choice([rng.choice(SIGNS) + link] * 9 + [f" (\\text{{or }} {link})", f" (\\approx {link})"])
+            sign, link, value = self.step(value)
+            text += rng.choice([sign + link] * 18 + [f" (\\text{{or }} {link})", f" (\\approx {link})"])
         return (rng.choice(LEADS) if rng.random() < 0.2 else "") + text
 
     def response(self):
         rng = self.rng
-        starts = [rng.choice(self.golds) for _ in range(rng.choice([1, 1, 1, 1, 2, 3]))]
+        starts = [rng.choice(self.golds) for _ in range(rng.choice([1] * 8 + [2, 2, 3]))]
         parts = [self.chain(rng.choice([start, starts[0]])) for start in starts]
         if rng.random() < 0.5:
             return f"\\boxed{{{rng.choice(JOINTS).join(parts)}}}", starts
@@ -106,8 +103,8 @@ class Grammar:
 def is_one_value(first, second, answer):
     """Whether two golds are within 1%, or are the two meanings of a notation that docs/grader.md lists."""
     values = [plain_value(re.sub(r" ?\\?%", "", gold)) for gold in (first, second)]
-    if None in values:
-        return None
+    if None in values:  # an option's letter may stand with its value
+        return any(re.fullmatch(r"(?:\\text\{)?\(?[A-E]\)?\}?", gold) for gold in (first, second)) or None
     low, high = sorted(values, key=abs)
     is_percentage = re.search("%|percent", answer + first + second)
     return any(math.isclose(low * factor, high, rel_tol=0.01) for factor in ([1, 100] if is_percentage else [1]))

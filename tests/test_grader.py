@@ -1,4 +1,4 @@
-"""The built-in grader. grading_cases.jsonl, grading_kinds.jsonl and the pairs below are model-labelled."""
+"""The built-in grader. The grading_*.jsonl cases and the pairs below are model-labelled."""
 
 import json
 import os
@@ -422,7 +422,9 @@ assert not seen, seen
         ("boxed", "\\boxed{1}, and the correct one is \\boxed{2}", "2"),
         ("boxed", "\\boxed{1}.\n\n\\boxed{2}", "2"),
         ("boxed", "\\boxed{7}\n\\boxed{7}", "7"),
-        ("boxed", "\\boxed{\\boxed{7}}", "7"),
+        ("boxed", "\\boxed{\\frac{\\boxed{7}}{2}}", "\\frac{\\boxed{7}}{2}"),
+        ("boxed", "\\boxed{\\phantom{12}}", None),
+        ("last_number", "It is 5 \\phantom{12}", "5"),
         ("answer_tags", "</think>\n\n<answer> \\boxed{72} </answer>", "72"),
         ("answer_tags", "<answer>1</answer><answer>2", None),
         ("hashes", "6 * 12\n#### 72\nNext question", "72"),
@@ -544,7 +546,7 @@ def test_real_answers_are_mostly_right_and_no_wrong_one_is_rewarded(grader):
     rows = read_jsonl(SHARED_DATA / "real_answers.jsonl")
     verdicts = [(grader.grade(row["response"], gold_answers(row["answer"])), row["correct"]) for row in rows]
     assert not [verdict for verdict, label in verdicts if verdict.correct > label or verdict.reason is Reason.ERROR]
-    assert sum(verdict.correct == label for verdict, label in verdicts) >= 436
+    assert sum(verdict.correct == label for verdict, label in verdicts) >= 445
 
 
 RESPELLINGS = [

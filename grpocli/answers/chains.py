@@ -13,11 +13,14 @@ from grpocli.answers.vocabulary import is_qualifier, only_introduces, words_of
 
 Same = Callable[[str, str], bool]  # reads its first text as an answer, and its second as a gold
 
-_GREEK = "(?:var)?(?i:alpha|beta|gamma|delta|epsilon|theta|kappa|lambda|mu|nu|xi|rho|sigma|tau|phi|chi|psi|omega|ell)"
+_GREEK = (
+    "(?:var)?(?i:alpha|(?:b|z|th)?eta|gamma|delta|epsilon|kappa|lambda|mu|nu|xi|rho|sigma|tau|phi|chi|psi|omega|ell)"
+)
 _OPERATORS = r"frac|sqrt|cdot|times|(?:tri)?angle|over(?:line|rightarrow)|vec|hat|bar|mathbb|sum|lim|max|min|gcd|det"
 _NAME_COMMAND = re.compile(rf"\\(?:{_OPERATORS}|sin|cos|tan|cot|log|ln|to|infty|limits)(?![a-z])")
 _SYMBOL = re.compile(r"[A-Za-z]'*|\\angle[A-Z\d ]*|\|?[A-Z]{2,3}\|?|\\frac\{d ?\w\}\{d ?\w\}")
-_INDEX = re.compile(r"_(?:\w|\{[^{}]*\})|(?<=[A-Zfgh'])\([^()]*\)|(?<=^[a-z])\(-?[\w, ]+\)$")  # or an argument
+# A subscript, or a function's argument.
+_INDEX = re.compile(r"_(?:\w|\{[^{}]*\})|(?:(?<=[A-Zfgh'])(?:\^\{-1\})?|(?<=^[a-z])(?=\(-?[\w, ]+\)$))\([^()]*\)")
 _NO_VARIABLE = re.compile(rf"\\(?!{_GREEK}|angle)[A-Za-z]+|[ei]")
 _DECIMAL = re.compile(r"-?(?=\.?\d)(\d*)(?:\.(\d+))?((?:\\times|\\cdot)10\^.+|[eE][-+]?\d+)?")
 
@@ -40,8 +43,8 @@ def is_name(side: str, value: str, vouched: frozenset[str] | None) -> bool:
     if any(map(is_qualifier, set(words_of(bare)) - {"least"})):
         return False
     if "\\text" in side or any(len(word) > 2 and word not in ascii_lowercase for word in words):
-        return bool(re.fullmatch("[A-Za-z ]+", plain)) if vouched is None else only_introduces(plain, vouched)
-    if is_constant(side) or not is_constant(value) or not re.fullmatch(r"[-+*/:^'|.\w (){}\[\]]*[\w|')}\]]", bare):
+        return bool(re.fullmatch("[A-Za-z ]+", plain)) if vouched is None else only_introduces(bare, vouched)
+    if is_constant(side) or not is_constant(value) or not re.fullmatch(r"[-+*/:^'|.,\w (){}\[\]]*[\w|')}\]]", bare):
         return False
     if len(letters_of(bare)) < 2 and plain.count("_") < 2:
         # 3x = 21 is yet to be solved, whereas sin θ or |z| may be what was asked for.

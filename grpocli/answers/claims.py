@@ -6,6 +6,7 @@ else the text holds, such as further links of a chain, can make it wrong and is 
 
 import re
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from grpocli.answers import chains, clauses
 from grpocli.answers.extraction import without_hidden
@@ -45,6 +46,7 @@ class Claim:
     other_forms: tuple[str, ...] = ()  # only a gold has any
 
 
+@lru_cache(maxsize=4096)
 def canonical(text: str) -> str:
     """Normalised, with no colour, and with rows as a list or a chain."""
     text = normalise(_STYLE.sub(r"\\mathbf\1 ", without_hidden(text)))

@@ -9,10 +9,11 @@ from grpocli.answers.chains import is_long_decimal
 from grpocli.answers.claims import Claim, canonical, domains_agree, in_golds_letters, settle, vouched_words
 from grpocli.answers.estimate import plainly_differ
 from grpocli.answers.normalise import compact
-from grpocli.answers.reading import readings
+from grpocli.answers.prose import Token
+from grpocli.answers.reading import Items, Value, readings
 from grpocli.answers.reals import Interval, Reals, Relation
 from grpocli.answers.syntax import VARIABLE, letters_of
-from grpocli.answers.values import Items, Quantity, Token, Value
+from grpocli.answers.units import Quantity
 
 Algebra = Callable[[str, str], bool]  # (answer, gold), both normalised
 
@@ -37,7 +38,7 @@ class Comparison:
         self._algebra, self._depth = algebra, 0
         vouched = vouched_words(answer, gold)
         self.settle = cache(lambda text, is_gold: settle(text, self.equal, None if is_gold else vouched))
-        self.read = cache(lambda text, is_gold: readings(text, None if is_gold else vouched))
+        self.read = lambda text, is_gold: readings(text, None if is_gold else vouched)
 
     def equal(self, answer: str, gold: str) -> bool:
         if compact(answer) == compact(gold):

@@ -10,6 +10,7 @@ _BOX_OPENING = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _MOST_BOXES = 32
 _BOX_NAME = re.compile(r"(?<![\w\\])[A-Za-z](?:_\{?\w\}?)? ?= ?$")
+_DENIAL = re.compile(r"(?:\bnot|n't|cannot|never)(?: be)?[\s$*}]*(?:\\[(\[]\s*)?$")
 _SPACING = r"(?:[\s$*]|\\[][(),; ]|\\q?quad|\\text\{|\}){0,12}+"
 _JOINT = re.compile(
     rf"{_SPACING}[,;]?{_SPACING}"
@@ -83,6 +84,8 @@ def closing_boxes(text: str, *, is_gold: bool = False) -> str | None:
             joint = f" {sign[1]} "
         may_repeat |= not is_gold and bool(re.fullmatch(rf"{_SPACING}(?:,? ?and|,){_SPACING}", gap))
         if content := text[opening.end() : end].strip():
+            if not is_gold and _DENIAL.search(text, max(0, opening.start() - 20), opening.start()):
+                content = f"\\text{{not }} {content}"
             name = _BOX_NAME.search(text, max(0, opening.start() - 12), opening.start())
             items.append((name[0], content) if name else ("", content))
             list_start = opening.start()

@@ -9,16 +9,18 @@ from grpocli.answers.claims import canonical
 from grpocli.answers.equivalence import MAX_ANSWER_LENGTH, Comparison, matches_any
 from grpocli.answers.extraction import extract_answer
 from grpocli.answers.pool import Judgement, WorkerPool
-from grpocli.answers.reals import Relation
+from grpocli.answers.reading import describe
 from grpocli.answers.syntax import SIGNS, split
-from grpocli.answers.values import Token, describe
 from grpocli.records import Reason
 
 _CACHE_SIZE = 2**16
+_CHAIN_SIGNS = ({"="}, {"\\approx"}, {"=", "\\approx"})
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """How one response was graded."""
+
     reason: Reason
     extracted: str | None
     detail: str = ""
@@ -30,6 +32,8 @@ class Verdict:
 
 @dataclass(frozen=True)
 class PendingVerdict:
+    """A verdict that a worker may still be reaching."""
+
     extracted: str | None
     judgement: Judgement | Future[Judgement]
 
@@ -39,7 +43,7 @@ class PendingVerdict:
 
 
 class _NeedsAlgebra(Exception):
-    pass
+    """The exact rules cannot decide."""
 
 
 def _defer(answer: str, gold: str) -> bool:
@@ -62,6 +66,8 @@ def _has_failed(judgement: Judgement | Future[Judgement]) -> bool:
 
 
 class Grader:
+    """Grades responses against golds, and remembers recent verdicts."""
+
     def __init__(self, answer_format: str = "boxed", workers: int = 1, cpu_seconds: float = 2.0) -> None:
         self._answer_format = answer_format
         self._pool = WorkerPool(workers, cpu_seconds)
@@ -86,14 +92,12 @@ class Grader:
         comparison = Comparison(self.same, answer, gold)
         claims = {False: comparison.settle(answer, False), True: comparison.settle(gold, True)}
         ours, theirs = (comparison.read(claim.value or claim.statement, is_gold) for is_gold, claim in claims.items())
-        pairs = [(a, b) for a in ours for b in theirs if type(a) is type(b) and not isinstance(a, Token)]
-        pairs.sort(key=lambda pair: getattr(pair[0], "kind", "") != getattr(pair[1], "kind", ""))
-        signs = set(split(answer, SIGNS)[1])
-        if not pairs and signs and signs <= {"=", "\\approx"} and all(isinstance(each, Relation) for each in ours):
-            return "an equality or an approximation in the answer does not hold"
+        if not claims[False].value and {*split(answer, SIGNS)[1]} in _CHAIN_SIGNS and not split(gold, SIGNS)[1]:
+            return "the answer is an equation yet to be solved, or a link in its chain does not hold"
         if not (ours and theirs):
             return f"the {'gold' if ours else 'answer'} cannot be read as a value, and the texts differ"
-        mine, yours = pairs[0] if pairs else (ours[-1], theirs[-1])
+        alike = ((a, b) for a in ours[::-1] for b in theirs[::-1] if type(a) is type(b))
+        mine, yours = next(alike, (ours[-1], theirs[-1]))
         if describe(mine) == describe(yours):
             return f"each is {describe(mine)}, and they differ"
         return f"the answer is {describe(mine)}, and the gold {describe(yours)}"

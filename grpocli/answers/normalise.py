@@ -121,9 +121,7 @@ def _strip_outer_braces(text: str) -> str:
             opened.append(brace.start())
         elif brace[0] == "}" and opened:
             partner[opened.pop()] = brace.start()
-    first = 0
-    last = len(text) - 1
+    first, last = 0, len(text) - 1
     while partner.get(first) == last:
-        first = first + 1
-        last = last - 1
+        first, last = first + 1, last - 1
     return text[first : last + 1].strip()

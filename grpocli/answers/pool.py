@@ -22,6 +22,8 @@ _WALL_SECONDS_PER_CPU_SECOND = 15
 
 
 class _Worker:
+    """One grading process."""
+
     def __init__(self, cpu_seconds: float) -> None:
         self._cpu_seconds = cpu_seconds
         self.process: subprocess.Popen[bytes] | None = None
@@ -73,6 +75,8 @@ class _Worker:
 
 
 class WorkerPool:
+    """Hands each comparison to an idle worker."""
+
     def __init__(self, size: int, cpu_seconds: float) -> None:
         self._workers = [_Worker(cpu_seconds) for _ in range(size)]
         # Last in, first out: a light load keeps reusing one warm worker and never starts the others.

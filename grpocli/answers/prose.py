@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from grpocli.answers.normalise import compact, unwrap_text
 from grpocli.answers.numbers import exact_value, word_value
 from grpocli.answers.units import split_unit
-from grpocli.answers.values import Token
 from grpocli.answers.vocabulary import only_introduces
 
 _GIVES_AN_AMOUNT = (
@@ -27,6 +27,7 @@ _NONE_EXISTS = re.compile(
     rf"(?i)no such {_THING} exists?|there (?:(?:is|are|exists?) no such|do(?:es)? not exist such) {_THING}"
     rf"|no such \w+|(?:it |such {_THING} )?do(?:es)? not exist"
 )
+_RESERVATION = re.compile(r"(?i)\b(?:or|but|except|other|unless|if|maybe|perhaps|probably)\b")
 _TIME = re.compile(r"(\d{1,2})(?::([0-5]\d))?(:[0-5]\d)? ?(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
 _IN_BASE = re.compile(r"\(?(\d[\dA-Za-z.]*|[A-F][\dA-F]+)\)?(?:_\{?|\(?base)(\d+|[a-z]{3,})[})]?")
 _WORDS = re.compile(r"\(?(?:(?i:an?|the) (?=\w{3}))?([^\W\d_]+(?:[- '][^\W\d_]{2,})*)[.)]?")
@@ -47,6 +48,14 @@ _NOTE = re.compile(
     r"|[,.;] ?(?:\\text\{ ?)?((?:Note:|(?:attained|achieved) (?:at|when)) .*))"
 )
 _CHANGES_THE_GOLD = re.compile(r"permut|cycl|symmetr|exc(?:ept|lud)|inclu|integer|odd|even|^\W*(?:and|or)\b(?! equiv)")
+
+
+@dataclass(frozen=True)
+class Token:
+    """A verdict, a choice, a time of day, a numeral in some base, or words. Equal ones share a meaning."""
+
+    kind: str
+    meanings: set[str]
 
 
 def without_wording(text: str, vouched: frozenset[str] | None) -> str:
@@ -110,7 +119,7 @@ def read_tokens(text: str, *, is_gold: bool) -> Iterator[Token]:
 def _verdicts(text: str, is_gold: bool) -> set[str]:
     if text == "\\emptyset":
         return {"none exists"}
-    if _NONE_EXISTS.fullmatch(re.sub("(?i)^no, ", "", text)) and not re.search(r"\b(?:or|unless|maybe|if)\b", text):
+    if _NONE_EXISTS.fullmatch(re.sub("(?i)^no, ", "", text)) and not _RESERVATION.search(text):
         return {"no", "none exists"}
     if not (verdict := _VERDICT.fullmatch(re.sub("(?i)^(?=(?:it is )?(?:not |im)possible$)", "no, ", text))):
         return set()

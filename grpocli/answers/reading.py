@@ -2,29 +2,55 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
 from itertools import product
+from typing import Literal
 
-from grpocli.answers import prose
 from grpocli.answers.numbers import exact_value
-from grpocli.answers.reals import read_reals, read_relation
+from grpocli.answers.prose import Token, is_prose, read_tokens
+from grpocli.answers.reals import Reals, Relation, read_reals, read_relation
 from grpocli.answers.syntax import SEPARATORS, enclosed, is_expression, items_of, split, without_commas
-from grpocli.answers.units import split_unit
-from grpocli.answers.values import Items, Quantity, Token, Value
+from grpocli.answers.units import Quantity, split_unit
 
 _MATRIX = re.compile(r"\\begin\{[pb]matrix\}(.*)\\end\{[pb]matrix\}")
 _MOST_SIGN_CHOICES = 4
 
 
+@dataclass(frozen=True)
+class Items:
+    """Several values. Those of a collection are in any order, and a ratio's are each term over the first."""
+
+    kind: Literal["tuple", "collection", "ratio"]
+    items: tuple[str, ...]
+
+
+Value = Quantity | Relation | Reals | Items | Token
+
+
+def describe(value: Value) -> str:
+    match value:
+        case Quantity():
+            what = "an expression" if value.number is None else f"the number {value.amount}"
+            return " in ".join([what, *sorted(value.units)])
+        case Items():
+            return "a ratio" if value.kind == "ratio" else f"a {value.kind} of {len(value.items)}"
+        case Token():
+            return value.kind if value.kind == "words" else f"a {value.kind}"
+    return "a relation" if isinstance(value, Relation) else "a set of reals"
+
+
+@lru_cache(maxsize=4096)
 def readings(text: str, vouched: frozenset[str] | None) -> list[Value]:
-    """At most one of each type, so there are several only where notation has two meanings. None vouches for a gold."""
+    """At most one of each kind, so there are several only where notation has two meanings. A gold has no `vouched`."""
     is_gold = vouched is None
-    found: list[Value] = [*prose.read_tokens(text, is_gold=is_gold)]
+    found: list[Value] = [*read_tokens(text, is_gold=is_gold)]
     is_time = is_gold and any(isinstance(each, Token) and each.kind == "time" for each in found)
     found += [each for each in (read_reals(text), read_relation(text), *_lists(text, is_gold)) if each]
     quantity = split_unit(text, vouched)
     if quantity.number is not None:
         found.append(quantity)
-    elif is_expression(amount := without_commas(quantity.amount)) and not prose.is_prose(text):
+    elif is_expression(amount := without_commas(quantity.amount)) and not is_prose(text):
         found.append(Quantity(amount, quantity.units, quantity.scale))
     terms = items_of(text, ":")
     if len(terms) > 1 and not is_time and all(is_expression(term) and exact_value(term) != 0 for term in terms):

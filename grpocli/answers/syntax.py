@@ -1,6 +1,7 @@
 """The shape of normalised text: its brackets, and the separators that none of them encloses."""
 
 import re
+from functools import lru_cache
 
 SEPARATORS = r"[,;]|\\text\{ ?,? ?(?:or|and) ?\}| (?:or|and) "
 OR = r"\\text\{ ?or ?\}| or "
@@ -19,6 +20,7 @@ _NO_EXPRESSION = re.compile(
 _BRACKET = r"(?P<open>\\\{|[(\[{]|\\begin)|(?P<close>\\\}|[)\]}]|\\end)|\\[^A-Za-z]"
 
 
+@lru_cache(maxsize=4096)
 def split(text: str, separators: str) -> tuple[list[str], list[str]]:
     """The parts, and the separators between them. Text whose brackets do not balance is one part."""
     parts, found, start, depth = [], [], 0, 0

@@ -1,11 +1,13 @@
 """Split an answer into its amount and the unit, currency or noun that comes with it."""
 
 import re
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import cached_property, lru_cache
 
 from grpocli.answers import vocabulary
 from grpocli.answers.normalise import compact, unwrap_text
-from grpocli.answers.numbers import exact_value
-from grpocli.answers.values import Quantity
+from grpocli.answers.numbers import exact_value, word_value
 
 # Each group spells one unit. Plurals are found by rule.
 _UNITS = """
@@ -31,6 +33,32 @@ _WORD = re.compile(r"(?:(square|sq|cubic)\.? )?([A-Za-z]+)(?:\.|'s)? ?(?:\^\{?(-
 _MAX_TAIL = 80
 
 
+@dataclass(frozen=True)
+class Quantity:
+    """A number or an expression, with what it measures or counts."""
+
+    amount: str
+    units: frozenset[str] = frozenset()  # at most one measure and one noun, and their adjectives
+    scale: int = 1  # from a word such as "million"
+
+    @cached_property
+    def number(self) -> Fraction | None:
+        """Its exact value, if the amount is one number in digits or words."""
+        if re.search(r"e [-+]", self.amount):
+            return None  # 2e - 1 is Euler's number, not 0.2
+        value = exact_value(compact(self.amount))
+        value = word_value(unwrap_text(self.amount)) if value is None else value
+        return None if value is None else value * self.scale
+
+    @property
+    def share(self) -> Fraction:
+        return Fraction(1, 100 if "percent" in self.units else 1)
+
+    def conflicts_with(self, other: "Quantity") -> bool:
+        return not (self.units <= other.units or other.units <= self.units)
+
+
+@lru_cache(maxsize=4096)
 def split_unit(text: str, vouched: frozenset[str] | None = frozenset()) -> Quantity:
     """`vouched` are the gold's words, which an answer may use too. It is None when the text is itself a gold.
 

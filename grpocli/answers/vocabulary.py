@@ -36,7 +36,7 @@ FILLERS = frozenset("a an the of in all each every total different distinct unit
 FILLERS |= frozenset("old long wide tall high deep away apart remaining altogether".split())
 # They may introduce a value, as in "the least possible value is".
 _LEADS = frozenset("so thus therefore hence final only possible max min maximum minimum least greatest".split())
-_LEADS |= frozenset("largest smallest average mean median real such".split())
+_LEADS |= frozenset("largest smallest average mean median real such var variance profit amount".split())
 # A gold's author is trusted with any word but these, which are part of what the gold says.
 _QUALIFIERS = """
     or and to not no never cannot than least most less more maybe perhaps possibly probably otherwise either between
@@ -72,5 +72,7 @@ def is_noun(word: str, vouched: frozenset[str]) -> bool:
 
 def only_introduces(text: str, vouched: frozenset[str]) -> bool:
     """Whether the text before a value is made of words that leave the value as it is."""
-    is_known = all(word in _LEADS or word in FILLERS or is_noun(word, vouched) for word in words_of(text))
-    return is_known and not re.search("[^A-Za-z, ]|of (?:the )?(?:answer|result)", text)
+    figures = {name.lower() for name in re.findall(r"(?<=. )[A-Z]{2,4}\b", text) if [*name] == sorted(name)}  # as ABC
+    words = [word for word in words_of(text) if word not in figures or is_qualifier(word)]
+    is_known = all(word in _LEADS or word in FILLERS or is_noun(word, vouched) for word in words)
+    return bool(words) and is_known and not re.search("[^A-Za-z,() ]|of (?:the )?(?:answer|result)", text)
