@@ -129,7 +129,8 @@ def _chain(text: str, same: chains.Same, vouched: frozenset[str] | None) -> Clai
     for at, link in enumerate(links, start=count + 1):
         if same(chains.in_full(link), chains.in_full(first)):
             # In 10/4 = 2.5 cm the unit is the value's too, and must not be at odds with the gold's.
-            if split_unit(link, vouched).units - {"percent", "degree"} and not split_unit(first, vouched).units:
+            units = split_unit(link, vouched).units
+            if units and not units & {"percent", "degree"} and not split_unit(first, vouched).units:
                 first = link
         elif "\\approx" not in signs[count:at] or not chains.rounds_to(first, link, same, vouched):
             return Claim(text)
@@ -159,10 +160,12 @@ def in_golds_letters(ours: Claim, theirs: Claim) -> Claim:
     mine, yours = letters_of(ours.statement), letters_of(theirs.statement)
     old, new = [each for each in mine if each not in yours], [each for each in yours if each not in mine]
     pairs = dict(zip(old, new, strict=False))
-    # One side's word that a constant is free is enough where the gold is a family of functions.
-    is_free = any if re.match(r"\w\(", theirs.name) and ours.name else all
-    if len(old) != len(new) or not all(is_free([_is_free(a, ours), _is_free(b, theirs)]) for a, b in pairs.items()):
-        return ours
+    constants = set("abcdkCK" if re.match(r"\w\(", theirs.name) else "")
+    for a, b in pairs.items():
+        # In a family of functions, one side's word that a constant is free is enough.
+        needed = any if {a, b} <= constants else all
+        if len(old) != len(new) or not needed([_is_free(a, ours), _is_free(b, theirs)]):
+            return ours
 
     def renamed(text: str) -> str:
         return re.sub(r"\\[A-Za-z]+|[A-Za-z]", lambda match: pairs.get(match[0], match[0]), text)
