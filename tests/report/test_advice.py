@@ -2,6 +2,7 @@
 
 import pytest
 from tiny import (
+    make_prompt,
     make_response,
 )
 
@@ -54,7 +55,9 @@ def test_each_symptom_gets_one_warning_with_its_remedy(caplog, later, remedy):
     ],
 )
 def test_a_step_without_signal_names_the_dominant_cause(responses, message):
-    silent = Group(PROMPT, tuple(make_response(0, text=text, reason=reason) for text, reason in responses))
+    silent = Group(
+        make_prompt(0, answers=("4",)), tuple(make_response(0, text=text, reason=reason) for text, reason in responses)
+    )
     diagnosis = ZeroSignalMonitor(RewardConfig()).diagnose([silent])
     assert message in diagnosis
     assert f"Example: {responses[0][0]!r}" in diagnosis

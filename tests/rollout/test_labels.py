@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from tiny import (
+    make_prompt,
     make_response,
 )
 
@@ -18,7 +19,10 @@ def group(outcomes, process=None, shaping=None):
     steps = [[(0, each)] for each in process] if process else [()] * len(outcomes)
     totals = np.add(outcomes, shaping or 0).tolist()
     rows = zip(totals, outcomes, steps, strict=True)
-    return Group(PROMPT, tuple(make_response(total, outcome=outcome, steps=each) for total, outcome, each in rows))
+    return Group(
+        make_prompt(0, answers=("4",)),
+        tuple(make_response(total, outcome=outcome, steps=each) for total, outcome, each in rows),
+    )
 
 
 @pytest.mark.parametrize(

@@ -2,18 +2,19 @@
 
 import random
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 from grader_search import UNITS, WORDS, decimal, search, spelling, stored_golds
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny import ROOT, SHARED_DATA
+from tiny import SHARED_DATA
 
 from grpocli.answers.golds import gold_answers, is_reliable
 from grpocli.answers.grader import Verdict
 from grpocli.records import Reason
 
-CASES = [line.split(" | ") for line in (ROOT / "tests" / "grading_claims.txt").read_text().splitlines()[1:]]
+CASES = [line.split(" | ") for line in (Path(__file__).parent / "grading_claims.txt").read_text().splitlines()[1:]]
 GOLDS = [
     *map(str, [*range(-3, 31), 36, 48, 50, 60, 100, 120, 144, 200, 300, 500, 1000, 1200, 1500, 2000, 12000, 10**6]),
     *(f"\\frac{{{top}}}{{{bottom}}}" for bottom in (2, 3, 4, 7, 8) for top in (1, 5, 9)),

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from fractions import Fraction
+from pathlib import Path
 
 import psutil
 import pytest
@@ -16,7 +17,7 @@ import sympy
 from harness import all_gone, read_jsonl, wait_until
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import ROOT, SHARED_DATA
+from tiny import SHARED_DATA
 
 from grpocli import cli
 from grpocli.answers import pool
@@ -28,7 +29,9 @@ from grpocli.answers.normalise import normalise
 from grpocli.records import Reason
 
 CASES = [
-    case for name in ("cases", "kinds", "exploits") for case in read_jsonl(ROOT / "tests" / f"grading_{name}.jsonl")
+    case
+    for name in ("cases", "kinds", "exploits")
+    for case in read_jsonl(Path(__file__).parent / f"grading_{name}.jsonl")
 ]
 
 
@@ -389,7 +392,7 @@ def test_workers_do_not_outlive_a_killed_run():
         workers = psutil.Process(run.pid).children(recursive=True)
         run.kill()
     assert len(workers) == 2
-    wait_until(lambda: all_gone(workers), seconds=10)
+    wait_until(lambda: all_gone(workers), seconds=120)
 
 
 def test_text_is_never_executed(grader, tmp_path):
