@@ -18,7 +18,7 @@ _SUMMARY = "Train a language model on verifiable maths rewards with the GRPO fam
 
 
 class _Command(TyperCommand):
-    """Help by topic, in plain text: boxed help cuts long flag names short and is slow to draw."""
+    """The command's parser, with help in plain text: boxed help cuts long flag names short and is slow to draw."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Record each flag's last place. Refuse stray words here, since click would print a key that is among them."""

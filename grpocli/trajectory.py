@@ -23,7 +23,7 @@ _PER_TOKEN = ("token_ids", "logprobs", "loss_mask", "policy_versions")
 
 
 class Status(Enum):
-    """Whose move it is."""
+    """Whether a trajectory is being sampled, waits for its environment, or has ended."""
 
     RUNNING = auto()  # the sampler's
     WAITING = auto()  # the environment's, since the model's turn has ended
@@ -120,7 +120,7 @@ class TrajectoryMetadata:
     nan_count: int  # of sampled tokens whose log-prob is NaN
     opening: TokenIds  # the first tokens, from which packing sees what responses share
     tokens_by_version: dict[int, int]
-    text: str  # empty except on rank 0
+    text: str  # empty except on rank 0 and the rank that graded it
     trajectory: Trajectory | None  # None except on the rank that graded it
 
     @classmethod

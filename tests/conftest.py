@@ -1,4 +1,5 @@
 import os
+import random
 import tempfile
 
 import pytest
@@ -10,6 +11,18 @@ os.environ["DS_ACCELERATOR"] = DEVICE  # DeepSpeed chooses on import
 os.environ["HF_MODULES_CACHE"] = os.path.join(tempfile.gettempdir(), f"grpo-train-tests-{os.getuid()}")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, help="run only this many of the selected tests")
+    parser.addoption("--sample-seed", default="", help="chooses them")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if count := config.getoption("sample"):
+        chosen = random.Random(config.getoption("sample_seed")).sample(items, min(count, len(items)))
+        items[:] = [item for item in items if item in chosen]
 
 
 @pytest.fixture(scope="session")

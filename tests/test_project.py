@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 from tiny import ROOT
 
-from grpocli.config import reference
+from grpocli.config import oat, reference
 from grpocli.config.config import FLAGS
 
 SOURCES = sorted((ROOT / "grpocli").rglob("*.py"))
@@ -55,7 +55,7 @@ def test_docs_link_to_files_that_exist(page):
 
 
 def test_messages_name_flags_that_exist():
-    known = {*FLAGS, *(flag.alias for flag in FLAGS.values()), "help", "no", "dry_run_"}
+    known = {*FLAGS, *(flag.alias for flag in FLAGS.values()), *oat.VALUED, "help", "no", "dry_run_"}
     named = {
         name for path in SOURCES for name in re.findall(r"(?<![\w-])--([a-z][a-z_0-9]+)(?![\w-])", path.read_text())
     }

@@ -16,7 +16,7 @@ from grpocli.config.config import Config
 from grpocli.config.hardware import settle
 from grpocli.config.notes import USED_BY_CHECK_CLUSTER
 from grpocli.config.resolve import resolve
-from grpocli.config.views import ModelsConfig
+from grpocli.config.views import LearnerConfig
 from grpocli.learner.models import Models
 from grpocli.model.loading import ModelLoader
 from grpocli.storage.files import reporting_failure
@@ -45,6 +45,8 @@ QWEN_1_5B = {
 
 
 class Verdict(StrEnum):
+    """How a check ended."""
+
     PASS = "pass"
     FAIL = "FAIL"
     SKIPPED = "skipped"
@@ -52,6 +54,8 @@ class Verdict(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """A check's verdict, with the figure or the reason behind it."""
+
     verdict: Verdict
     figure: str
 
@@ -82,7 +86,7 @@ def varied_reward(completion_ids: list[list[int]], **_: Any) -> list[float]:
 
 @dataclass(frozen=True)
 class Bench:
-    """Its methods are collectives."""
+    """Makes the models and flags that the checks run on. Its methods are collectives."""
 
     config: Config  # the user's, settled
     world: World
@@ -132,5 +136,5 @@ class Bench:
 
     def models(self, config: Config, longest: int) -> Models:
         return Models(
-            config.view(ModelsConfig), ModelLoader(config.model, self.dtype, self.world.device, longest), self.world
+            config.view(LearnerConfig), ModelLoader(config.model, self.dtype, self.world.device, longest), self.world
         )

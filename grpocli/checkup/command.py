@@ -28,6 +28,8 @@ _SECONDS_TO_FAIL_TOGETHER = 20
 
 @dataclass(frozen=True)
 class Check:
+    """A function that tests the machine, and the titles of its findings."""
+
     titles: tuple[str, ...]
     run: Callable[[Bench], Finding | Iterable[Finding]]  # one finding for each title
     is_needed_later: bool = False

@@ -38,10 +38,7 @@ def fail(world: World, message: str | None, status: int) -> NoReturn:
 
 
 class PeerWatch:
-    """Rank 0 and every other rank wait for each other's farewell. A death closes the socket and ends the wait.
-
-    NCCL would sit in a collective until its timeout, holding the nodes.
-    """
+    """Notices a rank's death, through sockets that stay open between rank 0 and the others until they part."""
 
     def __init__(self, world: World) -> None:
         self._world = world

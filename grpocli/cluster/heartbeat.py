@@ -17,6 +17,8 @@ _abandonable: set[CodeType] = set()
 
 @dataclass
 class Heartbeat:
+    """The phase that a rank is in, and a count that rises while it makes progress."""
+
     phase: str = STARTING
     beats: int = 0
     is_waiting: bool = False  # for the other ranks

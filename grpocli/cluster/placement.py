@@ -13,6 +13,8 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass(frozen=True)
 class Placement:
+    """This process's place among the ranks, and where they meet."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0

@@ -22,6 +22,8 @@ _PR_SET_PDEATHSIG = 1
 
 
 class StopRequest:
+    """Remembers that a signal has asked the run to stop."""
+
     def __init__(self) -> None:
         self.requested = False
         self._interrupts = 0

@@ -6,6 +6,8 @@ from typing import Any
 
 
 class _ForgivingFile(io.FileIO):
+    """A file whose failed writes count as done."""
+
     def write(self, data: Any) -> int:
         try:
             return super().write(data)

@@ -36,7 +36,7 @@ _BEFORE_STEPS = (STARTING, "load")
 
 
 class Watchdog:
-    """Two threads. One talks to the other ranks and may block on a frozen one; the other only watches the clock."""
+    """Ends a run that has stalled. One thread talks to the other ranks and may block, so another watches the clock."""
 
     def __init__(self, world: World, stop: StopRequest, stall_timeout: float) -> None:
         self._world, self._heartbeat, self._stop = world, world.heartbeat, stop

@@ -5,7 +5,7 @@ import pickle
 import socket
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -23,7 +23,7 @@ from grpocli.errors import RunError, Stop, UserError, first_line
 
 T = TypeVar("T")
 # Like `map`, but it may run anywhere: the function and the items must pickle.
-Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], list[Any]]
+Mapper = Callable[[Callable[[Any], Any], Sequence[Any]], Iterable[Any]]
 
 # Ranks wait for the slowest one's generation. A dead rank is noticed by other means, in seconds.
 _COLLECTIVE_TIMEOUT = timedelta(hours=6)
@@ -42,11 +42,15 @@ class PeerFailed(Stop):
 
 @dataclass(frozen=True)
 class _Failure:
+    """What a failed rank sends in place of its value in a gather."""
+
     cause: Stop
 
 
 @dataclass(frozen=True)
 class World:
+    """The ranks of a run, as this one sees them."""
+
     rank: int
     size: int
     device: torch.device

@@ -24,24 +24,26 @@ class Pins:
     prompt_rules: int = PROMPT_RULES
 
 
-def _section(on_resume: OnResume) -> Any:
-    return field(metadata={"on_resume": on_resume})
+def _section(topic: str, on_resume: OnResume) -> Any:
+    return field(metadata={"topic": topic, "on_resume": on_resume})
 
 
 @dataclass(frozen=True)
 class Config:
-    mode: sections.ModeConfig = _section(OnResume.FREE)
-    model: sections.ModelConfig = _section(OnResume.FIXED)
-    data: sections.DataConfig = _section(OnResume.FIXED)
-    rollout: sections.RolloutConfig = _section(OnResume.FORK)
-    reward: sections.RewardConfig = _section(OnResume.FORK)
-    objective: sections.ObjectiveConfig = _section(OnResume.FORK)
-    optimiser: sections.OptimiserConfig = _section(OnResume.FORK)
-    evaluation: sections.EvalConfig = _section(OnResume.FREE)
-    cluster: sections.ClusterConfig = _section(OnResume.FREE)
-    sampler: sections.SamplerConfig = _section(OnResume.FREE)
-    engine: sections.EngineConfig = _section(OnResume.FREE)
-    output: sections.OutputConfig = _section(OnResume.FREE)
+    """Every flag's value for one run, by section."""
+
+    mode: sections.ModeConfig = _section("What to do", OnResume.FREE)
+    model: sections.ModelConfig = _section("Model", OnResume.FIXED)
+    data: sections.DataConfig = _section("Data", OnResume.FIXED)
+    rollout: sections.RolloutConfig = _section("Rollouts", OnResume.FORK)
+    reward: sections.RewardConfig = _section("Reward", OnResume.FORK)
+    objective: sections.ObjectiveConfig = _section("Objective", OnResume.FORK)
+    optimiser: sections.OptimiserConfig = _section("Updates", OnResume.FORK)
+    evaluation: sections.EvalConfig = _section("Evaluation", OnResume.FREE)
+    cluster: sections.ClusterConfig = _section("Devices", OnResume.FREE)
+    sampler: sections.SamplerConfig = _section("Sampler", OnResume.FREE)
+    engine: sections.EngineConfig = _section("Learner memory", OnResume.FREE)
+    output: sections.OutputConfig = _section("Output", OnResume.FREE)
     given: frozenset[str] = frozenset()  # the flags that the user set
     pins: Pins = Pins()
 

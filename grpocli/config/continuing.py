@@ -3,7 +3,6 @@
 Defaults and presets change between releases. A run that goes on must not change with them.
 """
 
-import glob
 import json
 import os
 import re
@@ -15,7 +14,7 @@ from grpocli.config import oat
 from grpocli.config.config import FLAGS, PROMPT_RULES, Pins
 from grpocli.config.flag import OnResume
 from grpocli.config.presets import Values, expand
-from grpocli.config.runs import StoredRun, folder_stem, stored_run
+from grpocli.config.runs import StoredRun, namesakes, stored_run
 
 # These follow from other flags, which a fork may change.
 _DERIVED = {"train_batch_size", "overlong_buffer", "top_k", "pass_k", "answer_format", "seed"}
@@ -71,9 +70,7 @@ def _job_folders(values: Values) -> list[Path]:
     """Those that this Slurm job has made under this name, before it was requeued."""
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return []
-    stem = folder_stem(values)
-    namesakes = sorted(stem.parent.glob(f"{glob.escape(stem.name)}_*"))
-    return [path for path in namesakes if re.search(rf"_{re.escape(job)}(_\d+)?$", path.name)]
+    return [path for path in sorted(namesakes(values)) if re.search(rf"_{re.escape(job)}(_\d+)?$", path.name)]
 
 
 def _has_flags(run: StoredRun, given: Values) -> bool:

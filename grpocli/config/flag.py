@@ -28,11 +28,14 @@ def flag(default: Any, help: str, **details: Any) -> Any:
 
 @dataclass(frozen=True)
 class Flag:
+    """One flag's type, default, help and bounds."""
+
     name: str
     section: str
     annotation: Any
     default: Any
     help: str
+    topic: str
     on_resume: OnResume
     alias: str | None = None
     at_least: float | None = None

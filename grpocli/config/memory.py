@@ -28,6 +28,8 @@ ADVICE = {
 
 @dataclass(frozen=True)
 class ModelShape:
+    """The sizes of a model that decide its memory."""
+
     parameters: float
     layers: int
     hidden: int

@@ -1,8 +1,9 @@
 """The flags in words, for --help and the manual: `python -m grpocli.config.reference > docs/flags.md`."""
 
 from collections.abc import Iterator
+from itertools import groupby
 
-from grpocli.config.config import FLAGS, SECTIONS
+from grpocli.config.config import FLAGS
 from grpocli.config.flag import Flag
 
 SYNTAX = (
@@ -11,8 +12,7 @@ SYNTAX = (
 
 
 def topics() -> Iterator[tuple[str, list[Flag]]]:
-    for name, section in SECTIONS.items():
-        yield section.__doc__, [flag for flag in FLAGS.values() if flag.section == name]
+    return ((topic, list(flags)) for topic, flags in groupby(FLAGS.values(), key=lambda flag: flag.topic))
 
 
 def usage(flag: Flag) -> str:

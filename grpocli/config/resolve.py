@@ -62,7 +62,7 @@ def _with_inherited(given: Values) -> Values:
     given = runs.point_at_saved_models(given)
     inherited = runs.evaluation_flags(given["eval_run"]) if given.get("eval_run") else {}
     if given.get("flags_from"):
-        inherited |= runs.repeating_flags(given["flags_from"])
+        inherited |= runs.flags_to_repeat(runs.require_run("flags_from", given["flags_from"]))
     for default in given.get("default", ()):
         name, has_value, value = default.partition("=")
         if not has_value:

@@ -1,5 +1,6 @@
 """Read the flags of a stored run, to repeat it or to evaluate its models."""
 
+import glob
 import json
 import os
 import re
@@ -126,10 +127,6 @@ def require_run(flag: str, folder: str | Path) -> StoredRun:
     return run
 
 
-def repeating_flags(folder: str | Path) -> Values:
-    return flags_to_repeat(require_run("flags_from", folder))
-
-
 def flags_to_repeat(run: StoredRun) -> Values:
     """A fork is repeated from the checkpoint that it began from."""
     chosen = run.given - PLACE_FLAGS - {"rnd_seed"} | {"seed"}
@@ -194,3 +191,10 @@ def command_line(flags: Mapping[str, Any]) -> str:
 def quoted(path: Path) -> str:
     """For a command that a message suggests."""
     return shlex.quote(str(path))
+
+
+def namesakes(values: Mapping[str, Any]) -> list[Path]:
+    """The default folders of runs with this name, the most recently written first."""
+    stem = folder_stem(values)
+    records = stem.parent.glob(f"{glob.escape(stem.name)}_*/config.json")
+    return [record.parent for record in sorted(records, key=os.path.getmtime, reverse=True)]

@@ -16,7 +16,7 @@ AnswerFormat = Literal["boxed", "answer_tags", "hashes", "answer_line", "last_nu
 
 @dataclass(frozen=True)
 class ModeConfig:
-    """What to do"""
+    """The flags that choose what the command does."""
 
     demo: bool = flag(False, "A complete small run on generated arithmetic; other flags override it.")
     print_plan: bool = flag(False, "Check the flags, print batch sizes, objective and memory estimate, and exit.")
@@ -36,7 +36,7 @@ class ModeConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Model"""
+    """The flags that name the models and choose their precision and kernels."""
 
     pretrain: str = flag("", "Hub id or folder of the model to train, or of a LoRA adapter to continue. Required.")
     revision: str | None = flag(None, "The hub commit, branch or tag of --pretrain.", on_resume=FREE)
@@ -64,7 +64,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    """Devices"""
+    """The flags that choose the devices and connect the nodes."""
 
     device: Literal["auto", "cuda", "cpu"] = flag("auto", "Where to run; auto prefers CUDA.")
     gpus: int | None = flag(None, "Ranks per node; if unset, every visible GPU or one CPU rank.", at_least=1)
@@ -77,7 +77,7 @@ class ClusterConfig:
 
 @dataclass(frozen=True)
 class SamplerConfig:
-    """Sampler"""
+    """The flags that choose the sampler and size it."""
 
     sampler: Literal["auto", "vllm", "torch"] = flag("auto", "auto is vLLM on CUDA when installed, else torch.")
     vllm_sleep: bool = flag(False, "Free vLLM's memory while the learner trains.", alias="sleep")
@@ -94,7 +94,7 @@ class SamplerConfig:
 
 @dataclass(frozen=True)
 class EngineConfig:
-    """Learner memory"""
+    """The flags that trade the learner's memory for time."""
 
     zero_stage: Literal[0, 1, 2, 3] = flag(2, "DeepSpeed's ZeRO stage.")
     adam_offload: bool = flag(False, "Keep the optimiser on the CPU.")
@@ -107,7 +107,7 @@ class EngineConfig:
 
 @dataclass(frozen=True)
 class DataConfig:
-    """Data"""
+    """The flags that turn rows into prompts."""
 
     prompt_data: str | None = flag(None, "Files, folders or hub ids (config@repo), separated by commas.")
     encoding: str | None = flag(None, "Of text files that are not UTF-8 and have no byte-order mark.", on_resume=FREE)
@@ -133,7 +133,7 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class RolloutConfig:
-    """Rollouts"""
+    """The flags that decide which responses a step samples, and how."""
 
     rollout_batch_size: int = flag(128, "Prompts per step, over all ranks.", at_least=1)
     num_samples: int = flag(2, "Responses per prompt.", at_least=1)
@@ -168,7 +168,7 @@ class RolloutConfig:
 
 @dataclass(frozen=True)
 class RewardConfig:
-    """Reward"""
+    """The flags that turn responses into rewards."""
 
     answer_format: AnswerFormat = flag("boxed", "Where a response states its answer; if unset, as the prompts ask.")
     correct_reward: float = flag(1.0, "Reward for a correct answer.")
@@ -196,7 +196,7 @@ class RewardConfig:
 
 @dataclass(frozen=True)
 class ObjectiveConfig:
-    """Objective"""
+    """The flags that turn rewards into a loss."""
 
     preset: Preset | None = flag(None, "A paper's settings; other flags override them.")
     advantage: AdvantageName = flag(
@@ -256,7 +256,7 @@ class ObjectiveConfig:
 
 @dataclass(frozen=True)
 class OptimiserConfig:
-    """Updates"""
+    """The flags that size the updates and set up AdamW."""
 
     train_batch_size: int = flag(128, "Responses per update, over all ranks.", at_least=1)
     steps_per_generation: int | None = flag(None, "Updates per pass; sets --train_batch_size.", at_least=1)
@@ -280,7 +280,7 @@ class OptimiserConfig:
 
 @dataclass(frozen=True)
 class EvalConfig:
-    """Evaluation"""
+    """The flags that choose the benchmarks and how they are sampled."""
 
     eval_data: str | None = flag(None, "Sources as for --prompt_data; each split or file is a benchmark.")
     test_split: str = flag("all", "Benchmarks to run, separated by commas.")
@@ -300,7 +300,7 @@ class EvalConfig:
 
 @dataclass(frozen=True)
 class OutputConfig:
-    """Output"""
+    """The flags that decide what is saved and logged, and where."""
 
     save_path: str = flag("runs", "Folder under which run folders are made.")
     run_dir: str | None = flag(None, "The exact run folder; the same command resumes in it.")

@@ -1,4 +1,4 @@
-"""The share of the configuration that each large part receives, from `config.view(kind)`."""
+"""The sections of the configuration that each large part receives, from `config.view(kind)`."""
 
 from dataclasses import dataclass
 
@@ -6,42 +6,28 @@ from grpocli.config import sections
 
 
 @dataclass(frozen=True)
-class GuardConfig:
+class LearnerConfig:
+    """The flags that the learner and its models read."""
+
+    model: sections.ModelConfig
     rollout: sections.RolloutConfig
+    reward: sections.RewardConfig
     objective: sections.ObjectiveConfig
+    optimiser: sections.OptimiserConfig
+    engine: sections.EngineConfig
     sampler: sections.SamplerConfig
     cluster: sections.ClusterConfig
     dtype_name: str
-
-
-@dataclass(frozen=True)
-class LearnerConfig(GuardConfig):
-    model: sections.ModelConfig
-    reward: sections.RewardConfig
-    optimiser: sections.OptimiserConfig
-    engine: sections.EngineConfig
     updates_per_step: int
-
-
-@dataclass(frozen=True)
-class ModelsConfig:
-    model: sections.ModelConfig
-    objective: sections.ObjectiveConfig
-    optimiser: sections.OptimiserConfig
-    engine: sections.EngineConfig
     reference_is_the_base: bool
 
 
 @dataclass(frozen=True)
 class VllmConfig:
+    """The flags that vLLM's engine is built from."""
+
     model: sections.ModelConfig
     sampler: sections.SamplerConfig
     cluster: sections.ClusterConfig
     optimiser: sections.OptimiserConfig  # for the seed
     dtype_name: str
-
-
-@dataclass(frozen=True)
-class ReporterConfig:
-    model: sections.ModelConfig
-    output: sections.OutputConfig

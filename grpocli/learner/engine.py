@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from grpocli.cluster.world import World
 from grpocli.config.memory import REDUCTION_BUCKET
 from grpocli.config.sections import EngineConfig, OptimiserConfig
-from grpocli.model.shapes import whole_shape
+from grpocli.model.parts import whole_shape
 
 MASTER, MOMENTS = "weight", ("exp_avg", "exp_avg_sq")
 
@@ -81,6 +81,8 @@ def _drop_float32_copies(zero: Any, rank: int) -> None:
 
 
 class Engine:
+    """A model with its optimiser, sharded over the ranks by DeepSpeed."""
+
     def __init__(self, module: nn.Module, config: EngineConfig, optimiser: OptimiserConfig, world: World) -> None:
         self._deepspeed = import_deepspeed()
         self._world = world
@@ -130,7 +132,7 @@ class Engine:
         self._engine.backward(loss * self._world.size, scale_wrt_gas=False)
 
     def step(self, learning_rate: float) -> float | None:
-        """MiniBatch, and return the gradient's norm before clipping; None if it was not finite and nothing changed."""
+        """Updates, and returns the gradient's norm before clipping; None if it was not finite and nothing changed."""
         for group in self._adam.param_groups:
             group["lr"] = learning_rate
         self._engine.step()

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from grpocli.cluster.world import World
-from grpocli.config.views import GuardConfig
+from grpocli.config.views import LearnerConfig
 from grpocli.errors import RunError
 from grpocli.learner.batches import MicroBatch
 from grpocli.records import Metrics
@@ -57,7 +57,7 @@ class Guard:
     slack: float = 0.0
 
     @classmethod
-    def for_run(cls, config: GuardConfig, vocabulary_size: int) -> "Guard":
+    def for_run(cls, config: LearnerConfig, vocabulary_size: int) -> "Guard":
         rollout, limit, slack = config.rollout, _LIMITS[config.dtype_name], 0.0
         if config.cluster.device == "cuda":
             limit = max(limit, _FLOAT32_LIMIT_ON_CUDA)

@@ -3,32 +3,35 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from grpocli.cluster.world import World
-from grpocli.config.views import ModelsConfig
+from grpocli.config.views import LearnerConfig
 from grpocli.learner.batches import FILLER
 from grpocli.learner.engine import Engine
 from grpocli.learner.reference import AdapterOff, FrozenModel, Scoring
 from grpocli.learner.sharding import Zero3Sharding
 from grpocli.model.decoder import Decoder, Policy
 from grpocli.model.loading import ModelLoader
-from grpocli.model.recompute import recompute_cheap_operators, recompute_layers
 from grpocli.model.weights import Weights
 
 
-def _build_engine(decoder: Decoder, config: ModelsConfig, world: World) -> Engine:
+def recompute_layers(decoder: Decoder) -> None:
+    model = decoder.model  # transformers 5.17 has only the second name
+    enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
+def _build_engine(decoder: Decoder, config: LearnerConfig, world: World) -> Engine:
     if config.model.gradient_checkpointing:
         recompute_layers(decoder)
-    elif config.engine.zero_stage != 3:  # its gathers differ between the two passes
-        recompute_cheap_operators(decoder)
     return Engine(decoder, config.engine, config.optimiser, world)
 
 
-def _load_frozen(name: str, role: str, config: ModelsConfig, loader: ModelLoader, world: World) -> FrozenModel:
+def _load_frozen(name: str, role: str, config: LearnerConfig, loader: ModelLoader, world: World) -> FrozenModel:
     offloads = config.engine.ref_offload
     sharding = Zero3Sharding(world, on_host=offloads) if loader.sharding else None
     policy = replace(loader, sharding=sharding).frozen(name, role)
@@ -36,7 +39,9 @@ def _load_frozen(name: str, role: str, config: ModelsConfig, loader: ModelLoader
 
 
 class Models:
-    def __init__(self, config: ModelsConfig, loader: ModelLoader, world: World) -> None:
+    """The policy, and any critic, reference model and teacher."""
+
+    def __init__(self, config: LearnerConfig, loader: ModelLoader, world: World) -> None:
         torch.manual_seed(config.optimiser.seed)  # the adapters' first values
         if config.engine.zero_stage == 3:
             loader = replace(loader, sharding=Zero3Sharding(world))
@@ -48,11 +53,11 @@ class Models:
         if self.critic is not None:
             self.engines["critic"] = _build_engine(self.critic, config, world)
         self._reference = self._load_reference(config, loader, world) if config.objective.has_reference else None
-        self._reference_changes = config.objective.ref_update_steps > 0
+        self._changing_reference = cast(FrozenModel, self._reference) if config.objective.ref_update_steps else None
         teacher = config.objective.teacher
         self.teacher = _load_frozen(teacher, "teacher", config, loader, world) if teacher else None
 
-    def _load_reference(self, config: ModelsConfig, loader: ModelLoader, world: World) -> AdapterOff | FrozenModel:
+    def _load_reference(self, config: LearnerConfig, loader: ModelLoader, world: World) -> AdapterOff | FrozenModel:
         if config.reference_is_the_base and self.policy.state_dict_adapter.source.adapter is None:
             return AdapterOff(self.policy, self.engine, self.adapters)
         name = config.model.ref_pretrain or config.model.pretrain
@@ -72,12 +77,8 @@ class Models:
         return self._reference.on_device()
 
     def update_reference(self) -> None:
-        self._changing_reference.take(self.weights)
-
-    @property
-    def _changing_reference(self) -> FrozenModel:
-        assert isinstance(self._reference, FrozenModel)
-        return self._reference
+        if self._changing_reference:
+            self._changing_reference.take(self.weights)
 
     def offload_optimisers(self) -> None:
         for engine in self.engines.values():
@@ -95,7 +96,7 @@ class Models:
         for role, engine in self.engines.items():
             for name, tensor in engine.state_tensors():
                 yield f"{role}/{name}", tensor
-        if self._reference_changes:  # an unchanging one is simply loaded again from its source
+        if self._changing_reference:  # an unchanging one is simply loaded again from its source
             for name, tensor in self._changing_reference.state_tensors():
                 yield f"reference/{name}", tensor
 
@@ -106,5 +107,5 @@ class Models:
         self.engine.restore(within("policy"), counters["policy"], lambda: self.engine([FILLER], 1.0)[0])
         if critic := self.engines.get("critic"):
             critic.restore(within("critic"), counters["critic"], lambda: critic([FILLER]))
-        if self._reference_changes:
+        if self._changing_reference:
             self._changing_reference.restore(within("reference"))

@@ -20,6 +20,8 @@ Scoring = Callable[..., tuple[Tensor, Tensor]]  # as `Policy.forward`
 
 @dataclass(frozen=True)
 class AdapterOff:
+    """The trained model with its adapter switched off, as the reference."""
+
     policy: Policy
     engine: Engine
     adapters: Any
@@ -31,7 +33,7 @@ class AdapterOff:
 
 
 class FrozenModel:
-    """Sharded under ZeRO-3, which makes every method a collective."""
+    """A reference model or a teacher. ZeRO-3 shards it, which makes every method a collective."""
 
     def __init__(self, policy: Policy, device: torch.device, sharding: Zero3Sharding | None, offloads: bool) -> None:
         self.policy, self._device, self._sharding = policy, device, sharding

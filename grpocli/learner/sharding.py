@@ -16,6 +16,8 @@ from grpocli.model.decoder import Decoder
 
 @dataclass(frozen=True)
 class Zero3Sharding:
+    """Partitions a model's weights over the ranks as it loads, and gathers them when they are needed."""
+
     world: World
     on_host: bool = False  # keep the parts in the CPU's memory
 

@@ -8,6 +8,8 @@ from grpocli.records import Metrics
 
 
 class Clock:
+    """The steps that a run has finished, and the seconds that they took over all its restarts."""
+
     def __init__(self) -> None:
         self.step, self.elapsed = 0, 0.0
         self.metrics: Metrics = {}  # the step's own, which are reported after its evaluation

@@ -8,7 +8,6 @@ from dataclasses import replace
 from grpocli.cluster.heartbeat import REPORTING
 from grpocli.cluster.replicas import Replicas
 from grpocli.cluster.world import World
-from grpocli.config.views import ReporterConfig
 from grpocli.inference.sampler import SamplingParams
 from grpocli.records import Metrics
 from grpocli.report.console import Console
@@ -32,17 +31,14 @@ class Session(ABC):
         self.phase = Phases(console, world)
         self.monitor = ZeroSignalMonitor(self.config.reward)
         prompts = len(self.inputs.problems) if self.inputs.problems else None
-        plan = [*plan_lines(self.config, world.size, prompts), *grading_lines(self.config, self.inputs)]
-        self.plan = plan
-        console.table([*plan, ("Run folder", str(self.claim.path))])
+        self.plan = [*plan_lines(self.config, world.size, prompts), *grading_lines(self.config, self.inputs)]
+        console.table([*self.plan, ("Run folder", str(self.claim.path))])
         with self.phase("load"):
             self._load_models()  # first, so that vLLM sizes its cache beside them
             self.inputs.scorer.process_scorer = wiring.build_process_scorer(self.config, self.inputs, world)
             self.sampler = wiring.build_sampler(self.config, self.inputs, world)
         world.heartbeat.phase = REPORTING
-        self.reporter: Reporter | None = None
-        if world.is_main:
-            self.reporter = Reporter(self.config.view(ReporterConfig), self.claim, console, plan)
+        self.reporter = Reporter(self.config.output, self.claim, console, self.plan) if world.is_main else None
 
     @abstractmethod
     def _load_models(self) -> None: ...

@@ -73,9 +73,9 @@ class Run(Session):
         self._advisor = Advisor(config.rollout, config.objective)
         self._source_names = source_names(problems.sources if problems else [])
         if self.reporter and self.scheduler and problems:
-            self.reporter.add_sink("problems.jsonl", ProblemsFile(self.claim.path, problems, self.scheduler.history))
-            cards = ModelCards(self.claim, self.plan, self.inputs.prompt_format, self.inputs.chat_format.stop_strings)
-            self.reporter.add_sink("the model card", cards)
+            sinks, path, stops = self.reporter.sinks, self.claim.path, self.inputs.chat_format.stop_strings
+            sinks["problems.jsonl"] = ProblemsFile(path, problems, self.scheduler.history)
+            sinks["the model card"] = ModelCards(self.claim, self.plan, self.inputs.prompt_format, stops)
         self._policy_version = -1  # the step that the sampler's weights come from
         self._sync_seconds = 0.0
         self.clock.start()

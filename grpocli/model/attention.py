@@ -6,7 +6,7 @@ The layout reaches each layer as the keyword argument `attend`; there is no glob
 import inspect
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -20,12 +20,8 @@ IMPLEMENTATION = "grpocli_packed"
 # A CPU's kernel scores the masked pairs too, which are nearly half of a long segment's unless it is cut up.
 _CPU_PIECE = 128  # queries
 
-
-class Attend(Protocol):
-    def __call__(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        """Every tensor, the result too, is [tokens, heads, dim]."""
+# (layer, query, key, value, scale, window); every tensor, the result too, is [tokens, heads, dim].
+Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
 
 
 def _attention(
@@ -59,7 +55,7 @@ def _pieces(layout: Layout, most_queries: int) -> Iterator[_Piece]:
 
 
 class SegmentAttention:
-    """Each segment attends to its own path, so the cost is per segment and no mask spans the pack."""
+    """Attention over a packed row. Each segment attends to its own sequence, so no mask spans the pack."""
 
     def __init__(self, layout: Layout, device: torch.device, *, flash: bool) -> None:
         self._query_lengths = [segment.length for segment in layout.segments]

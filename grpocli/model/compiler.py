@@ -54,6 +54,8 @@ def _with_any_token_count(tensors: Sequence[Tensor]) -> Tensors:
 
 
 class _Compiled(torch.autograd.Function):
+    """A compiled function and its compiled gradient, as one operator for autograd."""
+
     @staticmethod
     def forward(ctx: Any, function: TokenFunction, trained: int, *inputs: Tensor) -> Tensors:
         ctx.function, ctx.trained = function, trained
@@ -75,7 +77,8 @@ class Compiler:
     def __init__(self) -> None:
         self.problems: dict[str, str] = {}  # by function name
         self.passed: set[Hashable] = set()
-        self._is_trying = self._is_paused = False
+        self.is_trying = True  # nothing compiles once start-up has cleared this
+        self._is_paused = False
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -86,21 +89,12 @@ class Compiler:
         finally:
             self._is_paused = False
 
-    @contextmanager
-    def trials(self) -> Iterator[None]:
-        """Nothing compiles outside this block."""
-        self._is_trying = True
-        try:
-            yield
-        finally:
-            self._is_trying = False
-
     def __call__(self, function: TokenFunction, *inputs: Tensor, trained: int = 0) -> Tensors:
         """`function(*inputs)`. Gradients flow to the first `trained` inputs, which the tokens' must lead."""
         if self._is_paused or len(inputs[0]) < 2:  # dynamo would compile again for 0 or 1 tokens
             return function(*inputs)
         signature = (function, *((each.dtype, each.shape[1:], each.stride()) for each in inputs))
-        if self._is_trying and signature not in self.passed and function.__name__ not in self.problems:
+        if self.is_trying and signature not in self.passed and function.__name__ not in self.problems:
             if problem := _trial_problem(function, inputs, trained):
                 self.problems[function.__name__] = problem
             else:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from grpocli.model.compiler import Compiler, Tensors, TokenFunction
-from grpocli.model.shapes import whole_shape
+from grpocli.model.parts import whole_shape
 
 _ROTARY = "apply_rotary_pos_emb"
 

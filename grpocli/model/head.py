@@ -114,6 +114,8 @@ def _plain_gradient(probabilities: Tensor, columns: Tensor, scale: Tensor) -> Te
 
 @dataclass(frozen=True)
 class _Options:
+    """How the head computes its logits, and what it keeps for backward."""
+
     temperature: float
     keep: int  # exponentials
     float32: bool
@@ -132,6 +134,8 @@ class _Options:
 
 
 class _ChunkedHead(torch.autograd.Function):
+    """Log-probs and entropies from hidden states, as one operator for autograd."""
+
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, options: _Options

@@ -18,7 +18,7 @@ def is_past_top_p(ranked: Tensor, top_p: float) -> Tensor:
 
 @dataclass(eq=False)
 class KeptTokens:
-    """The old policy chooses them, and they then stay fixed through a rollout's updates."""
+    """The ids that top-k and top-p keep. The old policy chooses them, and they stay fixed through a step's updates."""
 
     top_k: int
     top_p: float

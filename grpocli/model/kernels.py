@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from grpocli.errors import first_line
-from grpocli.model.shapes import whole_shape
+from grpocli.model.parts import whole_shape
 
 log = logging.getLogger(__name__)
 
@@ -72,17 +72,13 @@ def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
     return linear(output_grad.T, inputs.T)
 
 
-@torch.library.custom_op("grpocli::layer_product", mutates_args=())
-def _layer_product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """An operator of its own, so that checkpointing can tell it from a model's other products."""
-    return linear(inputs, weight, bias)
-
-
 class _Linear(torch.autograd.Function):
+    """A linear layer's product and its gradients through oneDNN, as one operator for autograd."""
+
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        return _layer_product(inputs, weight, bias)
+        return linear(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -96,6 +92,8 @@ class _Linear(torch.autograd.Function):
 
 
 class TunedLinear(nn.Linear):
+    """A linear layer that uses oneDNN, and while sampling a copy of its weight in the fastest layout."""
+
     prepacked: Tensor | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -24,6 +24,8 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class Layout:
+    """Several sequences packed into one row."""
+
     token_ids: TokenIds
     positions: Slots
     segments: list[Segment]  # in row order

@@ -83,6 +83,8 @@ class Sharding(Protocol):
 
 @dataclass(frozen=True)
 class ModelLoader:
+    """Loads each of a run's models onto its device, in its precision."""
+
     config: ModelConfig
     dtype: torch.dtype
     device: torch.device

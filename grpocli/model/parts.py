@@ -1,8 +1,9 @@
-"""Find the parts of a model that text passes through, whether or not a multimodal wrapper surrounds them."""
+"""Find a model's text parts and their shapes, whether or not they are wrapped or sharded."""
 
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 
 def is_wrapper(config: Any) -> bool:
@@ -36,3 +37,8 @@ def freeze_towers(model: Any) -> None:
     """They get no gradient, so training them would only cost Adam's memory and let weight decay shrink them."""
     for parameter in tower_parameters(model):
         parameter.requires_grad_(False)
+
+
+def whole_shape(weight: Tensor) -> torch.Size:
+    """ZeRO-3 empties the tensor itself, and keeps the shape beside it."""
+    return getattr(weight, "ds_shape", weight.shape)

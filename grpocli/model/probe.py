@@ -58,15 +58,15 @@ def choose_kernels(decoder: Decoder, role: str) -> None:
     plain, _ = decoder.hidden_states(samples)
     compiler = Compiler()
     fused_modules = fuse(decoder.backbone, compiler)
-    with compiler.trials():
-        try:
-            differing = differs(decoder.hidden_states(samples)[0], plain, plain.dtype)
-            problem = "its fused output differs from its plain output" if differing else None
-        except (AttributeError, RuntimeError, TypeError, ValueError) as error:
-            problem = f"fusing it raised {first_line(error)}"
-        decoder.compiler = compiler
-        if isinstance(decoder, Policy) and decoder.path.chunked_head:
-            _try_head(decoder, plain)
+    try:
+        differing = differs(decoder.hidden_states(samples)[0], plain, plain.dtype)
+        problem = "its fused output differs from its plain output" if differing else None
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        problem = f"fusing it raised {first_line(error)}"
+    decoder.compiler = compiler
+    if isinstance(decoder, Policy) and decoder.path.chunked_head:
+        _try_head(decoder, plain)
+    compiler.is_trying = False
     if problem:
         compiler.problems = {"layers": problem}
     if problem or not compiler.passed:

@@ -1,6 +1,7 @@
 """A Hugging Face token-classification model as a source of step rewards."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from transformers import AutoModelForTokenClassification
@@ -9,7 +10,6 @@ from grpocli.errors import RunError, UserError
 from grpocli.model.loading import load_weights
 from grpocli.model.metadata import context_length, load_config
 from grpocli.model.tokenizer import load_tokenizer
-from grpocli.records import Prompt
 
 
 def check_reward_model(name: str, trust_remote_code: bool = False) -> None:
@@ -19,9 +19,9 @@ def check_reward_model(name: str, trust_remote_code: bool = False) -> None:
 
 
 class RewardModel:
-    """Reads `question, step, separator, step, separator, ...` and scores each step at its last token.
+    """A process reward model, which reads `question, step, separator, step, ...` as TRL's PRMTrainer lays it out.
 
-    That is the layout of TRL's PRMTrainer. A step's reward is the probability that it is good.
+    A step's reward is the probability, at its last token, that it is good.
     """
 
     def __init__(
@@ -31,10 +31,9 @@ class RewardModel:
         self._model = load_weights(AutoModelForTokenClassification, name, dtype, device, trust_remote_code)
         self._separator = self._encode(separator)
 
-    def __call__(
-        self, prompts: Sequence[Prompt], _completions: Sequence[str], steps: Sequence[list[str]]
-    ) -> list[list[float]]:
-        return [self._score(prompt.question, each) if each else [] for prompt, each in zip(prompts, steps, strict=True)]
+    def __call__(self, responses: Sequence[Any], steps: Sequence[list[str]]) -> list[list[float]]:
+        pairs = zip(responses, steps, strict=True)
+        return [self._score(response.prompt.question, each) if each else [] for response, each in pairs]
 
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False).input_ids

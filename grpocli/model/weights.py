@@ -19,6 +19,8 @@ Gather = Callable[[list[Tensor]], AbstractContextManager[Any]]
 
 @dataclass(frozen=True)
 class Weights:
+    """A view of the policy's tensors that makes each one whole as it is read."""
+
     policy: Policy
     gathered: Gather
 

@@ -10,6 +10,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class CorrectionInputs:
+    """A pack's ratios of the learner to the sampler, and the bounds on them."""
+
     log_u: Tensor  # 0 for a token that has no q or carries no loss
     lengths: Tensor  # [responses]
     is_live: Tensor
@@ -19,6 +21,8 @@ class CorrectionInputs:
 
 
 class Correction(NamedTuple):
+    """Each token's factor, and where a bound has changed it."""
+
     factors: Tensor
     action: str  # "capped" or "masked", for the metric's name
     has_acted: Tensor

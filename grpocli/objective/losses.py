@@ -62,6 +62,8 @@ class Targets:
 
 @dataclass(frozen=True)
 class PolicyLoss:
+    """A pack's loss, with the per-token figures that are logged."""
+
     total: Tensor  # a scalar, as is `surrogate`
     surrogate: Tensor
     ratio: Tensor

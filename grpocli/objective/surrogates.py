@@ -7,26 +7,27 @@ import torch
 from torch import Tensor
 
 _SAPO_TAU_RAISING, _SAPO_TAU_LOWERING = 1.0, 1.05
-_NONE = torch.zeros(0)
 
 
 @dataclass(frozen=True)
 class SurrogateInputs:
-    """Tensors are [tokens]."""
+    """What a surrogate is given of one pack. Tensors are [tokens]."""
 
     ratio: Tensor  # π / π_old
     logprobs: Tensor
     advantages: Tensor
     epsilon_low: float
     epsilon_high: float
-    old_logprobs: Tensor = _NONE
-    sampler_logprobs: Tensor = _NONE  # the old ones where it gave none
-    lengths: Tensor = _NONE  # [responses], each whole in the pack
-    is_live: Tensor = _NONE  # False for the tokens that carry no loss
+    old_logprobs: Tensor
+    sampler_logprobs: Tensor  # the old ones where it gave none
+    lengths: Tensor  # [responses], each whole in the pack
+    is_live: Tensor  # False for the tokens that carry no loss
 
 
 @dataclass(frozen=True)
 class SurrogateResult:
+    """What a surrogate returns."""
+
     objective: Tensor  # to be raised
     is_clipped: Tensor | None = None
     metrics: Mapping[str, Tensor] = field(default_factory=dict)  # per token; each mean is logged as train/<name>
@@ -37,6 +38,8 @@ SurrogateFunction = Callable[[SurrogateInputs], SurrogateResult]
 
 @dataclass(frozen=True)
 class Surrogate:
+    """A per-token objective, and what the learner must know of it."""
+
     function: SurrogateFunction
     description: str  # for the plan; it may name {level}, {lowest} and {highest}
     takes_correction: bool = True

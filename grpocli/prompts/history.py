@@ -18,6 +18,8 @@ _LOWEST_CHANCE = 0.01  # hard problems become solvable, so none is lost for good
 
 
 class Visits(NamedTuple):
+    """One problem's record over the run."""
+
     visits: int = 0
     responses: int = 0
     correct: int = 0
@@ -35,7 +37,7 @@ class Visits(NamedTuple):
 
 
 class History:
-    """By problem id, so the repeats of a problem share theirs."""
+    """Every problem's record, by its id, so the repeats of a problem share theirs."""
 
     def __init__(self, config: RolloutConfig, distinct_problems: int) -> None:
         self._config, self._distinct_problems = config, distinct_problems
@@ -100,7 +102,7 @@ class History:
 
 
 class Selection:
-    """One step's way along the stream. Each draw depends on the seed and the position alone."""
+    """Chooses one step's prompts from the stream. Each draw depends on the seed and the position alone."""
 
     def __init__(self, stream: PromptStream, history: History) -> None:
         self._stream, self._history = stream, history

@@ -48,6 +48,8 @@ class RowRules:
 
 @dataclass
 class RowCounts:
+    """How many rows were read, and how many were left out for each reason."""
+
     total: int = 0
     overlong: int = 0
     duplicates_removed: int = 0

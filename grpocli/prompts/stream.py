@@ -18,7 +18,7 @@ def _shuffled(count: int, *seed: int) -> NDArray[np.int64]:
 
 
 class _Mixture:
-    """Each source is a stream of its own, reshuffled whenever it runs out."""
+    """The order of an epoch under --data_weights. Each source is reshuffled whenever it runs out."""
 
     def __init__(self, problems: Problems, seed: int, shares: Sequence[float]) -> None:
         numbers = np.array(problems.source_numbers)

@@ -11,6 +11,7 @@ from grpocli.config.runs import StoredRun, command_line, flags_to_repeat
 from grpocli.records import Metrics
 from grpocli.report.console import accuracies
 from grpocli.report.page import evaluation_table
+from grpocli.report.plan import Plan
 from grpocli.storage.attempts import read_metrics
 from grpocli.storage.files import write_text
 from grpocli.storage.folder import ClaimedFolder
@@ -28,11 +29,9 @@ print(tokenizer.decode(output[0, inputs.input_ids.shape[1] :]))"""
 
 
 class ModelCards:
-    """A model is saved before it is evaluated, so its card follows when its step is reported or the run ends."""
+    """Writes each saved model's card. A model is saved before it is evaluated, so its card comes afterwards."""
 
-    def __init__(
-        self, claim: ClaimedFolder, plan: Sequence[tuple[str, str]], prompt_format: str, stop_strings: Sequence[str]
-    ) -> None:
+    def __init__(self, claim: ClaimedFolder, plan: Plan, prompt_format: str, stop_strings: Sequence[str]) -> None:
         self._run = StoredRun(claim.path, claim.record)
         self._plan, self._prompt_format, self._stop_strings = plan, prompt_format, stop_strings
 

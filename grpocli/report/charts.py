@@ -15,6 +15,8 @@ Points = list[tuple[float, float]]
 
 
 class Reading(NamedTuple):
+    """One point of a line, with its interval."""
+
     x: float
     y: float
     low: float
@@ -23,6 +25,8 @@ class Reading(NamedTuple):
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart's lines, bands and ticks, in the coordinates of its SVG."""
+
     title: str
     lines: dict[str, Points]
     x_ticks: list[tuple[float, str]]

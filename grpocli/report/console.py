@@ -19,6 +19,8 @@ from grpocli.records import Metrics, Progress, no_progress
 
 
 class _Rich(rich.console.Console):
+    """A rich console that falls silent when its reader goes away."""
+
     def on_broken_pipe(self) -> None:
         self.quiet = True  # rich would end the process
 
@@ -57,7 +59,7 @@ def accuracies(metrics: Metrics) -> dict[str, float]:
 
 
 class Console(logging.Handler):
-    """While open, it also shows the package's log records. Only rank 0's is enabled."""
+    """The terminal of rank 0. While it is open, it also shows the package's log records."""
 
     def __init__(self, *, enabled: bool) -> None:
         super().__init__()

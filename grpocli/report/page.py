@@ -12,6 +12,7 @@ from typing import Any
 from grpocli.records import Metrics, Reason
 from grpocli.report.charts import Chart, Reading, chart, templates
 from grpocli.report.console import accuracies, with_interval
+from grpocli.report.plan import Plan
 from grpocli.report.samples import SampleBook, Shown
 from grpocli.storage.files import write_text
 
@@ -56,35 +57,18 @@ def evaluation_table(metrics: Metrics) -> list[list[str]]:
     """With its header."""
     shares = [key.removeprefix("eval/average/") for key in metrics if re.fullmatch(r"eval/average/(pass|maj)@\d+", key)]
     shares = [name for name in shares if not name.endswith("@1")]
-    rows = [["Benchmark", "Problems", "Accuracy (95% interval)", *shares, "Truncated", "Tokens"]]
-    for name in accuracies(metrics):
+    header = ["Benchmark", "Problems", "Accuracy (95% interval)", *shares, "Truncated", "Tokens"]
 
-        def cell(figure: str, form: str, name: str = name) -> str:
-            value = metrics.get(f"eval/{name}/{figure}")
-            return "" if value is None else format(value, form)
+    def row(name: str) -> list[str]:
+        forms = {"eval_count": ",.0f", **dict.fromkeys([*shares, "frac_truncated"], ".1%"), "response_tok_len": ".0f"}
+        keys = {f"eval/{name}/{figure}": form for figure, form in forms.items()}
+        count, *others = (format(metrics[key], form) if key in metrics else "" for key, form in keys.items())
+        return [name, count, with_interval(metrics, name), *others]
 
-        percentages = [cell(figure, ".1%") for figure in (*shares, "frac_truncated")]
-        rows.append(
-            [
-                name,
-                cell("eval_count", ",.0f"),
-                with_interval(metrics, name),
-                *percentages,
-                cell("response_tok_len", ".0f"),
-            ]
-        )
-    return rows
+    return [header, *map(row, accuracies(metrics))]
 
 
-def render_page(
-    title: str,
-    plan: Sequence[tuple[str, str]],
-    history: Sequence[Metrics],
-    samples: Sequence[Shown | dict[str, Any]],
-    *,
-    live: bool,
-) -> str:
-    """A sample may be a row of the latest rollout's dump."""
+def render_page(title: str, plan: Plan, history: Sequence[Metrics], samples: Sequence[Shown], *, live: bool) -> str:
     step = int(history[-1]["step"]) if history else 0
     keys = list(dict.fromkeys(key for metrics in history for key in metrics))
     charts = [_chart(name, lines, history, keys) for name, lines in _CHARTS.items()]
@@ -100,7 +84,7 @@ def render_page(
             live=live,
             charts=[each for each in charts if each],
             evaluation=evaluated and (evaluated["step"], evaluation_table(evaluated)),
-            samples=[each if isinstance(each, Shown) else Shown.of(step, "train", each) for each in samples],
+            samples=samples,
             script=script,
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         )
@@ -110,7 +94,7 @@ def render_page(
 class PageSink:
     """Draws the page from `history`, which the metrics log keeps current."""
 
-    def __init__(self, folder: Path, plan: Sequence[tuple[str, str]], history: Sequence[Metrics]) -> None:
+    def __init__(self, folder: Path, plan: Plan, history: Sequence[Metrics]) -> None:
         self._folder, self._plan, self._history = folder, plan, history
         self._book = SampleBook(folder)
         self._due = 0.0

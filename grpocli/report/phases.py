@@ -29,10 +29,12 @@ def _counted_and_free() -> int:
 
 
 class Phases:
+    """Times the phases of a step: `with phases("train") as progress`."""
+
     def __init__(self, console: Console, world: World) -> None:
         self._console, self._world = console, world
         self._figures: dict[str, Metrics] = {}
-        self._unmapped = 0  # bytes
+        self.unmapped_bytes = 0
 
     @contextmanager
     def __call__(self, name: str) -> Iterator[Progress]:
@@ -40,8 +42,8 @@ class Phases:
         if on_gpu:
             torch.cuda.reset_peak_memory_stats()
         if name == "wake":
-            self._unmapped = 0
-        unmapped = self._unmapped
+            self.unmapped_bytes = 0
+        unmapped = self.unmapped_bytes
         started = time.perf_counter()
         try:
             with self._world.heartbeat.during(name), self._console.progress(name) as show:
@@ -69,11 +71,7 @@ class Phases:
             return
         before = _counted_and_free()
         yield
-        self._unmapped += max(0, _counted_and_free() - before)
-
-    @property
-    def unmapped_bytes(self) -> int:
-        return self._unmapped
+        self.unmapped_bytes += max(0, _counted_and_free() - before)
 
     def take(self, *names: str) -> Metrics:
         """The figures of those phases that ran since they were last taken, each the largest over ranks."""

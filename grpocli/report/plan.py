@@ -1,11 +1,13 @@
 """A run's batch arithmetic and objective, in words."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from grpocli.config.config import Config
 from grpocli.config.sections import RolloutConfig
 from grpocli.objective import advantages
 from grpocli.objective.surrogates import SURROGATES
+
+Plan = Sequence[tuple[str, str]]  # each row's topic and text
 
 _AGGREGATIONS = {
     "sequence": "averaged within each response",

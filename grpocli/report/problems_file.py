@@ -15,6 +15,8 @@ _SECONDS_PER_SECOND_WRITING = 100  # a large data set is rewritten less often th
 
 
 class ProblemsFile:
+    """Keeps problems.jsonl up to date."""
+
     def __init__(self, folder: Path, problems: Problems, history: History) -> None:
         self._path, self._problems, self._history = folder / "problems.jsonl", problems, history
         self._due = 0.0

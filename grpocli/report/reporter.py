@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from grpocli.config.views import ReporterConfig
+from grpocli.config.sections import OutputConfig
 from grpocli.errors import RunError, first_line
 from grpocli.records import Metrics
 from grpocli.report.console import Console, accuracies, is_logging_step
 from grpocli.report.logs import MetricsLog, prune_rollouts, rollout_rows, write_evaluation, write_rollout
 from grpocli.report.page import PageSink
 from grpocli.report.paired import paired_tests
+from grpocli.report.plan import Plan
 from grpocli.report.samples import sample_groups
 from grpocli.report.tensorboard_log import TensorBoardLog
 from grpocli.report.wandb_log import WandbLog
@@ -40,29 +41,21 @@ class Sink(Protocol):
 class Reporter:
     """Passes each step's metrics and responses to everything that shows or stores them."""
 
-    def __init__(
-        self, config: ReporterConfig, claim: ClaimedFolder, console: Console, plan: Sequence[tuple[str, str]]
-    ) -> None:
-        self._folder, self._console = claim.path, console
-        self._output, self.model_name = config.output, config.model.pretrain
+    def __init__(self, output: OutputConfig, claim: ClaimedFolder, console: Console, plan: Plan) -> None:
+        self._folder, self._console, self._output = claim.path, console, output
+        self.model_name = claim.record["flags"]["pretrain"]
         self._record, self._total_steps = claim.record, claim.record["total_steps"]
         self._samples: list[dict[str, Any]] = []
         self._failing: set[str] = set()
         self.metrics = MetricsLog(claim.path)
-        self._sinks: dict[str, Sink] = {
+        self.sinks: dict[str, Sink] = {
             "metrics.jsonl": self.metrics,
             "report.html": PageSink(claim.path, plan, self.metrics.history),
         }
-        if config.output.use_tb:
-            self._sinks["TensorBoard's events"] = TensorBoardLog(claim.path / "tensorboard", self.metrics.history)
-        if config.output.use_wb:
-            record = claim.record
-            self._sinks["wandb"] = WandbLog(
-                config.output, claim.path, record["wandb_id"], record["flags"], self._total_steps
-            )
-
-    def add_sink(self, name: str, sink: Sink) -> None:
-        self._sinks[name] = sink
+        if output.use_tb:
+            self.sinks["TensorBoard's events"] = TensorBoardLog(claim.path / "tensorboard", self.metrics.history)
+        if output.use_wb:
+            self.sinks["wandb"] = WandbLog(output, claim)
 
     def has_reported(self, step: int, *, with_evaluation: bool) -> bool:
         reported = self._reported_of(step)
@@ -99,7 +92,7 @@ class Reporter:
                 write_evaluation(self._folder, int(metrics["step"]), results, self.model_name)
         reported = self._reported_of(int(metrics["step"]))  # a resumed step may only gain its evaluation
         new = {name: value for name, value in metrics.items() if name == "step" or name not in reported}
-        for name, sink in self._sinks.items():
+        for name, sink in self.sinks.items():
             with self._only_warning(name):
                 sink.log(new, self._samples)
         if results:
@@ -115,7 +108,7 @@ class Reporter:
             self._console.line(f"{topic}: {text}")
 
     def close(self) -> None:
-        for name, sink in self._sinks.items():
+        for name, sink in self.sinks.items():
             with self._only_warning(name):
                 sink.close()
 

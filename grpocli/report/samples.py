@@ -26,6 +26,8 @@ _RESPONSE, _PROMPT, _ANSWER = 900, 240, 60
 
 @dataclass(frozen=True)
 class Shown:
+    """One response as the report shows it."""
+
     step: int
     origin: str  # "train", or a benchmark
     prompt: str
@@ -59,7 +61,7 @@ def sample_groups(rows: Iterable[Row]) -> list[Row]:
 
 
 class SampleBook:
-    """Evenly spaced steps with the latest, and the first and the latest evaluation."""
+    """The responses that the report shows: those of evenly spaced steps, and of the first and last evaluation."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -6,7 +6,6 @@ import shlex
 import sys
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from grpocli.config.sections import OutputConfig
@@ -14,6 +13,7 @@ from grpocli.errors import first_line
 from grpocli.records import Metrics
 from grpocli.redaction import redact
 from grpocli.report.console import accuracies, is_logging_step
+from grpocli.storage.folder import ClaimedFolder
 
 log = logging.getLogger(__name__)
 
@@ -33,12 +33,13 @@ def _mode(wandb: Any) -> str:
 
 
 class WandbLog:
-    def __init__(
-        self, config: OutputConfig, folder: Path, run_id: str, flags: dict[str, Any], total_steps: int = -1
-    ) -> None:
-        self._config, self._total_steps = config, total_steps
+    """Sends metrics and samples to wandb."""
+
+    def __init__(self, config: OutputConfig, claim: ClaimedFolder) -> None:
+        self._config, self._total_steps, folder = config, claim.record["total_steps"], claim.path
+        flags = claim.record["flags"]
         self._settings = {
-            "id": run_id,
+            "id": claim.record["wandb_id"],
             "entity": flags["wb_org"],
             "project": flags["wb_project"],
             "group": flags["wb_group"],

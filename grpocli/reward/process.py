@@ -10,7 +10,7 @@ from typing import Any
 
 from grpocli.config.values import unescape
 from grpocli.errors import RunError, UserError
-from grpocli.records import Prompt, StepReward
+from grpocli.records import StepReward
 from grpocli.reward import arguments
 from grpocli.reward.arithmetic import arithmetic_reward
 from grpocli.reward.pending import PendingScore
@@ -18,8 +18,8 @@ from grpocli.reward.plugins import Plugin
 from grpocli.reward.results import as_list, checked_reward
 from grpocli.reward.signature import Style
 
-# (prompts, completions, the steps of each) -> the rewards of each one's steps
-TextSource = Callable[[Sequence[Prompt], Sequence[str], Sequence[list[str]]], list[list[float]]]
+# From responses and the steps of each, the rewards of those steps.
+StepSource = Callable[[Sequence[PendingScore], Sequence[list[str]]], list[list[float]]]
 Decode = Callable[[Sequence[int]], str]
 
 _CONTEXT = 8  # tokens
@@ -56,7 +56,7 @@ def last_tokens(token_ids: Sequence[int], ends: Sequence[int], decode: Decode) -
     return [*(bisect_left(offsets, end) for end in ends[:-1]), last] if ends else []
 
 
-def arithmetic_source(_prompts: Any, _completions: Any, steps: Sequence[list[str]]) -> list[list[float]]:
+def arithmetic_source(_responses: Any, steps: Sequence[list[str]]) -> list[list[float]]:
     return [[arithmetic_reward(step) for step in each] for each in steps]
 
 
@@ -66,7 +66,7 @@ class PluginSource:
 
     plugin: Plugin
 
-    def rewards(self, responses: Sequence[PendingScore], steps: Sequence[list[str]]) -> list[list[float]]:
+    def __call__(self, responses: Sequence[PendingScore], steps: Sequence[list[str]]) -> list[list[float]]:
         plugin = self.plugin
         given = arguments.build(plugin.signature, responses, plugin.inputs, callbacks={})
         if plugin.signature.accepts("steps"):
@@ -76,9 +76,6 @@ class PluginSource:
             if not hasattr(values, "__len__") or len(values) != len(wanted):
                 raise RunError(f"{plugin.name} returned {values!r:.80} for {len(wanted)} steps. Return one per step.")
         return [[checked_reward(plugin.name, value) for value in values] for values in rewards]
-
-
-StepSource = TextSource | PluginSource
 
 
 def function_source(spec: str, inputs: str = "text") -> StepSource:
@@ -99,13 +96,8 @@ class ProcessScorer:
     def step_rewards(self, responses: Sequence[PendingScore]) -> list[tuple[StepReward, ...]]:
         if not responses:
             return []
-        texts = [each.text for each in responses]
-        splits = [split_steps(text, self._separator) for text in texts]
-        steps = [each for each, _ in splits]
-        if isinstance(self._source, PluginSource):
-            rewards = self._source.rewards(responses, steps)
-        else:
-            rewards = self._source([each.prompt for each in responses], texts, steps)
+        splits = [split_steps(each.text, self._separator) for each in responses]
+        rewards = self._source(responses, [steps for steps, _ in splits])
         return [
             tuple(map(StepReward, last_tokens(response.trajectory.token_ids, ends, self._decode), values))
             for response, (_, ends), values in zip(responses, splits, rewards, strict=True)

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
@@ -52,16 +52,6 @@ class Inputs:
     objective_sources: dict[str, bytes]  # the text of its plug-ins, by flag
 
 
-class _Data(NamedTuple):
-    """A run's problems, and the sizes that follow from them."""
-
-    problems: Problems | None
-    held_out: Problems | None
-    benchmarks: dict[str, Problems]
-    total_steps: int
-    longest_sequence: int
-
-
 def load_inputs(config: Config, grader_workers: int, world: World | None = None) -> Inputs:
     """Given a `world`, a collective."""
     objective_sources = {} if config.mode.eval_only else enter_plugins(config.objective)
@@ -82,7 +72,12 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
     encoder, hub = PromptEncoder(config, chat_format), HubDatasets(config.pins.revisions, world)
     keeps_columns = bool(config.reward.reward_fn or step_source)
     loader = DataLoader(config, encoder, needs_golds, keeps_columns, hub)
-    problems, held_out, benchmarks, total_steps, longest = _load_data(config, loader, context)
+    problems, held_out, benchmarks = (None, None, {}) if config.mode.dry_run else _load_data(config, loader, context)
+    total_steps = _check_training(config, problems, context) if problems else DRY_RUN_STEPS * config.mode.dry_run
+    lengths = [_check_benchmark(config, name, rows, problems, context) for name, rows in benchmarks.items()]
+    if problems:
+        lengths.append(min(config.data.prompt_max_length + config.rollout.generate_max_length, context))
+    longest = _dry_run_length(config.mode, context) if config.mode.dry_run else max(lengths)
     config = config.with_pins(revisions=hub.commits).with_values(
         answer_format=encoder.answer_format, eval_generate_max_length=_evaluation_limit(config, context)
     )
@@ -115,7 +110,7 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
         objective_sources=objective_sources,
         total_steps=total_steps,
         template_text=encoder.template_text,
-        prompt_format=_prompt_format(next(iter(sets.values()), None)),
+        prompt_format=next((rows.rendered_with("{question}") for rows in sets.values()), ""),
     )
 
 
@@ -127,12 +122,11 @@ def _evaluation_limit(config: Config, context: int) -> int:
     return config.evaluation.eval_generate_max_length or min(_LONGEST_EVALUATION, context - 1)
 
 
-def _load_data(config: Config, loader: DataLoader, context: int) -> _Data:
-    """The training data comes first, since the first source may decide the answer format."""
-    mode, data, rollout = config.mode, config.data, config.rollout
-    if mode.dry_run:
-        return _Data(None, None, {}, DRY_RUN_STEPS, _dry_run_length(mode, context))
-    limit, total_steps, longest = rollout.generate_max_length, 0, 0
+def _load_data(
+    config: Config, loader: DataLoader, context: int
+) -> tuple[Problems | None, Problems | None, dict[str, Problems]]:
+    """The training problems, those held out, and the benchmarks. The first source may decide the answer format."""
+    mode, data, limit = config.mode, config.data, config.rollout.generate_max_length
 
     def load_training() -> Problems:
         return loader.training(_room_for_prompts(context, limit, "generate_max_length"))
@@ -145,17 +139,7 @@ def _load_data(config: Config, loader: DataLoader, context: int) -> _Data:
         raise UserError(f"--eval_data already has a benchmark {VALIDATION}. Remove --val_size, or use --test_split.")
     if held_out and config.evaluates:
         benchmarks[VALIDATION] = held_out.first(config.evaluation.max_eval)
-    if problems:
-        total_steps = _check_training(config, problems, context)
-        longest = min(data.prompt_max_length + limit, context)
-    for name, rows in benchmarks.items():
-        longest = max(longest, _check_benchmark(config, name, rows, problems, context))
-    return _Data(problems, held_out, benchmarks, total_steps, longest)
-
-
-def _prompt_format(problems: Problems | None) -> str:
-    """From a real row, since its kind decides between the template and the chat template."""
-    return problems.rendered_with("{question}") if problems else ""
+    return problems, held_out, benchmarks
 
 
 def _step_source(config: RewardConfig, trusted: bool) -> StepSource | None:

@@ -30,6 +30,8 @@ _MAX_GRADER_WORKERS = 8
 
 @dataclass(frozen=True)
 class Setup:
+    """A run that has passed its checks and holds its folder."""
+
     config: Config  # with the device, precision, sampler and seed settled
     inputs: Inputs
     claim: ClaimedFolder

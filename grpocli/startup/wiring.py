@@ -9,7 +9,7 @@ from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.config.memory import cache_bytes
 from grpocli.config.values import source_shares, unescape
-from grpocli.config.views import LearnerConfig, ModelsConfig, VllmConfig
+from grpocli.config.views import LearnerConfig, VllmConfig
 from grpocli.inference.sampler import Sampler, SamplingParams
 from grpocli.inference.torch_sampler import TorchSampler
 from grpocli.inference.vllm_sampler import VllmSampler
@@ -32,7 +32,7 @@ def model_loader(config: Config, inputs: Inputs, world: World) -> ModelLoader:
 
 
 def build_learner(config: Config, inputs: Inputs, world: World) -> Learner:
-    models = Models(config.view(ModelsConfig), model_loader(config, inputs, world), world)
+    models = Models(config.view(LearnerConfig), model_loader(config, inputs, world), world)
     return Learner(config.view(LearnerConfig), models, world, inputs.total_steps)
 
 

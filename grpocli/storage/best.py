@@ -21,7 +21,7 @@ _MEASURING -= {"eval_steps", "debug"}
 
 
 class Best(NamedTuple):
-    """The step that did best, and by how much of which metric."""
+    """The step that did best, the metric that chose it, and its value."""
 
     step: int
     metric: str

@@ -4,12 +4,12 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import safetensors.numpy
 import safetensors.torch
@@ -31,6 +31,8 @@ _SHARD_BYTES = 2**29
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint folder whose checksums hold."""
+
     path: Path
     manifest: dict[str, Any]
 
@@ -61,7 +63,7 @@ def _text_name(name: str) -> str:
 
 
 class TornCheckpoint(Exception):
-    pass
+    """A checkpoint's files are missing or damaged."""
 
 
 def write_checkpoint(
@@ -89,15 +91,10 @@ def write_checkpoint(
         manifest: dict[str, Any] = {"format_version": FORMAT_VERSION, **contents, "crc32": {}, "tensors": {}}
         for number, shard in enumerate(_shards(tensors, writers, world.rank)):
             name = f"shard_{number * world.size + world.rank:05d}.safetensors"
-            for written in world.on_each(partial(_write_shard, draft / name, shard, path)):
-                manifest["crc32"] |= written.crc32
-                manifest["tensors"] |= written.locations
+            for part in world.on_each(partial(_write_shard, draft / name, shard, path)):
+                for field, entries in part.items():
+                    manifest[field] |= entries
         world.on_main(finish)
-
-
-class _Written(NamedTuple):
-    crc32: dict[str, int]  # by file
-    locations: dict[str, str]  # each tensor's file
 
 
 def _shards(tensors: NamedTensors, writers: list[int], rank: int) -> Iterator[dict[str, Tensor]]:
@@ -116,21 +113,18 @@ def _shards(tensors: NamedTensors, writers: list[int], rank: int) -> Iterator[di
     yield shard
 
 
-def _write_shard(file: Path, shard: dict[str, Tensor], checkpoint: Path) -> _Written:
+def _write_shard(file: Path, shard: dict[str, Tensor], checkpoint: Path) -> dict[str, dict[str, Any]]:
+    """Returns what the manifest gains."""
     if not shard:
-        return _Written({}, {})
+        return {}
     data = safetensors.torch.save(shard)
     with reporting_failure(checkpoint):
         file.write_bytes(data)
         sync(file)  # rank 0 cannot flush another node's writes
-    return _Written({file.name: zlib.crc32(data)}, dict.fromkeys(shard, file.name))
+    return {"crc32": {file.name: zlib.crc32(data)}, "tensors": dict.fromkeys(shard, file.name)}
 
 
-def map_here(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    return [function(item) for item in items]
-
-
-def open_checkpoint(path: Path, mapper: Mapper = map_here) -> Checkpoint:
+def open_checkpoint(path: Path, mapper: Mapper = map) -> Checkpoint:
     """`mapper` may spread the checksums over the ranks."""
     try:
         manifest = json.loads((path / _MANIFEST).read_text())
@@ -175,7 +169,7 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-def newest_checkpoint(parent: Path, mapper: Mapper = map_here) -> Checkpoint | None:
+def newest_checkpoint(parent: Path, mapper: Mapper = map) -> Checkpoint | None:
     for path in reversed(step_folders(parent).values()):
         try:
             return open_checkpoint(path, mapper)

@@ -10,12 +10,12 @@ from typing import IO
 from grpocli.cluster.world import Mapper
 from grpocli.config.config import Config
 from grpocli.config.identity import Identity, same_path
-from grpocli.config.runs import Record, StoredRun, quoted, require_run
+from grpocli.config.runs import Record, StoredRun, namesakes, quoted, require_run
 from grpocli.errors import AlreadyFinished, UserError
 from grpocli.storage import naming
 from grpocli.storage.attempts import read_metrics, set_aside_after
 from grpocli.storage.best import retire_if_measured_otherwise
-from grpocli.storage.checkpoint import Checkpoint, map_here, newest_checkpoint
+from grpocli.storage.checkpoint import Checkpoint, newest_checkpoint
 from grpocli.storage.files import step_folders
 from grpocli.storage.lock import try_lock
 from grpocli.storage.record import read_record, write_record
@@ -39,7 +39,7 @@ class RunFolder:
     def __init__(self) -> None:
         self._lock_file: IO[str] | None = None
 
-    def claim(self, config: Config, record: Record, mapper: Mapper = map_here) -> ClaimedFolder:
+    def claim(self, config: Config, record: Record, mapper: Mapper = map) -> ClaimedFolder:
         """`record` describes the run as if it were new. Every refusal comes before any change to the folder."""
         output = config.output
         elsewhere = named_checkpoint(output, mapper) if output.resume_dir and not output.run_dir else None
@@ -130,7 +130,7 @@ def _is_for(record: Record, stored: Record, path: Path) -> bool:
 
 
 def _point_to_unfinished_twin(config: Config, record: Record) -> None:
-    for path in naming.namesakes(config):
+    for path in namesakes(config.values()):
         try:
             stored = read_record(path)
         except UserError:

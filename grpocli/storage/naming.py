@@ -1,6 +1,5 @@
 """Where a run goes when no --run_dir says so, and the command that continues it there."""
 
-import glob
 import os
 import time
 from collections.abc import Iterator
@@ -52,13 +51,6 @@ def make_dated_folder(config: Config) -> Path:
         else:
             break
     return path
-
-
-def namesakes(config: Config) -> list[Path]:
-    """The default folders of runs with this name, the most recently written first."""
-    stem = folder_stem(config.values())
-    records = stem.parent.glob(f"{glob.escape(stem.name)}_*/config.json")
-    return [record.parent for record in sorted(records, key=os.path.getmtime, reverse=True)]
 
 
 def resume_command(config: Config, folder: Path) -> str:

@@ -11,12 +11,12 @@ from grpocli.config.identity import Identity
 from grpocli.config.runs import Record, StoredRun, quoted
 from grpocli.config.sections import OutputConfig
 from grpocli.errors import UserError
-from grpocli.storage.checkpoint import Checkpoint, TornCheckpoint, map_here, newest_checkpoint, open_checkpoint
+from grpocli.storage.checkpoint import Checkpoint, TornCheckpoint, newest_checkpoint, open_checkpoint
 
 log = logging.getLogger(__name__)
 
 
-def named_checkpoint(output: OutputConfig, mapper: Mapper = map_here) -> Checkpoint:
+def named_checkpoint(output: OutputConfig, mapper: Mapper = map) -> Checkpoint:
     """The one that --resume_dir and --resume_tag point to."""
     folder = Path(output.resume_dir or output.run_dir or "").expanduser()
     if (folder / "checkpoints").is_dir():

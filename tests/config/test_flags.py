@@ -13,7 +13,7 @@ from tiny import ROOT, SHARED_DATA, to_pack
 
 from grpocli import cli
 from grpocli.cluster.placement import Placement, first_host, place
-from grpocli.config import leftovers
+from grpocli.config import oat
 from grpocli.config.config import FLAGS
 from grpocli.config.hardware import settle
 from grpocli.config.notes import notes
@@ -118,9 +118,8 @@ def test_a_sampler_that_shares_weights_cannot_lag():
 
 def test_idle_flags_are_each_named_once():
     words = "--shm_size_mb 5 --algo PPO --lora_alpha 3 --gamma 0.9 --vllm_gpu_ratio 0.3 --eval_batch_size 3"
-    text = "\n".join(notes(settle(parse(*words.split(), "--pi_buffer_maxlen_per_device", "5"), "cpu", 1), 1))
+    text = "\n".join(notes(settle(parse(*words.split(), "--pi_buffer_maxlen_per_device", "5"), "cpu", 1)))
     assert [text.count(word) for word in words.split()[::2]] == [1] * 6
-    assert "it is 256" in text
 
 
 def test_every_flag_is_read_somewhere():
@@ -128,7 +127,7 @@ def test_every_flag_is_read_somewhere():
     with_a_choice = [name for name, flag in FLAGS.items() if len(flag.choices) != 1]
     source = "".join(path.read_text() for path in files)
     assert [name for name in with_a_choice if not re.search(rf"\b{name}\b", source)] == []
-    assert not FLAGS.keys() & {*leftovers.SWITCHES, *leftovers.VALUED}
+    assert not FLAGS.keys() & {*oat.SWITCHES, *oat.VALUED}
 
 
 def test_help_is_grouped_and_imports_nothing_heavy():

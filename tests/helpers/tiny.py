@@ -128,8 +128,10 @@ def make_groups(count=4, size=4, seed=0, *, with_steps=False):
             [(end, rng.random()) for end in sorted({len(ids) // 2, len(ids) - 1}) if with_steps] for ids in sequences
         ]
         prompt = make_prompt(key, [BOS, 5, 6, *rng.integers(4, VOCABULARY, rng.integers(1, 8))])
+        reasons = [Reason.CORRECT if reward > 0.5 else Reason.WRONG for reward in rewards]
         responses = (
-            make_response(rewards[at], sequences[at], prompt, truncated=at == 2, steps=steps[at]) for at in range(size)
+            make_response(rewards[at], sequences[at], prompt, truncated=at == 2, steps=steps[at], reason=reasons[at])
+            for at in range(size)
         )
         groups.append(Group(prompt, tuple(responses)))
     return groups

@@ -49,16 +49,9 @@ def test_only_unsupported_models_fall_back_and_say_so(world, models, kind, caplo
     assert ("falls back" in caplog.text) == (kind in FALLBACK)
 
 
-@pytest.mark.parametrize(("kind", "recomputes"), [("wide", True), ("in_place", False)])
-def test_cheap_operators_are_recomputed_only_where_that_is_safe(world, models, kind, recomputes):
-    policy = make_learner(world, pretrain=models(kind), beta=0)[1].models.policy
-    assert policy.model.model.layers[0].gradient_checkpointing == recomputes
-
-
-def test_recomputing_keeps_loras_dropout(world, models, monkeypatch):
+def test_recomputing_keeps_loras_dropout(world, models):
     flags = {"pretrain": models("wide"), "beta": 0, "lora_rank": 2, "lora_dropout": 0.3}
-    _, (recomputed,) = gradient(world, make_groups(), **flags)
-    monkeypatch.setattr("grpocli.learner.models.recompute_cheap_operators", lambda _: None)
+    _, (recomputed,) = gradient(world, make_groups(), **flags, gradient_checkpointing=True)
     _, (kept,) = gradient(world, make_groups(), **flags)
     assert relative_error(recomputed, kept) < 1e-6
 
@@ -236,14 +229,13 @@ def test_a_long_response_never_holds_its_full_logits():
 def test_one_spoiled_response_among_many_trips_the_guard(world):
     def pack(gap, tokens):
         zeros = torch.zeros(tokens)
-        return MicroBatch([0], [], torch.tensor([tokens]), zeros, zeros - gap, old_logprobs=zeros)
+        every = torch.ones(tokens, dtype=torch.bool)
+        return MicroBatch([0], [], torch.tensor([tokens]), every, zeros, zeros - gap, every, old_logprobs=zeros)
 
     healthy = [pack(0.02, 100)] * 63
-    assert (
-        Guard(limit=0.3).check([*healthy, pack(4, 2)], world, enforce=True)["train/sampler_learner_logprob_gap"] < 0.03
-    )
+    assert Guard(limit=0.3).check([*healthy, pack(4, 2)], world)["train/sampler_learner_logprob_gap"] < 0.03
     with pytest.raises(RunError, match="stale or spoiled"):
-        Guard(limit=0.3).check([*healthy, pack(4, 100)], world, enforce=True)
+        Guard(limit=0.3).check([*healthy, pack(4, 100)], world)
 
 
 def test_the_heads_entropy_across_chunks(monkeypatch):

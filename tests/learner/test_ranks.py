@@ -173,8 +173,9 @@ def holdings(world, flags):
     with open_run(resolve(flags), world) as run:
         run._wake_and_report()
         responses = [each for group in run._generate().groups for each in group.responses]
-    return world.gather((sum(each.trajectory is not None for each in responses), any(each.text for each in responses)))
+    others = [each for each in responses if each.trajectory is None]
+    return world.gather((sum(each.trajectory is not None for each in responses), any(each.text for each in others)))
 
 
-def test_a_rank_holds_its_own_tokens_and_only_rank_0_the_text(flags):
+def test_a_rank_holds_its_own_tokens_and_only_rank_0_the_others_text(flags):
     assert on_two_ranks(holdings, flags) == [(8, True), (8, False)]

@@ -32,11 +32,11 @@ from grpocli.inference.torch_sampler import TorchSampler
 from grpocli.inference.vllm_inputs import engine_arguments, sleep_level
 from grpocli.inference.vllm_sampler import check_vllm
 from grpocli.learner.engine import deepspeed_config, import_deepspeed
+from grpocli.learner.models import recompute_layers
 from grpocli.model import attention, compiler
 from grpocli.model.fusion import fuse
 from grpocli.model.head import use_float32_logits
 from grpocli.model.loading import set_training
-from grpocli.model.recompute import recompute_layers
 from grpocli.model.weights import Weights
 from grpocli.objective.losses import Targets, policy_loss
 from grpocli.prompts.chat_format import ChatFormat
@@ -67,7 +67,6 @@ def fuse_eagerly(policy, monkeypatch):
     monkeypatch.setattr(compiler, "_trial_problem", lambda *_: None)
     policy.compiler = compiler.Compiler()
     fuse(policy.backbone, policy.compiler)
-    return policy.compiler.trials()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -76,8 +75,9 @@ def test_a_training_pass_meets_each_kernel_with_the_right_tensors(dtype, fused, 
     policy = storageless_policy(SHAPE, dtype)
     recompute_layers(policy)
     set_training(policy, True)
-    trials = fuse_eagerly(policy, monkeypatch) if fused else torch.enable_grad()
-    with trials, Device() as device:
+    if fused:
+        fuse_eagerly(policy, monkeypatch)
+    with Device() as device:
         train_one_pack(policy, random_group(30, [2500, 2470], 40_000))
     assert (device.calls["torch_attn._varlen_attn"], device.calls["torch_attn._varlen_attn_backward"]) == (4, 2)
     widths = {second[1] for _, second, _ in device.products}
@@ -112,7 +112,7 @@ def test_masked_attention_gets_what_the_memory_efficient_kernel_needs(monkeypatc
     with Device():
         train_one_pack(policy, random_group(5, [9, 7], 40_000))
         with torch.no_grad():
-            (prompt,) = prefill(policy, [random_group(5, [1], 40_000)[0].prompt])
+            (prompt,) = prefill(policy, [random_group(5, [1], 40_000)[0].prompt.token_ids])
             cache = KVCache(policy, prompt, rows=3, width=40)
             cache.load(slice(0, 3), prompt)
             cache.move([2], [0], 5)

@@ -196,7 +196,7 @@ def test_contradictions_are_refused(flags, changes, message):
 
 def test_idle_options_are_named(flags):
     idle = {"correction_band": "0.5,2", "pass_k": 2, "distill_coef": 2, "renormalise": True, "epsilon": 0.1}
-    text = "\n".join(notes(resolve(flags | idle | {"surrogate": "sapo", "dual_clip": 3}), 1))
+    text = "\n".join(notes(resolve(flags | idle | {"surrogate": "sapo", "dual_clip": 3})))
     assert [name for name in (*idle, "dual_clip") if f"--{name}" not in text] == []
 
 

@@ -301,5 +301,5 @@ def test_bad_settings_are_refused_before_a_model_loads(server, monkeypatch, vari
 def test_the_missing_extra_is_named(server, monkeypatch):
     monkeypatch.delitem(sys.modules, "grpocli.reward.examples.endpoint", raising=False)
     monkeypatch.setitem(sys.modules, "openai", None)
-    with pytest.raises(UserError, match=r"grpo-train\[judge\]"):
+    with pytest.raises(UserError, match=r'install ".\[judge\]"'):
         rewards(RIGHT)

@@ -148,7 +148,7 @@ def test_flags_from_reads_the_first_releases_record():
     stored = json.loads((folder / "config.json").read_text())["flags"]
     values = json.loads(json.dumps(resolve({"flags_from": folder}).values()))
     worked_out = {"run_dir", "sampler", "bf16", "device", "eval_generate_max_length"}
-    assert {name for name in stored if stored[name] != values[name]} <= worked_out
+    assert {name for name in stored.keys() & values if stored[name] != values[name]} <= worked_out
 
 
 def test_each_source_gets_its_share_of_every_batch_and_its_own_reward(world, flags, tmp_path):

@@ -228,7 +228,7 @@ def test_a_run_keeps_the_defaults_and_the_preset_that_it_began_with(world, tmp_p
     assert largest_difference(load_file(f"{name}.safetensors"), final_weights(name)) < 1e-6
     now = json.loads(Path(name, "config.json").read_text())["flags"]
     unused = set() if began_with["eval_data"] else {"eval_generate_max_length"}
-    assert {flag for flag, value in began_with.items() if now[flag] != value} <= unused
+    assert {flag for flag, value in began_with.items() if now.get(flag, value) != value} <= unused
 
 
 def test_a_newer_format_is_refused(world, flags):

@@ -4,7 +4,6 @@ A store is [rows, key heads, blocks, BLOCK, dim]. Query heads that share a key h
 """
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,36 +12,26 @@ from torch import Tensor
 BLOCK = 32  # positions
 
 
-class DecodeAttention(Protocol):
-    """One is made for each decoding step and serves all its layers."""
+class FusedAttention:
+    """torch's own attention for one decoding step, in which each row reads its own copy of its prompt."""
 
     def __init__(self, sources: Tensor | None = None) -> None:
-        """`sources` [rows, blocks] names a row that holds each block's contents too, as one with the same prompt."""
+        self._sources = sources  # [rows, blocks]: a row that holds each block's contents too, having the same prompt
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None) -> Tensor:
         """`query` and the result are [rows, key heads, queries, dim]; `mask` is [rows, 1, 1, positions]."""
-
-    @staticmethod
-    def key_store(store: Tensor) -> Tensor:
-        """An empty store, laid out in memory as this kernel reads keys."""
-
-
-class FusedAttention:
-    def __init__(self, sources: Tensor | None = None) -> None:
-        """Each row reads its own copy."""
-
-    def __call__(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None) -> Tensor:
         keys, values = (store.flatten(2, 3)[: len(query), :, : mask.shape[-1]] for store in (keys, values))
         return F.scaled_dot_product_attention(query, keys, values, mask, scale=scale)
 
     @staticmethod
     def key_store(store: Tensor) -> Tensor:
+        """An empty store, laid out in memory as this kernel reads keys."""
         return store
 
 
 @dataclass(frozen=True)
 class _Bags:
-    """Runs of a store's rows."""
+    """Lists of a store's rows, each of which is summed into one vector."""
 
     members: Tensor
     bounds: Tensor  # [bags + 1], into the members
@@ -56,7 +45,7 @@ class _Bags:
 
 @dataclass(frozen=True)
 class _Reads:
-    """One for each block that a query can see, in the order of the queries."""
+    """The blocks that each query can see, in the order of the queries. A read is one query and one block."""
 
     queries: Tensor  # [reads]
     bounds: Tensor  # [queries + 1], into the reads
@@ -68,14 +57,14 @@ class _Reads:
         return torch.segment_reduce(figures, reduction, offsets=self.bounds, unsafe=True)
 
 
-class BagAttention:
+class BagAttention(FusedAttention):
     """Both products as weighted sums of rows, which `embedding_bag` computes at the speed of memory.
 
     On a CPU the fused kernel takes twice as long for so few queries, and pads every row to the longest.
     """
 
     def __init__(self, sources: Tensor | None = None) -> None:
-        self._sources = sources
+        super().__init__(sources)
         self._reads: dict[tuple[Tensor, torch.Size, torch.Size], _Reads] = {}
 
     def __call__(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None) -> Tensor:
@@ -117,5 +106,5 @@ def _table_rows(blocks: Tensor, rows_per_block: int) -> Tensor:
     return (blocks[:, None] * rows_per_block + torch.arange(rows_per_block, dtype=torch.int32)).flatten()
 
 
-def kernel_for(states: Tensor) -> type[DecodeAttention]:
+def kernel_for(states: Tensor) -> type[FusedAttention]:
     return BagAttention if states.is_cpu and states.dtype == torch.float32 else FusedAttention

@@ -12,6 +12,8 @@ _MOST_SEQUENCES = 65_535  # CUDA's limit for that axis of the kernel's grid
 
 
 class FlashCache(KVCache):
+    """A KV cache that decodes with flash attention, in steps that a CUDA graph can replay."""
+
     def __init__(self, policy: Policy, like: Prefill, rows: int, width: int, *, graphs: bool) -> None:
         super().__init__(policy, like, rows, width)
         self._inputs = like.slots.new_zeros(2, rows)  # tokens and positions
@@ -50,7 +52,7 @@ def _rounded_up(rows: int) -> int:
 
 
 class FlashAttention:
-    """For one decoding step. Each key head of each row poses as a sequence, which lets the stores stay in place."""
+    """Attention for one decoding step. Each key head of each row poses as a sequence, so the stores stay in place."""
 
     def __init__(self, positions: Tensor) -> None:
         self._positions = positions

@@ -18,7 +18,7 @@ Step = Callable[[int], Tensor]
 
 
 class Graphs:
-    """One for each size. A step must read its inputs from tensors that stay in place, and be safe to repeat."""
+    """A CUDA graph for each batch size. A step must read tensors that stay in place, and be safe to repeat."""
 
     def __init__(self) -> None:
         self._captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}

@@ -44,7 +44,7 @@ def _blocks(length: int) -> int:
 
 
 class KVCache:
-    """The rows in use are always the first ones, so a decoding step reads a slice and copies nothing."""
+    """The keys and values of the rows being decoded. Those are always its first rows, so a step copies nothing."""
 
     def __init__(self, policy: Policy, like: Prefill, rows: int, width: int) -> None:
         self._policy = policy
