@@ -13,7 +13,17 @@ ColumnPath = tuple[str, ...]
 _DEEPEST_COLUMN = 32
 
 # In order of preference.
-QUESTION_NAMES = ("problem", "question", "prompt", "messages", "input", "query", "conversations", "conversation")
+QUESTION_NAMES = (
+    "problem",
+    "question",
+    "prompt",
+    "messages",
+    "input",
+    "query",
+    "conversations",
+    "conversation",
+    "instruction",
+)
 ANSWER_NAMES = ("answer", "final_answer", "reward_model.ground_truth", "ground_truth", "label", "target", "solution")
 
 
@@ -46,7 +56,8 @@ class ColumnSpec:
     def find(self, rows: Sequence[Row], source: str) -> ColumnPath | None:
         """The column's path in these rows. None only if no flag named it."""
         paths = _paths(rows)
-        name = self.pick(paths)
+        # A table that serves several tasks keeps the columns that one of them leaves empty.
+        name = self.pick(paths if self.given in paths else _filled(paths, rows, self.names)) or self.pick(paths)
         if name is None and self.given is not None:
             raise self.missing(rows, source)
         return None if name is None else paths[name]
@@ -70,6 +81,12 @@ def _paths(rows: Sequence[Row]) -> dict[str, ColumnPath]:
                 yield from walk(inner, (*prefix, key))
 
     return {".".join(path): path for row in rows for path in walk(row, ())}
+
+
+def _filled(paths: dict[str, ColumnPath], rows: Sequence[Row], names: Sequence[str]) -> Iterator[str]:
+    for name, path in paths.items():
+        if fold(name) in names and any(cell(row, path) not in (None, "", []) for row in rows):
+            yield name
 
 
 def cell(row: Row, path: ColumnPath) -> Any:

@@ -39,9 +39,14 @@ class PromptEncoder:
         """Without --answer_format, the first source decides: the one format that all these prompts ask for."""
         if self._may_adopt_format and questions:
             self._may_adopt_format = False
-            asked = [formats_asked_for(self._wrap(self._unwrapped(each), "")) for each in questions]
-            if len(common := set.intersection(*asked)) == 1 and all(len(each) == 1 for each in asked):
-                (self.answer_format,) = common  # type: ignore[assignment]
+            questions = [self._unwrapped(each) for each in questions]
+            # Within a conversation, what the user asks for outranks a system message that serves many tasks.
+            own_turns = ["" if isinstance(each, str) else each[-1]["content"] for each in questions]
+            for texts in (own_turns, [self._wrap(each, "") for each in questions]):
+                asked = list(map(formats_asked_for, texts))
+                if len(common := set.intersection(*asked)) == 1 and all(len(each) == 1 for each in asked):
+                    (self.answer_format,) = common  # type: ignore[assignment]
+                    return
 
     def render(self, question: Question) -> tuple[str, Messages]:
         """The prompt's text, and the same as a conversation for plug-ins."""

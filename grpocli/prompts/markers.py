@@ -12,6 +12,7 @@ _BRACKETED = re.compile(r"[<\[◁]\S+[>\]▷]")
 _ABOUT_THINKING = re.compile(r"think|thought|reason|channel", re.IGNORECASE)
 # As </think>, [/THINK], </seed:think> and <|END_THINKING|> are.
 _ENDS_THINKING = re.compile(r"[<\[◁]\|?(?:/|end_(?:of_)?)(?:\w+:)?(?:think|thought|reason)\w*\|?[>\]▷]", re.IGNORECASE)
+_OPENS_THE_ANSWER = "[BEGIN FINAL RESPONSE]"  # Apriel marks the answer, and not the thinking
 # Families with channels: the tokens that give them away, the marker, and all that leads from a thought to the answer.
 _CHANNELS = [
     (
@@ -73,9 +74,11 @@ def _ways_out_of_thinking(
         if tokens <= controls.ids.keys():
             yield end, closing
     texts = [template_text, chat.after_thought, chat.source] if chat else [template_text]
+    if any(_OPENS_THE_ANSWER in text for text in texts):
+        yield _OPENS_THE_ANSWER, f"\n{_OPENS_THE_ANSWER}\n"
     for end in _ENDS_THINKING.findall(" ".join([*texts, *controls.ids])):
         yield end, f"\n{end}\n\n" if end == THINK_END else end
-    if "<think>" in template_text:
+    if "<think>" in template_text or (chat and "<think>" in chat.after_question):
         yield THINK_END, Thinking.closing
     if chat and controls.found_in(chat.after_thought) and not _ENDS_THINKING.search(chat.after_thought):
         yield chat.after_thought.strip(), chat.after_thought

@@ -19,6 +19,9 @@ GOLD_NAMES = ("answerkey", "answer_key", "correct", "correct_answer", "correct_o
 _LIST_NAMES = ("choices", "options", "answer_choices", "answer_options")
 _ONE_OPTION = re.compile(r"([A-Z])|(?i:(?:option|choice)[ _-]?([a-z]|\d))")  # a column for each, as spreadsheets have
 _LABEL = re.compile(r"\(?([A-Za-z]|\d{1,2})[).:]?")
+_LETTER = re.compile("[A-J]")
+_OPTION_IN_TEXT = re.compile(r"(?<![A-Za-z])([A-J]) ?[).:．、）}]")
+_NAMES_A_GOLD = re.compile("answer|correct|gold|label|letter|target", re.IGNORECASE)
 _ROWS_OF_EVIDENCE = 1000
 # What a gold that is a number can mean.
 _FROM_0, _FROM_1, _OWN_TEXT = "an index from 0", "an index from 1", "an option's own text"
@@ -88,6 +91,19 @@ def with_options(
             numbering = _numbering(chain([numbered], ahead), question, answer, source)
             del ahead  # or it would keep every later row in memory
         yield *numbered, options and Options(options.texts, options.labels, numbering or _OWN_TEXT)
+
+
+def with_its_letter(gold: Any, row: Row, question: str) -> Any:
+    """Where the question lists its own options and a second column has the right one's letter, that is right too."""
+    if not isinstance(gold, str | int | float) or _LETTER.fullmatch(str(gold).strip()):
+        return gold
+    for name, value in row.items():
+        is_letter = isinstance(value, str) and _LETTER.fullmatch(value) and _NAMES_A_GOLD.search(name)
+        if is_letter and all(
+            re.search(rf"(?<![A-Za-z]){letter} ?[).:．、）}}]", question) for letter in {"A", "B", value}
+        ):
+            return [gold, value]
+    return gold
 
 
 def read_options(row: Row, question: ColumnPath) -> Options | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from grpocli.config.sections import DataConfig
 from grpocli.errors import UserError
 from grpocli.prompts.columns import ColumnPath, ColumnSpec, Row, cell, fold
-from grpocli.prompts.options import GOLD_NAMES, Options, read_options, with_options
+from grpocli.prompts.options import GOLD_NAMES, Options, read_options, with_its_letter, with_options
 from grpocli.prompts.textfiles import NumberedRows
 from grpocli.prompts.turns import (
     Messages,
@@ -94,7 +94,10 @@ class RowReader:
         if system:
             others = [message for message in as_messages(question) if message["role"] != "system"]
             question = [{"role": "system", "content": system}, *others]
-        return Example(with_suffix(question, listing), answer, options.golds(answer) if options else answer)
+        gold = options.golds(answer) if options else answer
+        if self._reads_all_parts and not options:
+            gold = with_its_letter(gold, row, question_text(question))
+        return Example(with_suffix(question, listing), answer, gold)
 
     def first_questions(self) -> list[Question]:
         """Those of the examples that have one, without their options."""
@@ -123,12 +126,25 @@ class RowReader:
         if self._reads_all_parts and self._has_options:
             spec = replace(spec, usual=(*spec.usual, *GOLD_NAMES))
         path = spec.find(self._examples, self._source)
+        if path and is_needed and spec.given is None and self._rates_a_response(path):
+            raise UserError(
+                f"{self._source}: {path[-1]!r} is true or false beside a finished response, so it rates that response"
+                f" and is no gold answer. {spec.advice}"
+            )
         if path is None and is_needed:
             cells = (cell(row, self.question_path) for row in self._examples)
             turns = ([with_role_and_content(turn) for turn in each] for each in cells if isinstance(each, list))
             if self._continues or not any(map(_ends_with_assistant, turns)):
                 raise spec.missing(self._examples, self._source)
         return path
+
+    def _rates_a_response(self, path: ColumnPath) -> bool:
+        """As the `label` of preference data does."""
+        return fold(path[-1]) == "label" and all(
+            str(cell(row, path)).lower() in ("true", "false")
+            and ("completion" in row or _ends_with_assistant(cell(row, self.question_path)))
+            for row in self._examples
+        )
 
     def _column(self, flag: str, given: str | None, usual: tuple[str, ...]) -> ColumnPath | None:
         if given is not None:

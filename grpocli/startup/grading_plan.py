@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from grpocli.config.config import Config
 from grpocli.config.sections import RewardConfig
 from grpocli.config.values import weighted
+from grpocli.prompts.problems import Problems
 from grpocli.reward.scorer import BUILT_IN, uses_built_in
 from grpocli.startup.inputs import Inputs
 
@@ -81,10 +82,15 @@ def _evaluation(config: Config, inputs: Inputs | None) -> str:
     flags = config.evaluation
     names = flags.eval_data or "validation"
     if inputs:
-        names = ", ".join(f"{name} ({len(rows):,})" for name, rows in inputs.benchmarks.items())
+        names = ", ".join(f"{name} ({_size(rows)})" for name, rows in inputs.benchmarks.items())
     sampling = "greedy" if flags.eval_temperature == 0 else f"at temperature {flags.eval_temperature:g}"
     if flags.eval_temperature and (flags.eval_top_p < 1 or flags.eval_top_k > 0):
         sampling += f", top-p {flags.eval_top_p:g}, top-k {flags.eval_top_k}"
     when = "" if config.mode.eval_only else f"; every {flags.eval_steps} steps"
     limit = f", up to {flags.eval_generate_max_length:,} tokens" if flags.eval_generate_max_length else ""
     return f"{names}; {flags.eval_n} per problem, {sampling}{limit}{when}"
+
+
+def _size(rows: Problems) -> str:
+    distinct = len(set(rows.ids))
+    return f"{len(rows):,}" if distinct == len(rows) else f"{distinct:,} problems in {len(rows):,} rows"

@@ -74,7 +74,11 @@ def _check_perfect_responses(answer_format: str, prompts: Sequence[Prompt], scor
 
 
 def _check_format_asked_for(answer_format: str, name: str, prompts: Sequence[Prompt]) -> None:
-    asked = sorted(set.intersection(*(formats_asked_for(prompt.text) for prompt in prompts)))
+    own_turns = (prompt.messages[-1]["content"] if prompt.messages else prompt.question for prompt in prompts)
+    asked = sorted(
+        set.intersection(*map(formats_asked_for, own_turns))
+        or set.intersection(*(formats_asked_for(prompt.text) for prompt in prompts))
+    )
     if asked and answer_format not in (*asked, "last_number"):
         log.warning(
             f"The prompts of {name} suggest --answer_format {asked[0]}, but responses are graded as {answer_format}."

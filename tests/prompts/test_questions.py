@@ -150,3 +150,35 @@ def test_evaluation_is_as_long_as_training_or_as_the_context_allows(world, flags
     assert limit(generate_max_length=11, max_steps=1, run_dir=tmp_path / "training") == 11
     del flags["generate_max_length"]
     assert limit(eval_only=True, max_model_len=40, run_dir=tmp_path / "evaluating") == 39
+
+
+@pytest.mark.parametrize(
+    ("row", "golds"),
+    [
+        ({"instruction": "Pick.", "input": "", "answer": "2"}, ("2",)),
+        ({"question": "Pick.", "answer": None, "label": "2"}, ("2",)),
+        ({"question": "Pick.", "label": False}, ("False",)),
+    ],
+)
+def test_a_column_that_is_always_empty_is_passed_over(tmp_path, row, golds):
+    ((question, found),) = contents(load(rows_file(tmp_path, [row])))
+    assert (question, [each.lower() for each in found]) == ("Pick.", [each.lower() for each in golds])
+
+
+@pytest.mark.parametrize(("question", "golds"), [("Pick. A. -2 B. 2", ("-2", "A")), ("What is 1 - 3?", ("-2",))])
+def test_a_second_column_gives_the_letter_of_options_in_the_question(tmp_path, question, golds):
+    row = {"question": question, "answer": "-2", "choice_answer": "A"}
+    assert contents(load(rows_file(tmp_path, [row]))) == [(question, golds)]
+
+
+def test_a_preference_label_is_no_gold(tmp_path):
+    with pytest.raises(UserError, match="rates that response"):
+        load(rows_file(tmp_path, [{"prompt": "1+1?", "completion": "3", "label": False}]))
+
+
+def test_the_format_that_the_user_asks_for_outranks_the_system_messages(tmp_path):
+    turns = [("system", "Use \\boxed{} if applicable."), ("user", "Pick. End with 'ANSWER: $LETTER'.")]
+    row = {"prompt": [{"role": role, "content": text} for role, text in turns], "answer": "A"}
+    data = loader(prompt_data=str(rows_file(tmp_path, [row])), prompt_template="auto")
+    data.training(room=2000)
+    assert data.encoder.answer_format == "answer_line"

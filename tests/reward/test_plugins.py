@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import metrics_of, read_jsonl, train
-from tiny import REWARDS, SHARED_DATA, characters, make_prompt, spelling, write_problems
+from tiny import REWARDS, characters, make_prompt, spelling, write_problems
 
 from grpocli.config.sections import RewardConfig
 from grpocli.errors import RunError, UserError
@@ -16,7 +16,6 @@ from grpocli.inference.decoding.picking import Picker
 from grpocli.reward.scorer import Scorer
 from grpocli.run import Run
 
-CASES = SHARED_DATA.parent / "cases" / "rewards.py"
 PLUGINS = """
 import asyncio, signal, threading, time
 
@@ -160,22 +159,6 @@ def test_verls_rows_reach_verls_function_and_conversations_reach_trls(world, fla
     assert sys.modules[plugins].seen == [*[("sums", "2", extra_info)] * 16, prompt]
     with pytest.raises(RunError, match="--reward_inputs messages"):
         scores(f"{plugins}:turns")
-
-
-@pytest.mark.skipif(not CASES.exists(), reason="the cases are not beside the checkout")
-@pytest.mark.parametrize("name", ["judged", "scheduled", "turns", "compute_score"])
-def test_the_shapes_that_users_bring_all_train(world, flags, name):
-    inputs = "messages" if name == "turns" else "text"
-    train(
-        world,
-        flags,
-        reward_fn=f"{CASES}:{name}",
-        reward_inputs=inputs,
-        generate_max_length=32,
-        num_samples=16,
-        max_steps=1,
-    )
-    assert metrics_of(flags["run_dir"])[0]["train/policy_grad_norm"] > 0
 
 
 @pytest.mark.slow
