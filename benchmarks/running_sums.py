@@ -1,7 +1,7 @@
-"""A generated task with worked steps, and a small model pre-trained on a flawed teacher's solutions.
+"""Generated tasks with worked steps, and for each a small model pre-trained on a flawed teacher's solutions.
 
 A problem such as `7+13…+16?` asks for 7 + 13 + 14 + 15 + 16 modulo 23. The teacher writes each running total, and
-sometimes starts again to check, so lengths vary widely. It tends to forget some of the numbers. Problems that hold
+sometimes starts again to check, so lengths vary widely. It tends to get some of the numbers wrong. Problems that hold
 none of those are easy, and those that hold several are hardly ever solved.
 """
 
@@ -19,13 +19,23 @@ LARGEST = 96
 MEAN_TERMS = 10
 LIMIT = 256  # tokens in a response
 CHANCE_TO_CHECK = 0.3
-FORGOTTEN = frozenset(range(4, LARGEST, 8))
-CHANCE_TO_FORGET = 0.65
 
 _END = "</s>"
 _SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 3, "num_attention_heads": 4}
-_PRETRAINING_STEPS = 2500
 _SOLUTIONS_PER_STEP = 32
+
+
+Slips = dict[int, tuple[float, int]]  # by number: the teacher's chance to slip, and what it then adds instead
+
+# This teacher leaves out twelve numbers, all equally often. A run soon learns them all.
+FORGOTTEN: Slips = dict.fromkeys(range(4, LARGEST, 8), (0.65, 0))
+# This one misreads sixteen, each in its own way, and two of them always. A run is still climbing at its end.
+_CHANCES = (0.55, 0.7, 0.8, 0.9, 0.6, 0.75, 0.85, 1.0)
+MISREAD: Slips = {
+    number: (_CHANCES[at % 8], number + 1 + 5 * at % 22) for at, number in enumerate(range(3, LARGEST, 6))
+}
+# The second model goes on from the first, since from scratch its teacher is too erratic to learn adding from.
+TASKS = {"forgotten": (FORGOTTEN, 2500), "misread": (MISREAD, 500)}  # each with its pre-training steps
 
 
 @dataclass(frozen=True)
@@ -48,15 +58,15 @@ class Problem:
     def answer(self) -> int:
         return (self.start + sum(range(self.first, self.last + 1))) % MODULUS
 
-    def worked(self, rng: random.Random) -> str:
+    def worked(self, slips: Slips, rng: random.Random) -> str:
         text = ""
         total = self.start
         for number in range(self.first, self.last + 1):
-            if number not in FORGOTTEN or rng.random() > CHANCE_TO_FORGET:
-                total = (total + number) % MODULUS
+            has_slipped = number in slips and rng.random() <= slips[number][0]
+            total = (total + (slips[number][1] if has_slipped else number)) % MODULUS
             text += f"+{number}={total}"
         if rng.random() < CHANCE_TO_CHECK:
-            return f"{text};{self.worked(rng)}"
+            return f"{text};{self.worked(slips, rng)}"
         return f"{text}\\boxed{{{total}}}"
 
 
@@ -69,8 +79,8 @@ def make_tokenizer() -> PreTrainedTokenizerFast:
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END, pad_token=_END, unk_token="<unk>")
 
 
-def write_task(folder: Path, training: int, held_out: int) -> None:
-    """`train.jsonl`, `held_out.jsonl` and `model/`. Pre-training meets none of the held-out problems."""
+def write_tasks(folder: Path, training: int, held_out: int) -> None:
+    """`train.jsonl`, `held_out.jsonl` and a model for each task. Pre-training meets none of the held-out problems."""
     rng = random.Random(0)
     problems: dict[Problem, None] = {}
     while len(problems) < training + held_out:
@@ -80,20 +90,33 @@ def write_task(folder: Path, training: int, held_out: int) -> None:
     for name, split in splits.items():
         rows = [{"problem": each.question, "answer": str(each.answer)} for each in split]
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    _pretrain(folder / "model", set(splits["held_out"]), rng)
+    earlier = None
+    for name, (slips, steps) in TASKS.items():
+        if not (folder / name).exists():
+            _pretrain(
+                folder / name,
+                earlier,
+                slips,
+                steps,
+                set(splits["held_out"]),
+                rng if earlier is None else random.Random(1),
+            )
+        earlier = folder / name
 
 
-def _pretrain(folder: Path, unseen: set[Problem], rng: random.Random) -> None:
+def _pretrain(
+    folder: Path, start: Path | None, slips: Slips, steps: int, unseen: set[Problem], rng: random.Random
+) -> None:
     tokenizer = make_tokenizer()
     torch.manual_seed(0)
     ids = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     config = AutoConfig.for_model("llama", vocab_size=len(tokenizer), max_position_embeddings=2048, **ids, **_SHAPE)
-    model = AutoModelForCausalLM.from_config(config)
+    model = AutoModelForCausalLM.from_pretrained(start) if start else AutoModelForCausalLM.from_config(config)
     optimiser = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.98), weight_decay=0.1, fused=True)
-    schedule = get_cosine_schedule_with_warmup(optimiser, 100, _PRETRAINING_STEPS)
-    for step in range(1, _PRETRAINING_STEPS + 1):
+    schedule = get_cosine_schedule_with_warmup(optimiser, 100, steps)
+    for step in range(1, steps + 1):
         problems = [each for each in (Problem.draw(rng) for _ in range(_SOLUTIONS_PER_STEP)) if each not in unseen]
-        texts = sorted((each.question + each.worked(rng) + _END for each in problems), key=len)
+        texts = sorted((each.question + each.worked(slips, rng) + _END for each in problems), key=len)
         total = sum(min(LIMIT, len(row)) for row in tokenizer(texts).input_ids)
         loss = 0.0
         for part in (texts[:16], texts[16:-4], texts[-4:]):  # by length, to spare padding

@@ -33,7 +33,7 @@ def run(command: list[str]) -> str:
 
 
 def time_trl(job: Job) -> Result:
-    result = json.loads(run([str(HERE / "trl_runs.py"), "step", json.dumps(job)]).splitlines()[-1])
+    result = json.loads(run([str(HERE / "trl_runs.py"), json.dumps(job)]).splitlines()[-1])
     show(f"TRL, micro-batch {job['micro_batch']}", result)
     return result
 
@@ -55,7 +55,6 @@ def time_ours(job: Job, reward: str = "hashed", label: str = "grpo-train") -> Re
             "generate_max_length": job["tokens"],
             "steps_per_generation": 1,
             "num_prompt_epoch": 2,
-            "train_batch_size_per_device": 8 if job["device"] == "cuda" else 1,
             "seed": job["seed"],
             "run_dir": folder,
         } | job.get("flags", {})

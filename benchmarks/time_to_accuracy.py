@@ -1,76 +1,96 @@
-"""Held-out accuracy against time on the clock: plain Dr. GRPO, the scheduler's options, and TRL.
+"""Held-out accuracy against training time: plain Dr. GRPO, --fast, and TRL, each at the best of three learning rates.
 
-pip install ".[benchmark]" && python benchmarks/time_to_accuracy.py --folder /tmp/time_to_accuracy
+pip install ".[benchmark]" && python benchmarks/time_to_accuracy.py --folder DIR
 
-Each run's curve is kept in the folder, so the command goes on where it was stopped.
+Each run has one core, and is charged its CPU time without start-up and evaluation, so other work on the machine counts
+for little. Its curve is kept in the folder, so the command goes on where it was stopped.
 """
 
 import argparse
 import json
-from itertools import accumulate
+import os
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from functools import cache
+from itertools import accumulate, pairwise, product
+from multiprocessing import get_context
 from pathlib import Path
-from statistics import fmean, median, stdev
-from typing import Any
+from statistics import fmean, stdev
+from typing import Any, NamedTuple
+from unittest import mock
 
 import running_sums
-from step_time import HERE, run
 
-WORK = {"prompts": 16, "samples": 8, "learning_rate": 1e-4, "epochs": 3, "eval_steps": 4}
+WORK = {"prompts": 16, "samples": 8, "epochs": 3, "eval_steps": 6}
 TRAINING, HELD_OUT = 384, 256
-BOTH = ["--partial_rollouts", "--prompt_selection=history"]
-ARMS: dict[str, list[str]] = {
-    "plain": [],
-    "both options": BOTH,
-    "all options": [*BOTH, "--dynamic_sampling=refill", "--retire_above=0.9"],  # as in shell/fast.sh
-    "history": ["--prompt_selection=history"],
-    "partial": ["--partial_rollouts"],
-    "partial by sequence": ["--partial_rollouts", "--sampler_correction=sequence_truncate"],
-    "both by sequence": [*BOTH, "--sampler_correction=sequence_truncate"],
-}
-PLOTTED = ("plain", "both options", "TRL")
+ARMS: dict[str, dict[str, Any] | None] = {"plain": {}, "--fast": {"fast": True}, "TRL": None}
 
-Curve = list[tuple[float, float]]  # seconds of training so far, without evaluating, and the accuracy then
+Curve = list[tuple[float, float]]  # seconds of training so far, and the accuracy then
 
 
-def our_curve(task: Path, run_dir: Path, seed: int, options: list[str]) -> Curve:
+class Job(NamedTuple):
+    folder: Path
+    arm: str
+    flags: dict[str, Any] | None  # None for TRL
+    learning_rate: float
+    seed: int
+
+    @property
+    def run_dir(self) -> Path:
+        return self.folder / f"{self.arm.strip('-').replace(' ', '_')}_{self.learning_rate:g}_{self.seed}"
+
+
+@cache
+def one_rank() -> Any:
+    from grpocli.cluster.placement import Placement
+    from grpocli.cluster.world import join
+
+    return join(Placement(), "cpu")
+
+
+def our_curve(job: Job) -> Curve:
+    from grpocli.config.resolve import resolve
+    from grpocli.run import open_run
+
+    task = job.folder.parent / "tasks"
     flags = {
-        "pretrain": task / "model",
+        "pretrain": task / job.folder.name,
         "prompt_data": task / "train.jsonl",
         "eval_data": task / "held_out.jsonl",
         "prompt_template": "no",
         "preset": "drgrpo",
-        "device": "cpu",
         "rollout_batch_size": WORK["prompts"],
         "num_samples": WORK["samples"],
         "generate_max_length": running_sums.LIMIT,
-        "eval_generate_max_length": running_sums.LIMIT,
-        "learning_rate": WORK["learning_rate"],
+        "learning_rate": job.learning_rate,
         "num_prompt_epoch": WORK["epochs"],
         "eval_steps": WORK["eval_steps"],
-        "max_tokens_per_device": 8192,
         "max_silent_steps": 0,
-        "seed": seed,
-        "run_dir": run_dir,
+        "seed": job.seed,
+        "run_dir": job.run_dir,
     }
-    run(["-m", "grpocli", *(f"--{name}={value}" for name, value in flags.items()), *options])
-    steps = [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+    config = resolve(flags | (job.flags or {}))
+    with mock.patch("time.perf_counter", time.process_time), open_run(config, one_rank()) as run:
+        run.execute()
+    steps = run.reporter.metrics.history
     seconds = accumulate(each.get("perf/step_time", 0.0) for each in steps)
     accuracies = (each.get("eval/average/accuracy") for each in steps)
     return [point for point in zip(seconds, accuracies, strict=True) if point[1] is not None]
 
 
-def trl_curve(task: Path, run_dir: Path, seed: int) -> Curve:
-    job = WORK | {"task": str(task), "folder": str(run_dir), "seed": seed}
-    return json.loads(run([str(HERE / "trl_runs.py"), "curve", json.dumps(job)]).splitlines()[-1])
+def trl_curve(job: Job) -> Curve:
+    from trl_runs import learning_curve
+
+    places = {"tasks": job.folder.parent / "tasks", "model": job.folder.name, "folder": str(job.run_dir)}
+    return learning_curve(WORK | places | {"seed": job.seed, "learning_rate": job.learning_rate})
 
 
-def curve(folder: Path, arm: str, seed: int) -> Curve:
-    run_dir = folder / f"{arm.replace(' ', '_')}_{seed}"
-    kept = run_dir.with_suffix(".json")
+def curve(job: Job) -> Curve:
+    kept = Path(f"{job.run_dir}.json")
     if not kept.exists():
-        task = folder / "task"
-        points = trl_curve(task, run_dir, seed) if arm == "TRL" else our_curve(task, run_dir, seed, ARMS[arm])
-        kept.write_text(json.dumps(points))
+        with open(f"{job.run_dir}.log", "w") as log, redirect_stdout(log):
+            kept.write_text(json.dumps(trl_curve(job) if job.flags is None else our_curve(job)))
     return json.loads(kept.read_text())
 
 
@@ -79,22 +99,25 @@ def mean_curve(curves: list[Curve]) -> Curve:
 
 
 def seconds_to(points: Curve, accuracy: float) -> float:
-    return next((seconds for seconds, reached in points if reached >= accuracy - 1e-9), float("inf"))
+    """Between two evaluations, accuracy is taken to rise evenly."""
+    for (start, before), (end, after) in pairwise(points):
+        if after >= accuracy:
+            return start + (end - start) * max(0.0, accuracy - before) / max(1e-9, after - before)
+    return float("inf")
 
 
-def summarise(results: dict[str, list[Curve]]) -> None:
-    plain = results["plain"]
-    goal = mean_curve(plain)[-1][1]
-    print(f"| Run | Final accuracy | Whole run | Mean curve reaches {goal:.1%} | Reaches 90%, by seed | Mean at 99% |")
-    for arm, curves in results.items():
-        finals = [points[-1][1] for points in curves]
-        spread = stdev(finals) if len(finals) > 1 else 0.0
-        mean = mean_curve(curves)
-        by_seed = sorted(seconds_to(points, 0.9) for points in curves)
-        print(
-            f"| {arm} | {fmean(finals):.1%} ± {100 * spread:.1f} | {mean[-1][0]:.0f} s | {seconds_to(mean, goal):.0f} s"
-            f" | {median(by_seed):.0f} s ({by_seed[0]:.0f} to {by_seed[-1]:.0f}) | {seconds_to(mean, 0.99):.0f} s |"
-        )
+def summarise(results: dict[tuple[str, float], list[Curve]]) -> dict[str, list[Curve]]:
+    """Prints every row. Returns each arm's curves at its best rate, which is the one that ends highest."""
+    finals = {key: [points[-1][1] for points in curves] for key, curves in results.items()}
+    best = {arm: results[arm, rate] for arm, rate in sorted(results, key=lambda key: fmean(finals[key]))}
+    (_, first), *_, (_, last) = mean_curve(best["plain"])
+    goal = first + 0.9 * (last - first)
+    print(f"| Run | Learning rate | Final accuracy | Whole run | Reaches {goal:.1%}, nine tenths of plain's gain |")
+    for (arm, rate), curves in results.items():
+        ends, mean = finals[arm, rate], mean_curve(curves)
+        final = f"{fmean(ends):.1%} ± {100 * stdev(ends) if len(ends) > 1 else 0:.1f}"
+        print(f"| {arm} | {rate:g} | {final} | {mean[-1][0]:.0f} s | {seconds_to(mean, goal):.1f} s |")
+    return {arm: best[arm] for arm, _ in results}
 
 
 def plot(results: dict[str, list[Curve]], path: Path) -> None:
@@ -103,11 +126,11 @@ def plot(results: dict[str, list[Curve]], path: Path) -> None:
     figure = Figure(figsize=(7, 3.4), layout="constrained")
     axes: Any = figure.subplots()
     for arm, curves in results.items():
-        label = arm if arm == "TRL" else f"grpo-train, {arm}"
+        label = arm if arm == "TRL" else f"grpo-train {arm.replace('plain', '')}"
         (line,) = axes.plot(*zip(*mean_curve(curves), strict=True), linewidth=2.2, label=label)
         for points in curves:
             axes.plot(*zip(*points, strict=True), linewidth=0.6, alpha=0.35, color=line.get_color())
-    axes.set(xlabel="Seconds of training on 2 CPU cores", ylabel="Held-out accuracy", xlim=(0, None), ylim=(None, 1))
+    axes.set(xlabel="Seconds of training on one CPU core", ylabel="Held-out accuracy", xlim=(0, None))
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False, loc="lower right")
     figure.savefig(path, dpi=110)
@@ -116,21 +139,27 @@ def plot(results: dict[str, list[Curve]], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, required=True)
+    parser.add_argument("--task", choices=running_sums.TASKS, default="misread")
+    parser.add_argument("--arms", type=json.loads, default=ARMS, help="each one's flags by name, as JSON, with plain")
+    parser.add_argument("--rates", type=float, nargs="+", default=[5e-5, 1e-4, 2e-4])
     parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--trl-seeds", type=int, default=5)
-    parser.add_argument("--plot", type=Path, default=HERE.parent / "docs" / "time_to_accuracy.png")
-    parser.add_argument("--ablation", action="store_true", help="instead, other sets of options, with no TRL or plot")
+    parser.add_argument("--jobs", type=int, default=2, help="runs at once")
+    parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
-    if not (options.folder / "task" / "model").exists():
-        running_sums.write_task(options.folder / "task", TRAINING, HELD_OUT)
-    results: dict[str, list[Curve]] = {}
-    for seed in range(options.seeds):  # the arms take turns, so that a slow spell of the machine meets them all
-        for arm in ARMS if options.ablation else PLOTTED:
-            if arm != "TRL" or seed < options.trl_seeds:
-                results.setdefault(arm, []).append(curve(options.folder, arm, seed))
-    summarise(results)
-    if not options.ablation:
-        plot(results, options.plot)
+    folder = options.folder / options.task
+    running_sums.write_tasks(options.folder / "tasks", TRAINING, HELD_OUT)
+    folder.mkdir(exist_ok=True)
+    # The arms take turns, so that a slow spell of the machine meets them all.
+    turns = product(range(options.seeds), options.arms.items(), options.rates)
+    jobs = [Job(folder, arm, flags, rate, seed) for seed, (arm, flags), rate in turns]
+    os.environ["OMP_NUM_THREADS"] = "1"
+    results: dict[tuple[str, float], list[Curve]] = {}
+    with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
+        for job, points in zip(jobs, pool.map(curve, jobs), strict=True):
+            results.setdefault((job.arm, job.learning_rate), []).append(points)
+    best = summarise(results)
+    if options.plot:
+        plot(best, options.plot)
 
 
 if __name__ == "__main__":

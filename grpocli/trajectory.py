@@ -72,6 +72,11 @@ class Trajectory:
     def context(self) -> TokenIds:
         return np.concatenate([self.prompt.token_ids, self.token_ids])
 
+    def end_of_turn(self, count: int) -> "array[int]":
+        """The last tokens, as far as they were sampled since the last insertion."""
+        mask = self.loss_mask[-count:].tobytes()
+        return self.token_ids[self.length - len(mask) + mask.rfind(0) + 1 :]
+
     def append(self, token: int, logprob: float, policy_version: int) -> None:
         """Add a sampled token. The turn ends if that reaches its limit."""
         self.token_ids.append(token)

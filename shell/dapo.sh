@@ -3,6 +3,7 @@
 set -euo pipefail
 exec grpo-train \
   --preset dapo \
+  --gpus "${GPUS:-8}" \
   --pretrain "${MODEL:-Qwen/Qwen2.5-7B}" \
   --prompt_data "${PROMPT_DATA:-BytedTsinghua-SIA/DAPO-Math-17k}" \
   --dedup \
@@ -14,13 +15,9 @@ exec grpo-train \
   --generate_max_length "${MAX_LENGTH:-8192}" \
   --rollout_batch_size 512 \
   --train_batch_size 512 \
-  --train_batch_size_per_device 4 \
   --learning_rate 0.000001 \
   --lr_scheduler constant \
-  --gradient_checkpointing \
   --enable_prefix_caching \
-  --vllm_sleep \
-  --vllm_gpu_ratio 0.5 \
   --save_steps 20 \
   --save_ckpt \
   "$@"

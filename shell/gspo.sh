@@ -4,5 +4,4 @@ set -euo pipefail
 export RUN_NAME=${RUN_NAME:-RLVR-GSPO}
 exec bash "$(dirname "$0")/math_rl.sh" \
   --preset gspo \
-  --train_batch_size_per_device 16 \
   "$@"

@@ -20,15 +20,12 @@ PROMPT_DATA=${PROMPT_DATA:-$(local_or_hub ./data/train/math_12k lkevinzc/math-12
 EVAL_DATA=${EVAL_DATA:-$(local_or_hub ./data/evaluation_suite lkevinzc/math-eval)}
 RUN_NAME=${RUN_NAME:-RLVR-${preset:-DrGRPO}-$MODEL-$PROMPT_DATA}
 
-# The last flag is ours. Each pack costs a reduction of the whole gradient, and a GPU's 16 responses then fit in two.
+# These are oat's flags, less those for memory, which are planned for the model, the lengths and the card.
 exec grpo-train \
   $(method critic_type drgrpo) \
   --gpus "$GPUS" \
   --enable_prefix_caching \
   --collocate \
-  --vllm_sleep \
-  --vllm_gpu_ratio 0.35 \
-  --gradient-checkpointing \
   --flash-attn \
   --bf16 \
   --rnd-seed \
@@ -41,7 +38,6 @@ exec grpo-train \
   --pretrain "$MODEL" \
   --prompt_template "$TEMPLATE" \
   --zero-stage 2 \
-  --ref_offload \
   --prompt_data "$PROMPT_DATA" \
   --train_split train \
   --input_key problem \
@@ -55,10 +51,7 @@ exec grpo-train \
   --generate_max_length "$MAX_LENGTH" \
   --save_steps -1 \
   $(method train_batch_size 128) \
-  --train_batch_size_per_device 1 \
   $(method rollout_batch_size 128) \
-  --rollout_batch_size_per_device 16 \
-  --pi_buffer_maxlen_per_device 128 \
   --eval_batch_size 200 \
   --eval_steps 16 \
   --eval_temperature 0 \
@@ -69,5 +62,4 @@ exec grpo-train \
   --eval_input_key input \
   --use-wb \
   --wb-run-name "$RUN_NAME" \
-  --train_batch_size_per_device 8 \
   "$@"

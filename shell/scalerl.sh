@@ -5,8 +5,5 @@ export MAX_LENGTH=${MAX_LENGTH:-12288}
 exec bash "$(dirname "$0")/math_rl.sh" \
   --preset scalerl \
   --thinking_budget "${THINKING_BUDGET:-10240}" \
-  --rollout_batch_size_per_device None \
-  --pi_buffer_maxlen_per_device None \
-  --train_batch_size_per_device 3 \
   --partial_rollouts \
   "$@"

@@ -120,6 +120,7 @@ class Bench:
             "sampler": "torch",
             "num_gpus_per_actor": 1,
             "sampler_cache_gib": 0.1,
+            "max_tokens_per_device": 1024,
             "prompt_data": str(problems),
             "prompt_template": "no",
             "reward_fn": f"{__file__}:{varied_reward.__name__}",

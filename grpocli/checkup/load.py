@@ -10,11 +10,12 @@ import torch
 from grpocli.checkup.bench import QWEN_1_5B, Bench, Finding
 from grpocli.checkup.machine import fastest_seconds
 from grpocli.config.config import Config
-from grpocli.config.memory import GIB, ModelShape, estimate
+from grpocli.config.memory import GIB, Footprint, ModelShape
 from grpocli.config.views import LearnerConfig
 from grpocli.learner.learner import Learner
-from grpocli.model import kernels, metadata
+from grpocli.model import kernels
 from grpocli.rollout.dry_run import made_up_groups
+from grpocli.startup.memory import shape_of
 from grpocli.trajectory import Group
 
 _CPU_SHAPE = QWEN_1_5B | {"vocab_size": 8192, "hidden_size": 384, "intermediate_size": 2048, "num_hidden_layers": 4}
@@ -28,8 +29,7 @@ def learner_under_load(bench: Bench) -> Iterator[Finding]:
     world = bench.world
     capacity = torch.cuda.get_device_properties(world.device).total_memory if bench.on_gpu else 0
     config = _flags(bench, capacity)
-    model_config = metadata.load_config("pretrain", config.model.pretrain)
-    shape = ModelShape.of(model_config, metadata.skeleton("pretrain", model_config).num_parameters())
+    shape = shape_of("pretrain", config.model.pretrain, trusted=False)
     groups = made_up_groups(config, shape.vocabulary, world)
     rate = min(world.gather(_matrix_product_rate(bench)))
     held_before = torch.cuda.memory_allocated() if bench.on_gpu else 0  # by earlier checks, or a sleeping vLLM
@@ -51,7 +51,7 @@ def learner_under_load(bench: Bench) -> Iterator[Finding]:
         yield Finding.skipped("needs a GPU")
         return
     peak = max(world.gather(torch.cuda.max_memory_allocated() - held_before))
-    parts = estimate(config, shape, world.size, capacity)["train"]
+    parts = Footprint(shape, world.size, capacity).by_phase(config)["train"]
     planned = sum(size for name, size in parts.items() if name != "sampler")
     is_near = _PEAK_RANGE[0] <= peak / planned <= _PEAK_RANGE[1]
     yield Finding.of(is_near, f"training peaks at {peak / GIB:.1f} GiB, and the plan says {planned / GIB:.1f}")

@@ -37,7 +37,7 @@ def sampling(bench: Bench) -> Iterator[Finding]:
     if not bench.on_gpu or sampler.sampler != "vllm":
         yield Finding.skipped("needs vLLM on a GPU")
         return
-    share = sampler.vllm_gpu_ratio * torch.cuda.get_device_properties(bench.world.device).total_memory
+    share = run.config.sampler.vllm_gpu_ratio * torch.cuda.get_device_properties(bench.world.device).total_memory
     freed = min(bench.world.gather(run.phase.unmapped_bytes))
     yield Finding.of(freed >= _LEAST_FREED * share, f"{freed / GIB:.1f} GiB of vLLM's {share / GIB:.1f}")
 

@@ -127,6 +127,9 @@ class World:
         """Run `action` on rank 0 and give all ranks its result, or its failure."""
         return self._on_leader(0, action)
 
+    def ranks_on_this_node(self) -> int:
+        return self.gather(socket.gethostname()).count(socket.gethostname())
+
     def on_each_node(self, action: Callable[[], T]) -> T:
         """The same, with the first rank of each node acting for that node."""
         hosts = self.gather(socket.gethostname())

@@ -1,7 +1,6 @@
 """`--print_plan`: show what a run would do, with as much as is at hand of the GPUs, the model and the data."""
 
 import logging
-from collections.abc import Iterator
 
 import psutil
 import torch
@@ -9,15 +8,17 @@ import torch
 from grpocli.cluster.devices import has_native_bf16
 from grpocli.config.config import Config
 from grpocli.config.hardware import settle
-from grpocli.config.memory import GIB, ModelShape, memory_lines, storage_lines
+from grpocli.config.memory import GIB, Footprint, ModelShape
 from grpocli.config.notes import notes
-from grpocli.errors import Unavailable
-from grpocli.model import metadata
+from grpocli.config.planner import plan_memory
+from grpocli.errors import Unavailable, UserError
 from grpocli.objective.plugins import enter_plugins
 from grpocli.report.console import Console
+from grpocli.report.memory_plan import choices_line, memory_lines, storage_lines, why_it_will_not_fit
 from grpocli.report.plan import plan_lines
 from grpocli.startup.grading_plan import grading_lines
 from grpocli.startup.inputs import Inputs, load_inputs
+from grpocli.startup.memory import shape_of
 from grpocli.startup.models import find_models
 
 log = logging.getLogger(__name__)
@@ -50,9 +51,20 @@ def print_plan(config: Config) -> int:
         prompts = len(inputs.problems) if inputs and inputs.problems else None
         for note in notes(config):
             log.info(note)
-        plan = [*plan_lines(config, ranks, prompts), *grading_lines(config, inputs)]
-        console.table([*plan, *_memory(config, shape, prompts, ranks, capacity)])
-    return 0
+        guess = [] if shape else [("Model size", "guessed from its name, or else taken to be 1.5B")]
+        shape = shape or ModelShape.guessed_from(config.model.pretrain) or ModelShape.guessed_from("1.5B")
+        assert shape is not None
+        footprint = Footprint(shape, ranks, capacity, _teacher_parameters(config))
+        planned = plan_memory(config, footprint)
+        rows = [*plan_lines(planned, ranks, prompts), *grading_lines(planned, inputs), *guess]
+        rows += [choices_line(planned, footprint), *memory_lines(planned, footprint)]
+        if not config.mode.eval_only:
+            rows += storage_lines(
+                planned, footprint, config.total_steps(prompts) if prompts else config.optimiser.max_steps
+            )
+        problem = why_it_will_not_fit(config, planned, footprint)
+        console.table([*rows, ("Will not fit", problem)] if problem else rows)
+    return UserError.exit_status if problem and config.mode.strict else 0
 
 
 def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, Inputs | None]:
@@ -62,9 +74,7 @@ def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, Inputs 
         if not config.model.pretrain:
             raise Unavailable("No --pretrain is given.")
         config = find_models(config)
-        model_config = metadata.load_config("pretrain", config.model.pretrain, trusted)
-        parameters = metadata.skeleton("pretrain", model_config, trusted).num_parameters()
-        shape = ModelShape.of(model_config.get_text_config(), parameters)
+        shape = shape_of("pretrain", config.model.pretrain, trusted)
         if not (config.data.prompt_data or config.mode.eval_only):
             return config, shape, None
         inputs = load_inputs(config, grader_workers=1)
@@ -77,25 +87,12 @@ def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, Inputs 
     return inputs.config, shape, inputs
 
 
-def _memory(
-    config: Config, shape: ModelShape | None, prompts: int | None, ranks: int, capacity: float
-) -> Iterator[tuple[str, str]]:
-    if shape is None and (shape := ModelShape.guessed_from(config.model.pretrain)):
-        yield "Model size", f"guessed from its name: {shape.parameters / 1e9:g}B parameters"
-    if shape is None:
-        yield "Memory", "unknown without the model's config"
-    elif not config.mode.eval_only:
-        yield from memory_lines(config, shape, ranks, capacity, _teacher_parameters(config))
-        steps = config.total_steps(prompts) if prompts else config.optimiser.max_steps
-        yield from storage_lines(config, shape, ranks, ranks // config.cluster.num_groups, steps)
-
-
 def _teacher_parameters(config: Config) -> float:
     name, trusted = config.objective.teacher, config.model.trust_remote_code
     if name is None:
         return 0
     try:
-        return metadata.skeleton("teacher", metadata.load_config("teacher", name, trusted), trusted).num_parameters()
+        return shape_of("teacher", name, trusted).parameters
     except Unavailable:
         guess = ModelShape.guessed_from(name)
         log.info("The teacher is not at hand, so its size is " + ("guessed from its name." if guess else "left out."))

@@ -22,6 +22,15 @@ class Pins:
     date: str | None = None  # ISO; the one that chat templates print
     revisions: Mapping[str, str] = field(default_factory=dict)  # the commit of each hub model and data set
     prompt_rules: int = PROMPT_RULES
+    batches_in_flight: int | None = None  # under --partial_rollouts, unless --rollouts_in_flight is given
+
+
+@dataclass(frozen=True)
+class Recompute:
+    """What the memory planner has chosen for backward to compute again instead of keeping."""
+
+    layer_share: float = 1.0  # under --gradient_checkpointing
+    keeps_logits: bool = False
 
 
 def _section(topic: str, on_resume: OnResume) -> Any:
@@ -46,6 +55,7 @@ class Config:
     output: sections.OutputConfig = _section("Output", OnResume.FREE)
     given: frozenset[str] = frozenset()  # the flags that the user set
     pins: Pins = Pins()
+    recompute: Recompute = Recompute()
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any], given: frozenset[str], pins: Pins) -> Self:
@@ -59,7 +69,11 @@ class Config:
         return {name: getattr(getattr(self, flag.section), name) for name, flag in FLAGS.items()}
 
     def with_values(self, **changes: Any) -> Self:
-        return self.from_values(self.values() | changes, self.given, self.pins)
+        changed: dict[str, Any] = {}
+        for name, value in changes.items():
+            section = FLAGS[name].section
+            changed[section] = replace(changed.get(section, getattr(self, section)), **{name: value})
+        return replace(self, **changed)
 
     def with_pins(self, **changes: Any) -> Self:
         return replace(self, pins=replace(self.pins, **changes))
@@ -71,6 +85,13 @@ class Config:
     @property
     def responses_per_step(self) -> int:
         return self.rollout.rollout_batch_size * self.rollout.num_samples
+
+    def responses_in_flight(self, replicas: int) -> int:
+        """Over all replicas."""
+        if not self.rollout.staleness_limit:
+            return self.responses_per_step
+        batches = self.pins.batches_in_flight or 1
+        return replicas * (self.rollout.rollouts_in_flight or 0) or batches * self.responses_per_step
 
     @property
     def updates_per_pass(self) -> int:

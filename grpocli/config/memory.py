@@ -1,29 +1,17 @@
-"""Memory per device in each phase, the host's memory and the disk, on paper."""
+"""A model of the memory that each phase takes on one device."""
 
-import math
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from grpocli.config.config import Config
 
 GIB = 2**30
-_HEAD_WORKSPACE = {"cpu": 0.5 * GIB, "cuda": 1.8 * GIB}  # three chunks of logits, and the kept exponentials
-_GATHERED_PARAMETERS = 1e9  # DeepSpeed's stage3_max_live_parameters
-_VLLM_WORKSPACE = 2 * GIB
-_PROCESS_BYTES = 2 * GIB  # the libraries and graders of one rank
-_TEXT_BYTES, _TOKEN_BYTES = 3.5, 40  # per token
+VLLM_WORKSPACE = 2 * GIB
 # Elements per gradient reduction. Large buckets only cost copies on a CPU.
 REDUCTION_BUCKET = {"cpu": 2_000_000, "cuda": 100_000_000}
-
-ADVICE = {
-    "load": "use --zero_stage 3, --lora_rank, --ref_offload or more --gpus, or lower --vllm_gpu_ratio",
-    "generate": "lower --vllm_gpu_ratio or --sampler_cache_gib, or add --swap_optimizer and --ref_offload",
-    "train": "add --gradient_checkpointing or --vllm_sleep, lower --max_tokens_per_device,"
-    " or use --adam_offload, --zero_stage 3, --lora_rank or more --gpus",
-    "save": "add --vllm_sleep, or lower --vllm_gpu_ratio",
-}
+_HEAD_WORKSPACE = {"cpu": 0.5 * GIB, "cuda": 1.8 * GIB}  # three chunks of logits, and the kept exponentials
+_GATHERED_PARAMETERS = 1e9  # DeepSpeed's stage3_max_live_parameters
 
 
 @dataclass(frozen=True)
@@ -33,19 +21,29 @@ class ModelShape:
     parameters: float
     layers: int
     hidden: int
-    intermediate: int
+    intermediate: int  # of a mixture of experts, the sum over those that one token passes
     vocabulary: int
-    kv_width: int = 0  # the keys of one token in one layer; 0 where unknown
+    kv_width: int  # the keys of one token in one layer
+    routed_experts: int = 0  # how many get a copy of each token
+    can_recompute: bool = True
 
     @classmethod
-    def of(cls, text_config: Any, parameters: int) -> "ModelShape":
-        """From a transformers config."""
-        hidden = text_config.hidden_size
-        heads = getattr(text_config, "num_attention_heads", 0)
-        intermediate = getattr(text_config, "intermediate_size", None) or 4 * hidden
-        head_size = getattr(text_config, "head_dim", None) or hidden // max(1, heads)
-        kv_width = (getattr(text_config, "num_key_value_heads", None) or heads) * head_size
-        return cls(parameters, text_config.num_hidden_layers, hidden, intermediate, text_config.vocab_size, kv_width)
+    def of(cls, model: Any) -> "ModelShape":
+        """From a transformers model, which needs no weights."""
+        config = model.config.get_text_config()
+
+        def size(name: str, otherwise: int = 0) -> int:
+            value = getattr(config, name, None) or otherwise
+            return max(value) if isinstance(value, list | tuple) else value
+
+        hidden, heads, routed = config.hidden_size, size("num_attention_heads", 1), size("num_experts_per_tok")
+        intermediate = size("intermediate_size", 4 * hidden)
+        if routed:
+            expert = size("moe_intermediate_size", intermediate)
+            intermediate = (routed + size("n_shared_experts")) * expert + size("shared_expert_intermediate_size")
+        kv_width = size("num_key_value_heads", heads) * size("head_dim", hidden // heads)
+        sizes = config.num_hidden_layers, hidden, intermediate, config.vocab_size, kv_width, routed
+        return cls(model.num_parameters(), *sizes, model.supports_gradient_checkpointing)
 
     @classmethod
     def guessed_from(cls, name: str) -> "ModelShape | None":
@@ -55,167 +53,115 @@ class ModelShape:
         parameters = float(size[1]) * (1e9 if size[2] in "Bb" else 1e6)
         layers = 28
         hidden = round((parameters / (20 * layers)) ** 0.5)
-        return cls(parameters, layers, hidden, 5 * hidden, 152_000)
+        return cls(parameters, layers, hidden, 5 * hidden, 152_000, kv_width=hidden // 6)
 
 
-def cache_bytes(config: Config, capacity: float) -> float:
+@dataclass(frozen=True)
+class Footprint:
+    """What a run's models need of each of `ranks` devices, which have `capacity` bytes."""
+
+    shape: ModelShape
+    ranks: int
+    capacity: float
+    teacher_parameters: float = 0
+    activation_factor: float = 1.0  # how far activations on the card have exceeded this model's
+
+    def by_phase(self, config: Config) -> dict[str, dict[str, float]]:
+        """Bytes by phase and by part. A teacher counts under the reference."""
+        engine, objective, shape, ranks = config.engine, config.objective, self.shape, self.ranks
+        on_gpu, width, is_sharded = config.cluster.device == "cuda", bytes_per_value(config), engine.zero_stage == 3
+        whole, trained = shape.parameters * width, self.trained_parameters(config)
+        sampler, asleep = self._sampler(config)
+        if config.mode.eval_only:
+            return {"generate": {"weights": whole, "sampler": sampler}}
+        weights = whole * (1 + objective.has_critic) / (ranks if is_sharded else 1)
+        optimiser = 0.0 if engine.adam_offload and on_gpu else 12 * trained / (ranks if engine.zero_stage else 1)
+        gradients = 4 * trained / ranks if engine.zero_stage >= 2 else 4 * trained
+        if on_gpu and engine.zero_stage >= 2:
+            gradients += min(trained, REDUCTION_BUCKET["cuda"]) * (2 * width + 4)  # two buckets, and one in float32
+        has_own_reference = objective.has_reference and not config.reference_is_the_base
+        reference = (whole * has_own_reference + width * self.teacher_parameters) / (ranks if is_sharded else 1)
+        head = _HEAD_WORKSPACE[config.cluster.device] + 2 * width * shape.vocabulary * shape.hidden
+        is_offloaded = engine.ref_offload and on_gpu
+        return {
+            "generate": {
+                "weights": weights,
+                "optimiser": 0.0 if engine.swap_optimizer and on_gpu else optimiser,
+                "gradients": 0.0 if engine.zero_stage == 2 else gradients,  # the other stages may keep their buffer
+                "reference": 0.0 if is_offloaded else reference,
+                "sampler": sampler,
+            },
+            "train": {
+                "weights": weights,
+                "optimiser": optimiser,
+                "gradients": gradients,
+                "gathered": width * min(shape.parameters, _GATHERED_PARAMETERS) if is_sharded else 0.0,
+                "reference": reference,
+                "activations": largest_pack(config) * self.activation_bytes(config) + head,
+                "sampler": asleep,
+            },
+        }
+
+    def activation_bytes(self, config: Config) -> float:
+        """What backward keeps of each token."""
+        shape, width = self.shape, bytes_per_value(config)
+        per_layer = ((10 + 3 * shape.routed_experts) * shape.hidden + 4 * shape.intermediate) * width
+        recomputed = round(shape.layers * config.recompute.layer_share) if config.model.gradient_checkpointing else 0
+        whole_layers = shape.layers - recomputed + bool(recomputed)  # one is rebuilt at a time
+        logits = config.recompute.keeps_logits * shape.vocabulary * (width if config.model.compile else 4)
+        return self.activation_factor * (whole_layers * per_layer + recomputed * shape.hidden * width + logits)
+
+    def trained_parameters(self, config: Config) -> float:
+        shape = self.shape
+        adapters = config.model.lora_rank * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
+        return (adapters or shape.parameters) + config.objective.has_critic * shape.parameters
+
+    def cache_bytes_per_token(self, config: Config) -> float:
+        return 2 * self.shape.layers * self.shape.kv_width * bytes_per_value(config) / config.sampler.num_gpus_per_actor
+
+    def vllm_without_cache(self, config: Config) -> float:
+        return bytes_per_value(config) * self.shape.parameters / config.sampler.num_gpus_per_actor + VLLM_WORKSPACE
+
+    def cached_tokens(self, config: Config) -> float:
+        """Of one replica. Negative where vLLM's share cannot even hold its weights."""
+        room = cache_bytes(config)
+        if uses_vllm_on_gpu(config):
+            room = (config.sampler.vllm_gpu_ratio or 0) * self.capacity - self.vllm_without_cache(config)
+        return room / self.cache_bytes_per_token(config)
+
+    def _sampler(self, config: Config) -> tuple[float, float]:
+        """While it generates, and while the learner trains."""
+        if uses_vllm_on_gpu(config):
+            share = (config.sampler.vllm_gpu_ratio or 0) * self.capacity
+            return share, 0.0 if config.sampler.vllm_sleep else share
+        whole = self.shape.parameters * bytes_per_value(config)
+        own_copy = whole * (config.engine.zero_stage == 3 or config.sampler.sampler == "vllm")
+        return own_copy + cache_bytes(config) + whole * (config.cluster.device == "cpu"), own_copy
+
+
+def bytes_per_value(config: Config) -> int:
+    return 4 if config.dtype_name == "float32" else 2
+
+
+def uses_vllm_on_gpu(config: Config) -> bool:
+    return config.sampler.sampler == "vllm" and config.cluster.device == "cuda"
+
+
+def cache_bytes(config: Config) -> float:
     """The KV cache of the torch sampler, or of vLLM on a CPU."""
-    if config.sampler.sampler_cache_gib is not None:
-        return config.sampler.sampler_cache_gib * GIB
-    return GIB if config.cluster.device == "cpu" else capacity / 4
+    return (config.sampler.sampler_cache_gib or 1) * GIB
 
 
-def estimate(
-    config: Config, shape: ModelShape, ranks: int, capacity: float, teacher_parameters: float = 0
-) -> dict[str, dict[str, float]]:
-    """Bytes by phase and by part, for a device with `capacity` bytes. A teacher counts under the reference."""
-    engine = config.engine
-    objective = config.objective
-    on_gpu = config.cluster.device == "cuda"
-    width = 4 if config.dtype_name == "float32" else 2
-    whole = shape.parameters * width
-    trained = _trained_parameters(config, shape)
-    weights = whole * (1 + objective.has_critic) / (ranks if engine.zero_stage == 3 else 1)
-    optimiser = 0.0 if engine.adam_offload and on_gpu else 12 * trained / (ranks if engine.zero_stage else 1)
-    gradients = 4 * trained / ranks if engine.zero_stage >= 2 else 4 * trained
-    if on_gpu and engine.zero_stage >= 2:
-        gradients += min(trained, REDUCTION_BUCKET["cuda"]) * (2 * width + 4)  # two buckets, and one in float32
-    is_sharded = engine.zero_stage == 3
-    has_own_reference = objective.has_reference and not config.reference_is_the_base
-    frozen = whole * has_own_reference + width * teacher_parameters
-    reference = frozen / (ranks if is_sharded else 1)
-    per_layer = (10 * shape.hidden + 4 * shape.intermediate) * width
-    per_token = shape.layers * per_layer
-    if config.model.gradient_checkpointing:
-        per_token = shape.layers * shape.hidden * width + per_layer
-    tokens = max(engine.max_tokens_per_device, config.rollout.generate_max_length)
-    head = _HEAD_WORKSPACE[config.cluster.device] + 2 * width * shape.vocabulary * shape.hidden
-    if config.sampler.sampler == "vllm" and on_gpu:
-        sampler = config.sampler.vllm_gpu_ratio * capacity
-        resting = 0.0 if config.sampler.vllm_sleep else sampler
-    else:
-        resting = whole * (engine.zero_stage == 3 or config.sampler.sampler == "vllm")
-        sampler = resting + cache_bytes(config, capacity) + whole * (not on_gpu)
-    return {
-        "generate": {
-            "weights": weights,
-            "optimiser": 0.0 if engine.swap_optimizer and on_gpu else optimiser,
-            "gradients": 4 * trained / ranks if is_sharded else 0.0,  # stage 3 never frees their buffer
-            "reference": 0.0 if engine.ref_offload and on_gpu else reference,
-            "sampler": sampler,
-        },
-        "train": {
-            "weights": weights,
-            "optimiser": optimiser,
-            "gradients": gradients,
-            "gathered": width * min(shape.parameters, _GATHERED_PARAMETERS) if is_sharded else 0.0,
-            "reference": reference,
-            "activations": tokens * per_token + head,
-            "sampler": resting,
-        },
-    }
+def longest_sequence(config: Config) -> int:
+    """A bound on the tokens in a prompt and its response, in training or else in evaluation."""
+    mode, response = config.mode, config.rollout.generate_max_length
+    if mode.dry_run:
+        return mode.dry_run_prompt_len + mode.dry_run_response_len
+    if mode.eval_only:
+        response = config.evaluation.eval_generate_max_length or response
+    return min(config.data.prompt_max_length + response, config.sampler.max_model_len or 2**62)
 
 
-def memory_lines(
-    config: Config, shape: ModelShape, ranks: int, capacity: float, teacher_parameters: float = 0
-) -> Iterator[tuple[str, str]]:
-    for phase, parts in estimate(config, shape, ranks, capacity, teacher_parameters).items():
-        total = sum(parts.values())
-        yield f"Memory: {phase}", f"about {total / GIB:.1f} GiB per device of {capacity / GIB:.0f} ({_in_gib(parts)})"
-        if total > 0.95 * capacity:
-            yield "Will not fit", f"to {phase}, {', or '.join(_untried(config, phase))}"
-    if config.sampler.sampler == "vllm" and config.cluster.device == "cuda":
-        yield from _vllm_lines(config, shape, ranks, capacity)
-
-
-def _untried(config: Config, phase: str) -> list[str]:
-    """The ways to save memory that this run does not use yet."""
-    engine, on_gpu = config.engine, config.cluster.device == "cuda"
-    with_vllm = on_gpu and config.sampler.sampler == "vllm"
-    has_own_reference = config.objective.has_reference and not config.reference_is_the_base
-    ways = {
-        "generate": {
-            "lower --vllm_gpu_ratio": with_vllm,
-            "lower --sampler_cache_gib": not with_vllm,
-            "add --swap_optimizer": on_gpu
-            and engine.zero_stage == 2
-            and not (engine.swap_optimizer or engine.adam_offload),
-        },
-        "train": {
-            "add --gradient_checkpointing": not config.model.gradient_checkpointing,
-            "add --vllm_sleep": with_vllm and not config.sampler.vllm_sleep,
-            "lower --max_tokens_per_device": True,
-        },
-    }[phase] | {
-        "add --ref_offload": on_gpu and (has_own_reference or config.objective.teacher) and not engine.ref_offload,
-        "add --adam_offload": on_gpu and not engine.adam_offload,
-        "use --zero_stage 3": on_gpu and engine.zero_stage != 3,
-        "set --lora_rank": not config.model.lora_rank,
-        "use more --gpus": on_gpu,
-    }
-    return [way for way, is_open in ways.items() if is_open]
-
-
-def _vllm_lines(config: Config, shape: ModelShape, ranks: int, capacity: float) -> Iterator[tuple[str, str]]:
-    """What its share of a GPU leaves for the KV cache, against what a rollout can ask of it."""
-    sampler = config.sampler
-    width = 4 if config.dtype_name == "float32" else 2
-    needed = width * shape.parameters / sampler.num_gpus_per_actor + _VLLM_WORKSPACE
-    room = sampler.vllm_gpu_ratio * capacity - needed
-    if room < 0:
-        yield "Will not fit", f"vLLM needs over {needed / GIB:.0f} GiB: raise --vllm_gpu_ratio or --num_gpus_per_actor"
-    elif shape.kv_width:
-        tokens = room * sampler.num_gpus_per_actor / (2 * shape.layers * shape.kv_width * width)
-        responses = math.ceil(config.responses_per_step * sampler.num_gpus_per_actor / ranks)
-        demand = responses * config.rollout.generate_max_length
-        text = f"about {tokens / 1e3:,.0f}k tokens; {responses:,} responses of full length need {demand / 1e3:,.0f}k"
-        advice = ", so long ones will wait or be computed again: raise --vllm_gpu_ratio" if demand > tokens else ""
-        yield "vLLM's cache", text + advice
-
-
-def storage_lines(
-    config: Config, shape: ModelShape, ranks: int, local_ranks: int, steps: int | None
-) -> Iterator[tuple[str, str]]:
-    """The host's memory and the disk, if every response is of full length."""
-    engine = config.engine
-    output = config.output
-    width = 4 if config.dtype_name == "float32" else 2
-    model = width * shape.parameters
-    trained = _trained_parameters(config, shape)
-    tokens = config.responses_per_step * config.rollout.generate_max_length
-    host = {
-        "processes": local_ranks * _PROCESS_BYTES,
-        # Rank 0 holds the text three times as it writes a dump. Each rank holds the tokens it draws or trains on.
-        "rollout": tokens * (3 * _TEXT_BYTES + _TOKEN_BYTES * local_ranks / ranks),
-        # One file of the model, and each rank's shard of a checkpoint twice.
-        "saving": min(model, 50e9) + local_ranks * min(GIB, 2 * 12 * trained / ranks),
-    }
-    if config.cluster.device == "cuda":
-        moved = 16 if engine.adam_offload else 12 if engine.swap_optimizer else 0
-        host["optimiser"] = moved * trained * local_ranks / ranks
-        is_offloaded = engine.ref_offload and config.objective.has_reference and not config.reference_is_the_base
-        host["reference"] = is_offloaded * model * local_ranks / (ranks if engine.zero_stage == 3 else 1)
-    yield "Host memory", f"about {sum(host.values()) / GIB:.1f} GiB on rank 0's node ({_in_gib(host)})"
-    saves = (
-        math.ceil((steps or output.save_steps * output.max_save_num) / output.save_steps)
-        if output.save_steps > 0
-        else 1
-    )
-    kept = min(saves, output.max_save_num)
-    checkpoints = (kept if output.save_ckpt else 0) + 1 + (output.checkpoint_minutes > 0)  # one is being written
-    models = (kept if "max_save_num" in config.given else saves) * (
-        4 * shape.parameters if config.model.lora_rank else model
-    )
-    dumps = [each for each in (steps, output.keep_rollouts) if each is not None]
-    disk = {"models": models, "checkpoints": checkpoints * 12 * trained}
-    disk["rollouts" if dumps else "each step's rollout"] = min(dumps, default=1) * tokens * _TEXT_BYTES
-    yield "Disk", f"up to about {sum(disk.values()) / GIB:.1f} GiB ({_in_gib(disk)})"
-
-
-def _trained_parameters(config: Config, shape: ModelShape) -> float:
-    adapters = config.model.lora_rank * shape.layers * (11 * shape.hidden + 3 * shape.intermediate)
-    return (adapters or shape.parameters) + config.objective.has_critic * shape.parameters
-
-
-def _in_gib(parts: dict[str, float]) -> str:
-    return ", ".join(f"{name} {size / GIB:.1f}" for name, size in parts.items() if size)
+def largest_pack(config: Config) -> int:
+    """A sequence that exceeds the token budget gets a pack of its own."""
+    return max(config.engine.max_tokens_per_device, longest_sequence(config))

@@ -43,6 +43,8 @@ def _schedule(config: Config) -> Iterator[str]:
         yield "--partial_rollouts trains on older weights' tokens, which --tis_c None leaves uncorrected. Set --tis_c."
     if rollout.staleness_limit and config.sampler.sync_params_every > 1:
         yield "--sync_params_every would take --partial_rollouts past --max_staleness. Remove one of the two."
+    if (rollout.rollouts_in_flight or rollout.num_samples) < rollout.num_samples:
+        yield f"--rollouts_in_flight {rollout.rollouts_in_flight} is less than one group. Raise it to --num_samples."
     if rollout.num_samples == 1 and rollout.prompt_selection == "history":
         yield "A group of 1 never varies, so --prompt_selection history would skip every prompt. Raise --num_samples."
 

@@ -61,7 +61,8 @@ def _idle_flags(config: Config) -> list[_IdleRow]:
         (config.optimiser.lr_warmup_steps is not None, "lr_warmup_ratio", "--lr_warmup_steps is set"),
         (config.reward.process_reward is None, "process_reward_weight process_separator", "no --process_reward"),
         (config.rollout.dynamic_sampling == "off", "resample_cap", "--dynamic_sampling is off"),
-        (not config.rollout.partial_rollouts, "max_staleness", "no --partial_rollouts"),
+        (not config.rollout.partial_rollouts, "max_staleness rollouts_in_flight", "no --partial_rollouts"),
+        (not config.rollout.max_staleness, "rollouts_in_flight", "--max_staleness is 0"),
         (config.optimiser.lr_scheduler == "constant", "lr_warmup_ratio", "the constant schedule has no warm-up"),
         (config.optimiser.rnd_seed, "seed", "--rnd_seed draws the seed"),
         (output.save_steps < 0, "save_from", "--save_steps is -1"),
@@ -85,7 +86,7 @@ def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
     has_own_limit = "eval_generate_max_length" in config.given and config.data.val_size is None
     made_up = " ".join(_in_sections("data", "evaluation", "reward") - {"prompt_max_length"})
     made_up += " max_steps save_steps save_ckpt dynamic_sampling checkpoint_minutes"
-    made_up += " partial_rollouts max_staleness prompt_selection retire_above save_best thinking_budget"
+    made_up += " fast partial_rollouts max_staleness prompt_selection retire_above save_best thinking_budget"
     return [
         (mode.grade_file is not None, " ".join(config.given - _USED_BY_GRADE_FILE), "--grade_file only grades"),
         (mode.compare is not None, " ".join(config.given - {"compare"}), "--compare only reads finished steps"),

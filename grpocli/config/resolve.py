@@ -89,9 +89,7 @@ def _derive(values: Values, given: Values) -> None:
         values["eval_generate_max_length"] = values["generate_max_length"]
     if values["demo"] and "eval_data" not in given and "prompt_data" in given:
         values["eval_data"] = None
-    if "train_batch_size_per_device" in given and "max_tokens_per_device" not in given:
-        values["max_tokens_per_device"] = 0
-    if values["max_tokens_per_device"] == 0:
+    if values["train_batch_size_per_device"] and not given.get("max_tokens_per_device"):
         full_length = values["prompt_max_length"] + values["generate_max_length"]
         values["max_tokens_per_device"] = values["train_batch_size_per_device"] * full_length
 

@@ -69,7 +69,8 @@ class StoredRun:
 
     @property
     def pins(self) -> Pins:
-        return Pins(self.record.get("date"), self.record.get("revisions", {}), self.record.get("prompt_rules", 1))
+        of_release_1: Record = {"date": None, "revisions": {}, "prompt_rules": 1, "batches_in_flight": 1}
+        return Pins(**of_release_1 | {name: self.record[name] for name in of_release_1.keys() & self.record})
 
     @property
     def origin(self) -> dict[str, Any] | None:

@@ -26,7 +26,9 @@ class ModeConfig:
     dry_run_prompt_len: int = flag(1024, "Prompt tokens in a dry run.", at_least=1)
     dry_run_response_len: int = flag(1024, "Response tokens in a dry run.", at_least=1)
     check_cluster: bool = flag(False, "Test this machine or allocation on models made on the spot, and exit.")
-    strict: bool = flag(False, "With --print_plan: exit 2 if the model, the data or vLLM is not at hand.")
+    strict: bool = flag(
+        False, "With --print_plan: exit 2 if the run will not fit, or its model, data or vLLM is missing."
+    )
     eval_run: str | None = flag(None, "Evaluate each saved step of this run; --eval_only --pretrain RUN sets it.")
     flags_from: str | None = flag(None, "Start from this run folder's flags and seed; other flags override them.")
     default: tuple[str, ...] = flag((), "NAME=VALUE: a flag that yields to --preset, for recipes. Repeatable.")
@@ -46,7 +48,9 @@ class ModelConfig:
     bf16: bool | None = flag(None, "Compute in bfloat16; if unset, on for a GPU and off for a CPU.", on_resume=FREE)
     fp16: bool = flag(False, "Compute in float16 with loss scaling.", on_resume=FREE)
     flash_attn: bool = flag(True, "Use torch's own flash attention on CUDA in half precision.", on_resume=FREE)
-    gradient_checkpointing: bool = flag(False, "Recompute activations in backward to save memory.", on_resume=FREE)
+    gradient_checkpointing: bool | None = flag(
+        None, "Recompute every layer in backward; if unset, only as many as memory demands.", on_resume=FREE
+    )
     lora_rank: int = flag(0, "Rank of the LoRA adapters; 0 trains all weights.", at_least=0, at_most=2**16)
     lora_alpha: int = flag(16, "LoRA's scale is alpha / rank.", at_least=1)
     lora_dropout: float = flag(0.0, "Dropout on the adapters' input.", at_least=0, below=1)
@@ -80,13 +84,17 @@ class SamplerConfig:
     """The flags that choose the sampler and size it."""
 
     sampler: Literal["auto", "vllm", "torch"] = flag("auto", "auto is vLLM on CUDA when installed, else torch.")
-    vllm_sleep: bool = flag(False, "Free vLLM's memory while the learner trains.", alias="sleep")
-    vllm_gpu_ratio: float = flag(0.25, "Share of each GPU's total memory that vLLM takes.", above=0, below=1)
+    vllm_sleep: bool | None = flag(
+        None, "Free vLLM's memory while the learner trains; planned if unset.", alias="sleep"
+    )
+    vllm_gpu_ratio: float | None = flag(
+        None, "Share of each GPU's total memory that vLLM takes; planned if unset.", above=0, below=1
+    )
     enable_prefix_caching: bool = flag(True, "Let vLLM compute shared prompt prefixes once.")
     max_model_len: int | None = flag(None, "Context limit in tokens; the model's own if unset.", at_least=2)
     num_gpus_per_actor: int = flag(1, "vLLM's tensor parallelism.", at_least=1)
     sampler_cache_gib: float | None = flag(
-        None, "Size of the KV cache in GiB; if unset, 1 on a CPU and a quarter of a GPU.", above=0
+        None, "GiB of KV cache for the torch sampler, or for vLLM on a CPU; planned if unset.", above=0
     )
     sync_params_every: int = flag(1, "Send weights to vLLM every N steps.", at_least=1, on_resume=OnResume.FORK)
     vllm_args: str | None = flag(None, "JSON object of further arguments for vLLM's engine.")
@@ -96,13 +104,19 @@ class SamplerConfig:
 class EngineConfig:
     """The flags that trade the learner's memory for time."""
 
-    zero_stage: Literal[0, 1, 2, 3] = flag(2, "DeepSpeed's ZeRO stage.")
-    adam_offload: bool = flag(False, "Keep the optimiser on the CPU.")
-    swap_optimizer: bool = flag(False, "Move optimiser state to the CPU only while generating.")
-    ref_offload: bool = flag(False, "Keep the reference and the teacher on the CPU between their passes.")
+    zero_stage: Literal[0, 1, 2, 3] = flag(
+        2, "DeepSpeed's ZeRO stage; if unset, 1 where that saves reductions and fits."
+    )
+    adam_offload: bool | None = flag(None, "Keep the optimiser on the CPU; planned if unset.")
+    swap_optimizer: bool | None = flag(None, "Move optimiser state to the CPU only while generating; planned if unset.")
+    ref_offload: bool | None = flag(
+        None, "Keep the reference and the teacher on the CPU between passes; planned if unset."
+    )
     grad_accum_dtype: Literal["fp32", "bf16", "fp16"] = flag("fp32", "Precision in which gradients are summed.")
-    train_batch_size_per_device: int = flag(1, "Sets the token budget to N sequences of full length.", at_least=1)
-    max_tokens_per_device: int = flag(0, "The token budget of one forward pass; 0 derives it.", at_least=0)
+    train_batch_size_per_device: int | None = flag(
+        None, "Sets the token budget to N sequences of full length.", at_least=1
+    )
+    max_tokens_per_device: int = flag(0, "The token budget of one forward pass; 0 plans it.", at_least=0)
 
 
 @dataclass(frozen=True)
@@ -146,8 +160,12 @@ class RolloutConfig:
         "off", "Drop groups without signal (filter), and replace them (refill)."
     )
     resample_cap: int = flag(3, "Most extra sampling rounds in a step.", at_least=0)
+    fast: bool = flag(False, "Reach an accuracy sooner, by the best measured schedule; other flags override it.")
     partial_rollouts: bool = flag(False, "Keep the sampler full, and carry unfinished responses to the next step.")
     max_staleness: int = flag(8, "Most steps that a group may be carried for; then it is waited for.", at_least=0)
+    rollouts_in_flight: int | None = flag(
+        None, "With --partial_rollouts: the responses that each replica keeps going; worked out if unset.", at_least=1
+    )
     prompt_selection: Literal["uniform", "history"] = flag(
         "uniform", "history mostly skips the prompts that keep giving no signal."
     )

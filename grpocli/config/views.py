@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from grpocli.config import sections
+from grpocli.config.config import Recompute
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class LearnerConfig:
     engine: sections.EngineConfig
     sampler: sections.SamplerConfig
     cluster: sections.ClusterConfig
+    recompute: Recompute
     dtype_name: str
     updates_per_step: int
     reference_is_the_base: bool

@@ -12,6 +12,31 @@ from grpocli.trajectory import Status, Trajectory
 _STEPS_BETWEEN_STOP_CHECKS = 16
 
 
+class _StopFinder:
+    """Takes the place of vLLM's detokenizer, which would decode every token to find a stop string."""
+
+    def __init__(self, stops: ChatFormat, trajectory: Trajectory) -> None:
+        self._stops, self._earlier = stops, trajectory.end_of_turn(stops.stop_reach).tolist()
+        self.output_token_ids: list[int] = []
+
+    def num_output_tokens(self) -> int:
+        return len(self.output_token_ids)
+
+    def get_next_output_text(self, finished: bool, delta: bool) -> str:
+        return ""
+
+    def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None:
+        """vLLM ends the request if this returns a text."""
+        stops, tokens = self._stops, self.output_token_ids
+        for token in new_token_ids:
+            tokens.append(token)
+            if token in stops.may_end_stop_string and stops.ends_in_stop_string(
+                self._earlier + tokens[-stops.stop_reach :]
+            ):
+                return "stop"
+        return None
+
+
 @dataclass(frozen=True)
 class _Request:
     """One turn of a trajectory in the engine, which takes all earlier tokens for part of the prompt."""
@@ -49,7 +74,10 @@ class VllmBatch:
         for trajectory in trajectories:
             name = self._request(trajectory)
             (internal_name,) = outputs.external_req_ids[name]
-            self._requests[name] = _Request(trajectory, trajectory.sampled, outputs.request_states[internal_name])
+            state = outputs.request_states[internal_name]
+            if self._stops.stop_strings:
+                state.detokenizer = _StopFinder(self._stops, trajectory)
+            self._requests[name] = _Request(trajectory, trajectory.sampled, state)
 
     def advance(self, stop: Callable[[], bool]) -> Iterator[Trajectory]:
         scheduler = self._engine.engine_core.engine_core.scheduler
@@ -59,11 +87,8 @@ class VllmBatch:
             finished = [output for output in self._engine.step() if output.finished]
             self.usage.count(len(scheduler.running) + len(finished))
             yield from map(self._finish, finished)
-        for name, request in list(self._requests.items()):
+        for request in self._requests.values():
             self._copy(request, request.state.detokenizer.output_token_ids, request.state.logprobs_processor.logprobs)
-            if request.trajectory.stopped:
-                self._engine.abort_request([name])
-                yield self._requests.pop(name).trajectory
 
     def close(self) -> None:
         self._engine.abort_request(list(self._requests))
@@ -83,11 +108,6 @@ class VllmBatch:
         return request.trajectory
 
     def _copy(self, request: _Request, tokens: Sequence[int], logprobs: Any) -> None:
-        """vLLM looks for stop strings in its own tokens only, so one that began before the pause is found here."""
         trajectory = request.trajectory
-        near_the_pause = self._stops.stop_reach if request.sampled_before else 0
         for index in range(trajectory.sampled - request.sampled_before, len(tokens)):
             trajectory.append(tokens[index], logprobs.logprobs[index], self._policy_version)
-            if index < near_the_pause and self._stops.ends_in_stop_string(trajectory.token_ids):
-                trajectory.stop()
-                return

@@ -10,6 +10,7 @@ from grpocli.config.views import VllmConfig
 from grpocli.model.adapters import ADAPTER
 from grpocli.model.weights import Weights
 
+_SHARE_ON_A_CPU = 0.25  # vLLM only checks that so much is free, since the cache's size is given
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that its kernels are built for
 
 
@@ -30,13 +31,13 @@ def engine_arguments(config: VllmConfig, context: int, cache_bytes: float, rank:
         "enable_prefix_caching": sampler.enable_prefix_caching,
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
         "generation_config": "vllm",  # or the model's own sampling defaults would apply
-        "gpu_memory_utilization": sampler.vllm_gpu_ratio,
+        "gpu_memory_utilization": sampler.vllm_gpu_ratio or _SHARE_ON_A_CPU,
     }
     if config.cluster.device == "cpu":
         # Splitting a seeded request's prefill makes vLLM rewind its generator, which only CUDA's can do.
         arguments |= {"enable_chunked_prefill": False, "enforce_eager": True, "kv_cache_memory_bytes": int(cache_bytes)}
     else:
-        arguments["enable_sleep_mode"] = sampler.vllm_sleep
+        arguments["enable_sleep_mode"] = bool(sampler.vllm_sleep)
     arguments |= vllm_arguments(sampler.vllm_args)
     if config.model.fp32_head:
         arguments["hf_overrides"] = arguments.get("hf_overrides", {}) | {"head_dtype": "float32"}

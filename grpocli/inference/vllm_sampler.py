@@ -8,8 +8,6 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from itertools import count
 from pathlib import Path
@@ -25,6 +23,7 @@ from grpocli.errors import RunError, UserError, first_line
 from grpocli.inference.sampler import Batch, SamplingParams
 from grpocli.inference.vllm_batch import VllmBatch
 from grpocli.inference.vllm_inputs import LORA_RANKS, engine_arguments, sleep_level, write_adapter
+from grpocli.inference.vllm_weights import reload_weights
 from grpocli.model.source import locate
 from grpocli.model.weights import Weights
 from grpocli.prompts.chat_format import ChatFormat
@@ -93,6 +92,10 @@ def _arguments_for_model(config: VllmConfig, arguments: dict[str, Any]) -> dict[
         _note_merging("it has no LoRA support for this model")
     elif rank:
         found |= {"enable_lora": True, "max_lora_rank": min(each for each in LORA_RANKS if each >= rank)}
+    if not found.get("enable_lora") and sleep_level(config) == 2 and arguments["load_format"] == "hf":
+        found["load_format"] = "dummy"  # the first wake replaces every weight, so reading them would be wasted
+    if "enable_extensible_kv_cache" in inspect.signature(EngineArgs).parameters:
+        found["enable_extensible_kv_cache"] = False  # it would cap torch's allocator for the learner too
     return found
 
 
@@ -100,52 +103,10 @@ def _note_merging(reason: str) -> None:
     log.info(f"vLLM gets merged weights, in which half precision rounds small changes away: {reason}.")
 
 
-@contextmanager
-def _raising_on_unloaded_weights(weighted_classes: set[str]) -> Iterator[None]:
-    """vLLM only logs them, and after a sleep they hold garbage."""
-    complaints = []
-
-    def is_shown(record: logging.LogRecord) -> bool:
-        message = record.getMessage()
-        layer, has_failed, _ = message.partition(": Failed to load weights")
-        # It says the same of layers that hold only tables, such as rotary ones, which stay as they are.
-        if "not loaded from checkpoint" in message or (has_failed and layer in weighted_classes):
-            complaints.append(message)
-        return not (has_failed or complaints)
-
-    loggers = [
-        logging.getLogger(f"vllm.model_executor.model_loader.reload.{name}") for name in ("inplace", "layerwise")
-    ]
-    for logger in loggers:
-        logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
-        logger.addFilter(is_shown)
-    try:
-        yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(is_shown)
-    if complaints:
-        raise RunError(f"vLLM missed some weights ({complaints[-1][:300]}). Use --sampler torch for this model.")
-
-
-def _weighted_classes(model: Any) -> set[str]:
-    """A tensor-parallel rank's part of a small vocabulary may be all padding, with nothing to load."""
-    layers = (layer for layer in model.modules() if getattr(layer, "num_org_embeddings_per_partition", 1))
-    return {type(layer).__name__ for layer in layers if list(layer.parameters(recurse=False))}
-
-
 def _unused_adapter_layers(model: Any) -> set[str]:
     """vLLM passes over an adapter's layers that it finds no place for."""
     manager = model.lora_manager
     return manager.get_adapter(_ADAPTER_ID).loras.keys() - manager.modules.keys()
-
-
-def _pack_experts(model: Any) -> None:
-    """On a CPU vLLM puts experts into its kernel's layout when it starts, but not when it reloads them."""
-    for layer in model.modules():
-        kernel = getattr(getattr(layer, "quant_method", None), "moe_kernel", None)
-        if kernel is not None and hasattr(layer, "w13_weight") and layer.w13_weight.is_cpu:
-            kernel.fused_experts.process_weights_after_loading(layer)
 
 
 def _keep_cpu_replicas_on_gloo() -> None:
@@ -158,6 +119,13 @@ def _keep_cpu_replicas_on_gloo() -> None:
 def _use_threads(threads: int) -> None:
     if threads != torch.get_num_threads():  # on a CPU they are the same, and vLLM warns of any call
         torch.set_num_threads(threads)
+
+
+def _use_stream(stream: Any) -> None:
+    """vLLM makes a stream of its own the current one, but DeepSpeed's overflow check orders only the default one."""
+    if stream is not None:
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(stream)
 
 
 class VllmSampler:
@@ -186,7 +154,7 @@ class VllmSampler:
                 f"vLLM did not start ({' '.join(str(error).split())[:400]})."
                 " Check --vllm_gpu_ratio, --max_model_len and --vllm_args, or use --sampler torch."
             ) from error
-        self.llm.llm_engine.output_processor.tokenizer = chat_format.tokenizer  # it finds stop strings with this
+        self._engine_stream = torch.cuda.current_stream() if world.device.type == "cuda" else None
         self._engine_threads = torch.get_num_threads()
         self._serves_adapter = arguments.get("enable_lora", False)
         self._holds_base = True  # the frozen weights under an adapter, which it has just read itself
@@ -195,6 +163,7 @@ class VllmSampler:
     def wake(self, weights: Weights | None) -> float:
         """The weights wake and load before the KV cache does, which leaves room for gathering them."""
         _use_threads(self._engine_threads)
+        _use_stream(self._engine_stream)
         was_asleep = self in _sleeping
         if was_asleep:
             self.llm.wake_up(tags=["weights"])
@@ -224,13 +193,7 @@ class VllmSampler:
         self._reload(weights, merged=True)
 
     def _reload(self, weights: Weights, *, merged: bool) -> None:
-        # All in one call: each call treats what it is not given as absent, and corrupts the model.
-        tensors = weights.checkpoint_tensors(merged=merged)
-        with _raising_on_unloaded_weights(self.llm.apply_model(_weighted_classes)[0]):
-            self.llm.collective_rpc("reload_weights", kwargs={"weights_iterator": tensors})
-        if next(tensors, None) is not None:
-            raise RunError("vLLM did not take all of the model's weights. Use --sampler torch for this model.")
-        self.llm.apply_model(_pack_experts)
+        reload_weights(self.llm, weights.checkpoint_tensors(merged=merged))
 
     def _load_adapter(self, weights: Weights) -> None:
         from vllm.lora.request import LoRARequest
@@ -249,6 +212,7 @@ class VllmSampler:
             self._holds_base &= self._sleep_level == 1
             _sleeping.add(self)
         _use_threads(self._learner_threads)
+        _use_stream(self._engine_stream and torch.cuda.default_stream())
 
     def open_batch(self, sampling: SamplingParams, slots: int | None = None) -> Batch:
         assert self not in _sleeping, "wake the sampler first"
@@ -267,11 +231,9 @@ class VllmSampler:
             top_k=max(0, sampling.top_k),
             max_tokens=trajectory.turn_limit - trajectory.sampled,
             seed=sampling.seed_for(trajectory),
-            stop=list(stops.stop_strings),
             stop_token_ids=sorted(stops.stop_ids),
             ignore_eos=True,  # the ids above are all that may end a response
-            detokenize=bool(stops.stop_strings),
-            skip_special_tokens=False,
+            detokenize=False,
             logprobs=0,
             flat_logprobs=True,
             output_kind=vllm.sampling_params.RequestOutputKind.FINAL_ONLY,

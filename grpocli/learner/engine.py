@@ -198,18 +198,20 @@ class Engine:
     ) -> None:
         """The inverse of `state_tensors` and `counters`, for any rank count and stage. A collective."""
         self._restore_kind(MASTER, read)
-        # An update that changes nothing creates Adam's state and copies the masters into the working weights.
-        self.backward(any_output().sum() * 0.0)
-        self.step(learning_rate=0.0)
-        self._link_moments()
+        self.idle_update(any_output(), counters)
         if counters["adam_steps"]:
             for kind in MOMENTS:
                 self._restore_kind(kind, read)
+
+    def idle_update(self, output: Tensor, counters: dict[str, Any]) -> None:
+        """Collective: creates Adam's state and copies the masters into the working weights, then sets the counters."""
+        self.backward(output.sum() * 0.0)
+        self.step(learning_rate=0.0)
+        self._link_moments()
         for state in self._adam.state.values():
             state["step"].fill_(counters["adam_steps"])
-        if self._scales_loss:
-            for name, value in counters["loss_scaler"].items():
-                setattr(self._engine.optimizer.loss_scaler, name, value)
+        for name, value in counters["loss_scaler"].items() if self._scales_loss else ():
+            setattr(self._engine.optimizer.loss_scaler, name, value)
 
     def _restore_kind(self, kind: str, read: Callable[[str], Tensor]) -> None:
         utils, world = self._deepspeed.utils, self._world

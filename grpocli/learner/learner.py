@@ -1,6 +1,7 @@
 """Train on one rollout: plan its updates, run the frozen passes, work out the advantages, then update."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from grpocli.cluster.resources import return_free_memory
 from grpocli.cluster.world import World
+from grpocli.config.config import Recompute
 from grpocli.config.views import LearnerConfig
 from grpocli.errors import RunError
 from grpocli.learner.advantages import assign_advantages, needs_old_logprobs, outcome_advantages
@@ -28,7 +30,7 @@ from grpocli.objective.losses import Targets, policy_loss, value_loss
 from grpocli.objective.plugins import enter_plugins
 from grpocli.objective.surrogates import SURROGATES
 from grpocli.records import Metrics, Progress, no_progress
-from grpocli.trajectory import Group
+from grpocli.trajectory import Group, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +62,8 @@ class Learner:
         self._optimiser, self._rollout = config.optimiser, config.rollout
         self._budget = config.engine.max_tokens_per_device
         self._updates_per_step, self._total_steps = config.updates_per_step, total_steps
-        self._guard = Guard.for_run(config, models.policy.model.config.get_text_config().vocab_size)
+        self._vocabulary_size = models.policy.model.config.get_text_config().vocab_size
+        self._guard = Guard.for_run(config, self._vocabulary_size)
         # A renormalised q is not the probability that the correction assumes.
         self._objective = replace(config.objective, tis_c=None) if self._guard.slack else config.objective
         has_dropout = config.model.lora_rank > 0 and config.model.lora_dropout > 0
@@ -102,6 +105,18 @@ class Learner:
             names = f"--advantage {objective.advantage} and --surrogate {objective.surrogate}"
             raise RunError(f"{names} both log {shared[0]}. Rename the metric in one.")
         return own_metrics | metrics | figures, means
+
+    def follow(self, budget: int, checkpointing: bool | None, recompute: Recompute) -> None:
+        """Take over a corrected memory plan."""
+        self._budget = budget
+        self.models.set_recompute(checkpointing, recompute)
+
+    def rehearse(self, tokens: int, longest: int) -> None:
+        """Collective, before any training or restoring: a pack of that many tokens, in sequences of up to `longest`."""
+        count, rng = math.ceil(tokens / longest), np.random.default_rng(0)
+        ids = rng.integers(self._vocabulary_size, size=(count, max(2, tokens // count)), dtype=np.int32)
+        with self._training():
+            self.models.rehearse([Trajectory.made_up(each[:1], each[1:]) for each in ids])
 
     def audit(self, group: Group, step: int) -> Metrics:
         """Only checks the sampler, since spoiled weights are one reason why a step has nothing to train on."""

@@ -7,8 +7,10 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from grpocli.cluster.world import World
+from grpocli.config.config import Recompute
 from grpocli.config.views import LearnerConfig
 from grpocli.learner.batches import FILLER
 from grpocli.learner.engine import Engine
@@ -17,22 +19,20 @@ from grpocli.learner.sharding import Zero3Sharding
 from grpocli.model.decoder import Decoder, Policy
 from grpocli.model.loading import ModelLoader
 from grpocli.model.weights import Weights
+from grpocli.trajectory import Trajectory
 
 
-def recompute_layers(decoder: Decoder) -> None:
+def recompute_layers(decoder: Decoder, share: float = 1.0) -> None:
+    """The first layers are the ones recomputed, since backward reaches them when the others have freed their memory."""
     model = decoder.model  # transformers 5.17 has only the second name
     enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
     enable({"use_reentrant": False})
-
-
-def _build_engine(decoder: Decoder, config: LearnerConfig, world: World) -> Engine:
-    if config.model.gradient_checkpointing:
-        recompute_layers(decoder)
-    return Engine(decoder, config.engine, config.optimiser, world)
+    layers = [each for each in decoder.backbone.modules() if isinstance(each, GradientCheckpointingLayer)]
+    decoder.kept_layers = frozenset(layers[round(share * len(layers)) :])
 
 
 def _load_frozen(name: str, role: str, config: LearnerConfig, loader: ModelLoader, world: World) -> FrozenModel:
-    offloads = config.engine.ref_offload
+    offloads = bool(config.engine.ref_offload)
     sharding = Zero3Sharding(world, on_host=offloads) if loader.sharding else None
     policy = replace(loader, sharding=sharding).frozen(name, role)
     return FrozenModel(policy, world.device, sharding, offloads)
@@ -46,16 +46,28 @@ class Models:
         if config.engine.zero_stage == 3:
             loader = replace(loader, sharding=Zero3Sharding(world))
         self.policy, self.adapters = loader.policy(trains_entropy=config.objective.entropy_coef > 0)
-        self.engine = _build_engine(self.policy, config, world)
+        self.engine = Engine(self.policy, config.engine, config.optimiser, world)
         self.weights = Weights(self.policy, self.engine.gathered)
         self.engines = {"policy": self.engine}
         self.critic = loader.critic() if config.objective.has_critic else None
         if self.critic is not None:
-            self.engines["critic"] = _build_engine(self.critic, config, world)
+            self.engines["critic"] = Engine(self.critic, config.engine, config.optimiser, world)
+        self.set_recompute(config.model.gradient_checkpointing, config.recompute)
         self._reference = self._load_reference(config, loader, world) if config.objective.has_reference else None
         self._changing_reference = cast(FrozenModel, self._reference) if config.objective.ref_update_steps else None
         teacher = config.objective.teacher
         self.teacher = _load_frozen(teacher, "teacher", config, loader, world) if teacher else None
+
+    def set_recompute(self, checkpointing: bool | None, recompute: Recompute) -> None:
+        self.policy.keeps_logits = recompute.keeps_logits
+        for decoder in filter(None, (self.policy, self.critic)) if checkpointing else ():
+            recompute_layers(decoder, recompute.layer_share)
+
+    def rehearse(self, trajectories: list[Trajectory]) -> None:
+        """An update of the untrained models, which takes the memory of a real one and changes nothing."""
+        self.engine.idle_update(self.engine(trajectories, 1.0)[0], self.engine.counters())
+        if critic := self.engines.get("critic"):
+            critic.idle_update(critic(trajectories), critic.counters())
 
     def _load_reference(self, config: LearnerConfig, loader: ModelLoader, world: World) -> AdapterOff | FrozenModel:
         if config.reference_is_the_base and self.policy.state_dict_adapter.source.adapter is None:

@@ -11,6 +11,7 @@ from grpocli.cluster.world import World
 from grpocli.inference.sampler import SamplingParams
 from grpocli.records import Metrics
 from grpocli.report.console import Console
+from grpocli.report.memory_plan import choices_line
 from grpocli.report.phases import Phases
 from grpocli.report.plan import plan_lines
 from grpocli.report.reporter import Reporter
@@ -27,11 +28,13 @@ class Session(ABC):
 
     def __init__(self, setup: Setup, world: World, console: Console, stop: Callable[[], bool]) -> None:
         self.config, self.inputs, self.claim = setup.config, setup.inputs, setup.claim
+        self.footprint = setup.footprint
         self.world, self.console, self._stop = world, console, stop
         self.phase = Phases(console, world)
         self.monitor = ZeroSignalMonitor(self.config.reward)
         prompts = len(self.inputs.problems) if self.inputs.problems else None
-        self.plan = [*plan_lines(self.config, world.size, prompts), *grading_lines(self.config, self.inputs)]
+        memory = choices_line(self.config, self.footprint)
+        self.plan = [*plan_lines(self.config, world.size, prompts), memory, *grading_lines(self.config, self.inputs)]
         console.table([*self.plan, ("Run folder", str(self.claim.path))])
         with self.phase("load"):
             self._load_models()  # first, so that vLLM sizes its cache beside them

@@ -20,6 +20,7 @@ from grpocli.report.problems_file import ProblemsFile
 from grpocli.rollout.batch import RolloutBatch
 from grpocli.rollout.evaluation import best_metric
 from grpocli.startup import wiring
+from grpocli.startup.memory import confirm_plan
 from grpocli.startup.preflight import Setup
 from grpocli.storage.best import BEST_MODEL, read_best
 from grpocli.storage.store import RunStore
@@ -57,12 +58,15 @@ class Run(Session):
     def _swap_to_sampler(self, *, must_sync: bool) -> None:
         syncs = must_sync or self.clock.step % self.config.sampler.sync_params_every == 0
         with self.phase("wake"):
-            if self.config.engine.swap_optimizer:
-                self.learner.models.offload_optimisers()
-            torch.cuda.empty_cache()  # the learner's activations and gradients
+            self._make_room_for_sampler()
             self._sync_seconds = self.sampler.wake(self.weights if syncs else None)
         if syncs:
             self._policy_version = self.clock.step
+
+    def _make_room_for_sampler(self) -> None:
+        if self.config.engine.swap_optimizer:
+            self.learner.models.offload_optimisers()
+        torch.cuda.empty_cache()  # the learner's activations and gradients
 
     def __init__(self, setup: Setup, world: World, console: Console, stop: Callable[[], bool]) -> None:
         config, problems = setup.config, setup.inputs.problems
@@ -85,12 +89,15 @@ class Run(Session):
     def _load_models(self) -> None:
         config, scheduler = self.config, self.scheduler
         self.learner = wiring.build_learner(config, self.inputs, self.world)
+        if self.world.device.type == "cuda":
+            self.config = confirm_plan(self.inputs.config, config, self.footprint, self.learner, self.world)
         self.weights = self.learner.models.weights
         parts: list[Stateful] = [self.clock, self.monitor]
         parts += [scheduler.stream, scheduler] if scheduler else []
         large_parts: list[HoldsArrays] = [scheduler.history, scheduler] if scheduler else []
         self.store = RunStore(config, self.claim, self.learner, parts, large_parts, self.inputs.chat_format, self.world)
         self.store.restore()
+        self._make_room_for_sampler()  # vLLM needs its whole share free as it starts
 
     @property
     def _is_last_step(self) -> bool:

@@ -36,6 +36,7 @@ class Decoder(nn.Module):
         self.model = model
         self.path = FastPath()
         self.compiler: Compiler | None = None
+        self.kept_layers: frozenset[nn.Module] = frozenset()  # those that gradient checkpointing leaves out
 
     @property
     def backbone(self) -> Any:
@@ -79,6 +80,7 @@ class Policy(Decoder):
     state_dict_adapter: StateDictAdapter
     float32_head = False
     trains_entropy = False
+    keeps_logits = False  # for backward, which then need not compute them again
 
     def forward(
         self, trajectories: Sequence[Trajectory], temperature: float, kept: KeptTokens | None = None
@@ -117,6 +119,7 @@ class Policy(Decoder):
             compiler=self.compiler,
             trains_entropy=self.trains_entropy,
             kept_ids=kept_ids,
+            keeps_logits=self.keeps_logits,
         )
 
     def _stock_forward(

@@ -4,6 +4,7 @@ Slicing the vocabulary, and not the tokens, reads the weight once and writes eac
 Every per-token tensor in here is a column, [tokens, 1].
 """
 
+import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from grpocli.model.kept import without_the_rest
 from grpocli.model.kernels import linear, weight_gradient
 
 LOGITS_PER_CHUNK = {"cpu": 2**21, "cuda": 2**27}
-# Exponentials up to this many are kept for backward; the rest are computed again.
+# Unless the plan has room for all, exponentials up to this many are kept for backward and the rest computed again.
 KEPT_EXPONENTIALS = 2**26
 # Compiled kernels are made for one width, whatever the pack's size.
 _COMPILED_WIDTH = {"cpu": 2048, "cuda": 8192}
@@ -117,7 +118,7 @@ class _Options:
     """How the head computes its logits, and what it keeps for backward."""
 
     temperature: float
-    keep: int  # exponentials
+    keep: float  # how many exponentials, or with a compiler logits
     float32: bool
     compiler: Compiler | None
     trains_entropy: bool = False
@@ -148,6 +149,8 @@ class _ChunkedHead(torch.autograd.Function):
             inputs = (options.logits(hidden, weight, bias, chunk), targets - chunk.start, inverse_temperature)
             if options.compiler:
                 peak, mass, moment, target = options.compiler(head_sums, *inputs, peak, mass, moment, target)
+                if room:
+                    ctx.kept[chunk.start] = inputs[0]
                 continue
             peak, mass, moment, target, exponentials = _fold(*inputs, peak, mass, moment, target)
             room -= exponentials.numel()
@@ -176,15 +179,15 @@ class _ChunkedHead(torch.autograd.Function):
                 inputs = (options.logits(hidden, weight, bias, chunk), columns, inverse_temperature, log_mass, scale)
                 run: Any = options.compiler or operator.call
                 (logits_grad,) = run(head_gradient_with_entropy, *inputs, entropy, entropy_scale, weight.new_empty(()))
-            elif chunk.start in ctx.kept:
-                exponentials, peak = ctx.kept.pop(chunk.start)
-                logits_grad = _plain_gradient(exponentials.mul_((peak - log_mass).exp()), columns, scale)
             elif options.compiler:
-                logits = options.logits(hidden, weight, bias, chunk)
+                logits = ctx.kept.pop(chunk.start) if ctx.kept else options.logits(hidden, weight, bias, chunk)
                 like = weight.new_empty(())
                 (logits_grad,) = options.compiler(
                     head_gradient, logits, columns, inverse_temperature, log_mass, scale, like
                 )
+            elif chunk.start in ctx.kept:
+                exponentials, peak = ctx.kept.pop(chunk.start)
+                logits_grad = _plain_gradient(exponentials.mul_((peak - log_mass).exp()), columns, scale)
             else:
                 probabilities = _shifted(
                     options.logits(hidden, weight, bias, chunk), inverse_temperature, log_mass
@@ -209,13 +212,15 @@ def target_logprobs(
     compiler: Compiler | None = None,
     trains_entropy: bool = False,
     kept_ids: Tensor | None = None,
+    keeps_logits: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Float32 log-probs of `targets`, and entropies, both [tokens]; `hidden` is [tokens, dim].
 
     Without `float32` the logits are first rounded to the model's precision, as transformers' are.
     """
     keeps = torch.is_grad_enabled() and not trains_entropy  # whose gradient needs the log-probs themselves
-    options = _Options(temperature, KEPT_EXPONENTIALS if keeps else 0, float32, compiler, trains_entropy, kept_ids)
+    room = math.inf if keeps_logits else 0 if compiler else KEPT_EXPONENTIALS
+    options = _Options(temperature, room if keeps else 0, float32, compiler, trains_entropy, kept_ids)
     logprobs, entropy = _ChunkedHead.apply(hidden, head.weight, head.bias, targets[:, None], options)
     return logprobs.squeeze(1), entropy.squeeze(1)
 

@@ -65,7 +65,7 @@ def set_training(decoder: Decoder, training: bool) -> None:
     decoder.eval()
     for name, module in decoder.named_modules():
         if isinstance(module, GradientCheckpointingLayer) or (isinstance(module, nn.Dropout) and "lora_" in name):
-            module.training = training
+            module.training = training and module not in decoder.kept_layers
 
 
 class Sharding(Protocol):

@@ -45,6 +45,17 @@ class ChatFormat:
         """The most tokens that a stop string spans: one a byte, and a few that only pad the head."""
         return max((len(string.encode()) + 8 for string in self.stop_strings), default=0)
 
+    @cached_property
+    def may_end_stop_string(self) -> frozenset[int]:
+        """The tokens that may hold a stop string's last character, or a byte of it. No other needs decoding."""
+        if not self.stop_strings:
+            return frozenset()
+        endings = {string[-1] for string in self.stop_strings}
+        if " " in endings:  # some tokenizers drop the space of a token that is decoded alone
+            return frozenset(range(self._size))
+        endings |= set() if "".join(endings).isascii() else {"\ufffd"}
+        return frozenset(token for token in range(self._size) if not endings.isdisjoint(self.spell([token])))
+
     def ends_in_stop_string(self, token_ids: Sequence[int]) -> bool:
         tail = self.decode(token_ids[-self.stop_reach :]) if self.stop_strings else ""
         return any(string in tail for string in self.stop_strings)

@@ -9,11 +9,18 @@ import torch
 
 from grpocli.cluster.resources import peak_resident_bytes
 from grpocli.cluster.world import World
-from grpocli.config.memory import ADVICE, GIB
+from grpocli.config.memory import GIB
 from grpocli.errors import RunError, first_line
 from grpocli.records import Metrics, Progress
 from grpocli.report.console import Console
 
+_ADVICE = {
+    "load": "lower --max_tokens_per_device or --vllm_gpu_ratio, or use --zero_stage 3, --lora_rank or more --gpus",
+    "generate": "lower --vllm_gpu_ratio or --sampler_cache_gib, or add --swap_optimizer and --ref_offload",
+    "train": "add --gradient_checkpointing or --vllm_sleep, lower --max_tokens_per_device,"
+    " or use --adam_offload, --zero_stage 3, --lora_rank or more --gpus",
+    "save": "add --vllm_sleep, or lower --vllm_gpu_ratio",
+}
 _STEP_PHASES = ("wake", "generate", "sleep", "train")
 
 
@@ -51,7 +58,7 @@ class Phases:
         except (MemoryError, RuntimeError) as error:
             if not _is_out_of_memory(error):
                 raise
-            advice = ADVICE.get(name, ADVICE["generate"])
+            advice = _ADVICE.get(name, _ADVICE["generate"])
             raise RunError(f"Out of memory in the {name} phase ({first_line(error)}). To fit, {advice}.") from error
         if on_gpu:
             torch.cuda.synchronize()

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from grpocli.config.config import Config
-from grpocli.config.sections import RolloutConfig
 from grpocli.objective import advantages
 from grpocli.objective.surrogates import SURROGATES
 
@@ -31,7 +30,7 @@ def plan_lines(config: Config, ranks: int, prompts: int | None) -> Iterator[tupl
         f"{rollout.rollout_batch_size:,} prompts × {rollout.num_samples} samples = {config.responses_per_step:,}"
         f" responses per step, up to {rollout.generate_max_length:,} tokens each",
     )
-    if schedule := _schedule(rollout):
+    if schedule := _schedule(config, ranks):
         yield "Schedule", schedule
     passes = f" ({optimiser.num_ppo_epochs} passes)" if optimiser.num_ppo_epochs > 1 else ""
     yield (
@@ -51,9 +50,10 @@ def _counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _schedule(rollout: RolloutConfig) -> str:
-    parts = []
+def _schedule(config: Config, ranks: int) -> str:
+    rollout, parts = config.rollout, []
     if rollout.partial_rollouts:
+        parts.append(f"{config.responses_in_flight(ranks // config.sampler.num_gpus_per_actor):,} responses in flight")
         parts.append(f"unfinished groups are carried for up to {_counted(rollout.max_staleness, 'step')}")
     if rollout.prompt_selection == "history":
         parts.append("prompts that keep giving no signal are mostly skipped")

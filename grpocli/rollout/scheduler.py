@@ -49,15 +49,17 @@ class Scheduler:
         history: History,
         label: Callable[[Group], Label],
         replicas: Replicas,
+        responses_in_flight: int | None = None,
     ) -> None:
         self.config, self.stream, self.history, self.label = config, stream, history, label
         self.in_flight = InFlight()
         self._replicas = replicas
         self._settings = {name: getattr(config, name) for name in _SETTINGS}
         self._stored_settings = self._settings
+        self.groups_in_flight = (responses_in_flight or 0) // config.num_samples or config.rollout_batch_size
         self.slots: int | None = None  # of each replica
         if config.partial_rollouts:
-            self.slots = balance.slots_per_replica(config.rollout_batch_size, config.num_samples, replicas.count)
+            self.slots = balance.slots_per_replica(self.groups_in_flight, config.num_samples, replicas.count)
 
     def collect(self, worker: RolloutWorker, step: int, progress: Progress) -> RolloutBatch:
         """Collective: raises Interrupted on all ranks if any was asked to stop."""
@@ -99,6 +101,7 @@ class _Rounds:
         self._buffer = RolloutBuffer(self._carried.groups, step, *sizes)
         self._filter = DynamicSamplingFilter(config, scheduler.label)
         self._selection = Selection(scheduler.stream, scheduler.history)
+        self._most_groups = scheduler.groups_in_flight
         self._finishes = count()
         self._grading_seconds = 0.0
 
@@ -121,10 +124,10 @@ class _Rounds:
     @property
     def _free_groups(self) -> int:
         """Free slots count for less as the open responses near the length limit, which soon frees them all."""
-        batch, size = self._config.rollout_batch_size, self._config.num_samples
-        free = (batch * size - self._open_responses) // size
+        most, size = self._most_groups, self._config.num_samples
+        free = (most * size - self._open_responses) // size
         share_to_go = 1 - self._mean_open_length / self._config.generate_max_length
-        return free if free * share_to_go >= _FEWEST_FREE * batch else 0
+        return free if free > 0 and free * share_to_go >= _FEWEST_FREE * most else 0
 
     def _worth_grading(self, wanted: int) -> list[int]:
         """The sampler waits for grades, so they are asked for only when they may end the step or free a slot."""

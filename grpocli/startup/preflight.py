@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 from grpocli.cluster.devices import has_native_bf16
@@ -11,13 +11,17 @@ from grpocli.cluster.heartbeat import DOWNLOADING
 from grpocli.cluster.world import Mapper, World
 from grpocli.config.config import Config
 from grpocli.config.hardware import settle
+from grpocli.config.memory import Footprint
 from grpocli.config.notes import notes
+from grpocli.config.planner import PLANNED, plan_memory
 from grpocli.config.views import VllmConfig
 from grpocli.inference.vllm_sampler import check_vllm
 from grpocli.model.source import locate
 from grpocli.prompts.validation import VALIDATION_FILE, validation_text
+from grpocli.report.memory_plan import why_it_will_not_fit
 from grpocli.startup.contents import content_digests
 from grpocli.startup.inputs import Inputs, load_inputs
+from grpocli.startup.memory import measure_footprint
 from grpocli.startup.models import find_models, model_names
 from grpocli.storage.files import write_text
 from grpocli.storage.folder import ClaimedFolder, RunFolder
@@ -32,7 +36,8 @@ _MAX_GRADER_WORKERS = 8
 class Setup:
     """A run that has passed its checks and holds its folder."""
 
-    config: Config  # with the device, precision, sampler and seed settled
+    config: Config  # with the device, precision, sampler, seed and memory settled
+    footprint: Footprint
     inputs: Inputs
     claim: ClaimedFolder
 
@@ -48,21 +53,26 @@ def preflight(config: Config, world: World) -> Iterator[Setup]:
     if config.sampler.sampler == "vllm":
         check_vllm(config.view(VllmConfig), world)
     inputs = load_inputs(config, grader_workers=min(world.cores, _MAX_GRADER_WORKERS), world=world)
-    config = inputs.config
     with closing(inputs.scorer), closing(RunFolder()) as folder:
+        footprint = measure_footprint(inputs.config, world)
+        config = plan_memory(inputs.config, footprint)
+        if problem := why_it_will_not_fit(inputs.config, config, footprint):
+            log.warning(f"On paper this run will not fit: {problem}")
         with world.heartbeat.during(DOWNLOADING):
             for flag, name in model_names(config).items():
                 locate(flag, name, weights=True, world=world)
-        claim = world.on_main_with_help(partial(_claim, folder, inputs))
-        yield Setup(config.with_values(seed=claim.record["seed"]), inputs, claim)
+        claim = world.on_main_with_help(partial(_claim, folder, inputs, config))
+        yield Setup(config.with_values(seed=claim.record["seed"]), footprint, inputs, claim)
 
 
-def _claim(folder: RunFolder, inputs: Inputs, mapper: Mapper) -> ClaimedFolder:
-    config, problems = inputs.config, inputs.problems
+def _claim(folder: RunFolder, inputs: Inputs, planned: Config, mapper: Mapper) -> ClaimedFolder:
+    """The record keeps the planner's choices apart from the flags, since they may differ when the run resumes."""
+    config, problems = replace(inputs.config, pins=planned.pins), inputs.problems
     findings = {
         "data_fingerprint": problems.fingerprint if problems else "",
         "benchmarks": {name: rows.ids_digest for name, rows in inputs.benchmarks.items()},
         "contents": content_digests(config.model, model_names(config), inputs, mapper),
+        "memory_plan": {name: planned.values()[name] for name in (*PLANNED, "zero_stage")} | asdict(planned.recompute),
         "chat_format": inputs.chat_format.summary(),
     }
     claim = folder.claim(config, new_record(config, inputs.total_steps, findings), mapper)

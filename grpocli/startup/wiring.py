@@ -49,8 +49,7 @@ def build_process_scorer(config: Config, inputs: Inputs, world: World) -> Proces
 
 
 def build_sampler(config: Config, inputs: Inputs, world: World) -> Sampler:
-    capacity = torch.cuda.get_device_properties(world.device).total_memory if world.device.type == "cuda" else 0
-    cache = cache_bytes(config, capacity)
+    cache = cache_bytes(config)
     if config.sampler.sampler == "vllm":
         return VllmSampler(config.view(VllmConfig), inputs.chat_format, inputs.context, cache, world)
     sharded = config.engine.zero_stage == 3 and not config.mode.eval_only
@@ -62,7 +61,8 @@ def build_sampler(config: Config, inputs: Inputs, world: World) -> Sampler:
 def build_scheduler(config: Config, problems: Problems, labeller: Labeller, world: World) -> Scheduler:
     stream = PromptStream(problems, config.optimiser.seed, source_shares(config.data))
     history = History(config.rollout, distinct_problems=len(set(problems.ids)))
-    return Scheduler(config.rollout, stream, history, labeller, Replicas(world, config.sampler.num_gpus_per_actor))
+    replicas = Replicas(world, config.sampler.num_gpus_per_actor)
+    return Scheduler(config.rollout, stream, history, labeller, replicas, config.responses_in_flight(replicas.count))
 
 
 def training_sampling(config: Config, step: int, policy_version: int) -> SamplingParams:

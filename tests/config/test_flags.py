@@ -6,10 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-import numpy as np
 import pytest
 from harness import arguments, train
-from tiny import ROOT, SHARED_DATA, to_pack
+from tiny import ROOT, SHARED_DATA
 
 from grpocli import cli
 from grpocli.cluster.placement import Placement, first_host, place
@@ -20,7 +19,6 @@ from grpocli.config.notes import notes
 from grpocli.config.presets import PRESETS, expand
 from grpocli.config.sections import ClusterConfig
 from grpocli.errors import UserError
-from grpocli.learner.packing import plan_packs
 from grpocli.run import Run
 
 REQUIRED = ["--pretrain", "model", "--prompt_data", "data"]
@@ -62,7 +60,7 @@ def test_spellings():
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        ("", {"beta": 0.1, "advantage": "centred", "loss_aggregation": "constant", "max_tokens_per_device": 1536}),
+        ("", {"beta": 0.1, "advantage": "centred", "loss_aggregation": "constant"}),
         ("--critic_type grpo", {"beta": 0.1, "advantage": "standardised", "loss_aggregation": "sequence"}),
         ("--preset gspo", {"epsilon": 3e-4, "epsilon_high": 4e-4, "beta": 0, "train_batch_size": 256}),
         ("--train_batch_size 128 --preset gspo --beta 0.5", {"train_batch_size": 128, "beta": 0.5}),
@@ -155,20 +153,8 @@ def test_math_rl_carries_oats_flags(tmp_path):
     for folder in ("data/train/math_12k", "data/evaluation_suite"):
         (tmp_path / folder).mkdir(parents=True)
     oats = (SHARED_DATA / "math_rl.flags").read_text().split()
-    assert script_words("math_rl.sh", tmp_path)[:-2] == [*oats, "--train_batch_size_per_device", "8"]
-
-
-@pytest.mark.parametrize("recipe", RECIPES)
-def test_a_recipes_update_needs_at_most_two_reductions_on_8_gpus(recipe, tmp_path):
-    """At any length; for DAPO, whose longest would not fit a GPU, at a mean of 1,000 tokens."""
-    config, rng = parse(*script_words(f"{recipe}.sh", tmp_path)), np.random.default_rng(0)
-    prompt, response = config.data.prompt_max_length, config.rollout.generate_max_length
-    prompt, response = (150, 1000) if recipe == "dapo" else (prompt, response)
-    samples = {
-        key: to_pack(*(rng.integers(999, size=size, dtype=np.int32) for size in (prompt, response)))
-        for key in range(config.optimiser.train_batch_size)
-    }
-    assert len(plan_packs(samples, config.engine.max_tokens_per_device, 8, shared=True)[0]) <= 2
+    for_memory = r" --(vllm_sleep|gradient-checkpointing|ref_offload|(vllm_gpu_ratio|\w+_per_device) \S+)"
+    assert script_words("math_rl.sh", tmp_path)[:-2] == re.sub(for_memory, "", " ".join(oats)).split()
 
 
 @pytest.mark.parametrize("script", ["math_rl.sh", "gspo.sh"])
@@ -219,7 +205,7 @@ def test_the_plan_needs_no_gpu_model_or_data(tmp_path, capsys):
     assert "Will not fit" not in plan
     with pytest.raises(SystemExit, match="0"):
         cli.main([*words, "--print_plan", "--pretrain", "someone/model-70B"])
-    assert "--zero_stage 3" in capsys.readouterr().out
+    assert "--zero_stage=3" in capsys.readouterr().out
 
 
 def test_the_plan_counts_steps_when_the_data_is_at_hand(flags, capsys):

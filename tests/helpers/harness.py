@@ -52,6 +52,7 @@ def make_learner(world, **flags):
         "temperature": 0.7,
     }
     sizes = {"rollout_batch_size": 4, "num_samples": 4, "generate_max_length": 16, "max_logprob_gap": 10}
+    sizes["max_tokens_per_device"] = 1024
     config = settle(resolve(PLAIN | defaults | sizes | flags), world.device.type, world.size)
     loader = ModelLoader(config.model, getattr(torch, config.dtype_name), world.device, longest=64)
     return config, Learner(config, Models(config, loader, world), world, total_steps=1)

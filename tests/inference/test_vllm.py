@@ -42,7 +42,13 @@ def spoil_during_sleep():
 
 
 def skip_the_sync():
-    VllmSampler._load = lambda *_: None
+    load = VllmSampler._load
+
+    def load_once(self, weights):
+        load(self, weights)
+        self._load = lambda _: None
+
+    VllmSampler._load = load_once
 
 
 def keep_the_prefix_cache():

@@ -22,7 +22,7 @@ from grpocli.cluster import world as world_module
 from grpocli.cluster.placement import Placement
 from grpocli.commands.launch import launch
 from grpocli.config.hardware import settle
-from grpocli.config.memory import GIB, ModelShape, estimate, memory_lines
+from grpocli.config.memory import GIB, Footprint, ModelShape
 from grpocli.config.resolve import resolve
 from grpocli.errors import UserError
 from grpocli.inference.decoding import flash_cache
@@ -194,25 +194,9 @@ def test_the_plans_activations_are_near_a_traced_peak(checkpointing):
         parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
     with Device() as device:
         policy(random_group(128, [2032] * 8, 151_936), 1.0)[0].sum().backward()
-    shape = ModelShape.of(policy.model.config, policy.model.num_parameters())
+    shape = ModelShape.of(policy.model)
     config = on_a_gpu(gradient_checkpointing=checkpointing, max_tokens_per_device=16_384)
-    assert 0.6 < device.peak / estimate(config, shape, 8, 80 * GIB)["train"]["activations"] < 1.1
-
-
-def test_the_plan_counts_stage_3s_gradients_and_shards_its_reference():
-    shape = ModelShape(32e9, 64, 5120, 27648, 152_064)
-    plan = estimate(on_a_gpu(zero_stage=3, beta=0.1), shape, 8, 80 * GIB)["generate"]
-    assert (plan["gradients"], plan["reference"]) == (16e9, 8e9)
-    assert estimate(on_a_gpu(lora_rank=8, beta=0.1), shape, 8, 80 * GIB)["train"]["reference"] == 0
-
-
-def test_the_plan_compares_vllms_cache_with_the_demand():
-    qwen3 = ModelShape(2.03e9, 28, 2048, 6144, 151_936, kv_width=1024)
-    flags = {"vllm_gpu_ratio": 0.35, "num_samples": 8, "generate_max_length": 4096}
-    line = dict(memory_lines(on_a_gpu(**flags), qwen3, 8, 80 * GIB))["vLLM's cache"]
-    assert line.startswith("about 208k tokens; 128 responses of full length need 524k")
-    assert "--vllm_gpu_ratio" in line
-    assert "--vllm_gpu_ratio" not in dict(memory_lines(on_a_gpu(64, **flags), qwen3, 64, 80 * GIB))["vLLM's cache"]
+    assert 0.6 < device.peak / Footprint(shape, 8, 80 * GIB).by_phase(config)["train"]["activations"] < 1.1
 
 
 def test_defaults_on_a_gpu():

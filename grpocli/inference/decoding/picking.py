@@ -27,7 +27,9 @@ class Picker:
         tokens, logprobs = pick(logits, self.sampling, [self._stream(row) for row in rows])
         for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
             row.append(token, logprob, version)
-            if token in stops.stop_ids or (stops.stop_strings and stops.ends_in_stop_string(row.token_ids)):
+            if token in stops.stop_ids or (
+                token in stops.may_end_stop_string and stops.ends_in_stop_string(row.end_of_turn(stops.stop_reach))
+            ):
                 row.stop()
             if row.status is not Status.RUNNING:
                 del self._streams[row]

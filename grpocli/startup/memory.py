@@ -1,0 +1,62 @@
+"""Measure what the memory planner needs to know, and hold its plan against the card."""
+
+import logging
+import math
+from dataclasses import replace
+
+import psutil
+import torch
+
+from grpocli.cluster.world import World
+from grpocli.config.config import Config
+from grpocli.config.memory import Footprint, ModelShape, largest_pack, longest_sequence
+from grpocli.config.planner import plan_memory
+from grpocli.learner.learner import Learner
+from grpocli.model import metadata
+
+log = logging.getLogger(__name__)
+
+_TOLERATED = 1.05  # the planner's margin covers this much
+
+
+def shape_of(flag: str, name: str, trusted: bool) -> ModelShape:
+    return ModelShape.of(metadata.skeleton(flag, metadata.load_config(flag, name, trusted), trusted))
+
+
+def measure_footprint(config: Config, world: World) -> Footprint:
+    """A collective. Every rank plans for the smallest device, so that all make the same choices."""
+    if world.device.type == "cuda":
+        capacity = torch.cuda.get_device_properties(world.device).total_memory
+    else:
+        capacity = psutil.virtual_memory().total / world.ranks_on_this_node()
+    trusted, teacher = config.model.trust_remote_code, not config.mode.eval_only and config.objective.teacher
+    parameters = shape_of("teacher", teacher, trusted).parameters if teacher else 0
+    shape = shape_of("pretrain", config.model.pretrain, trusted)
+    return Footprint(shape, world.size, min(world.gather(capacity)), parameters)
+
+
+def confirm_plan(asked: Config, planned: Config, footprint: Footprint, learner: Learner, world: World) -> Config:
+    """Collective: trains on the largest pack to no effect, so that a plan that cannot fit fails before the first step.
+
+    Two smaller packs come first. If each token costs more than was planned for, the packs are planned again.
+    """
+
+    def peak(tokens: int) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        learner.rehearse(tokens, longest_sequence(planned))
+        return torch.cuda.max_memory_allocated()
+
+    small = max(2, largest_pack(planned) // 8)
+    _, lower, higher = peak(small), peak(small), peak(2 * small)  # the first creates Adam's state
+    excess = max(world.gather((higher - lower) / small / footprint.activation_bytes(planned)))
+    if excess > _TOLERATED:
+        packs = {name: asked.values()[name] for name in ("max_tokens_per_device", "gradient_checkpointing")}
+        fixed = replace(planned.with_values(**packs), given=planned.given | {"zero_stage"})
+        planned = plan_memory(fixed, replace(footprint, activation_factor=math.ceil(4 * excess) / 4))
+        learner.follow(planned.engine.max_tokens_per_device, planned.model.gradient_checkpointing, planned.recompute)
+        log.info(
+            f"This model's activations are {excess:.1f} times the estimate, so its packs were planned again, for up to"
+            f" {planned.engine.max_tokens_per_device:,} tokens."
+        )
+    peak(largest_pack(planned))
+    return planned
