@@ -14,8 +14,9 @@ from math_verify import parse, verify
 
 from grpocli.answers.golds import UnusableGold, gold_answers
 from grpocli.answers.grader import Grader
+from grpocli.prompts.arrow import HubDatasets
 from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, ColumnSpec, cell
-from grpocli.prompts.sources import open_source
+from grpocli.prompts.sources import Reading, open_source
 
 REASONING = "We set up the equation $3x + 5 = 20$, so $x = 5$. Substituting gives $\\frac{x^2}{2} + 7 = 19.5$.\n\n" * 12
 
@@ -28,7 +29,7 @@ def generated_golds(count: int, rng: random.Random) -> list[str]:
 
 def stored_golds(source: str, split: str | None) -> list[str]:
     answer = ColumnSpec("", None, ANSWER_NAMES)
-    splits = open_source(source, ColumnSpec("", None, QUESTION_NAMES), answer)
+    splits = open_source(source, Reading(ColumnSpec("", None, QUESTION_NAMES), answer, None, HubDatasets()))
     rows = [row for _, row in splits[split or next(iter(splits))]]
     path = answer.require(rows, source)
     return [gold_answers(cell(row, path))[0] for row in rows]

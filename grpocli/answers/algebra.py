@@ -32,8 +32,7 @@ _DIGITS = 1500  # to which two values must agree before algebra is asked
 
 
 def _exact_number(_parser: Any, text: str) -> Any:
-    value = Fraction(text.replace(",", ""))
-    return sympy.Rational(value.numerator, value.denominator)
+    return sympy.Rational(Fraction(text.replace(",", "")))
 
 
 # The stock reader makes floats, which math-verify rounds to six places, and makes them with sympify.

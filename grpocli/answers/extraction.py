@@ -4,13 +4,14 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable
 
-THINK_END = "</think>"
+from grpocli.answers.denial import is_denied
+from grpocli.answers.syntax import group_end
 
-_BOX_OPENING = re.compile(r"\\(?:boxed|fbox)\s*\{")
-_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
+THINK_END = "</think>"
+BOX_OPENING = re.compile(r"\\(?:boxed|fbox)\s*\{")
+
 _MOST_BOXES = 32
 _BOX_NAME = re.compile(r"(?<![\w\\])[A-Za-z](?:_\{?\w\}?)? ?= ?$")
-_DENIAL = re.compile(r"(?:\bnot|n't|cannot|never)(?: be)?[\s$*}]*(?:\\[(\[]\s*)?$")
 _SPACING = r"(?:[\s$*]|\\[][(),; ]|\\q?quad|\\text\{|\}){0,12}+"
 _JOINT = re.compile(
     rf"{_SPACING}[,;]?{_SPACING}"
@@ -32,28 +33,12 @@ _ANSWER_LABEL = re.compile(r"\banswer\*{0,2} ?:\*{0,2}", re.IGNORECASE)
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−])?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|[eE][-+]?\d+)?")
 
 
-def _group_end(text: str, opening: re.Match[str]) -> int | None:
-    depth = 1
-    for brace in _BRACE.finditer(text, opening.end()):
-        depth += {"{": 1, "}": -1}.get(brace.group(), 0)
-        if depth == 0:
-            return brace.start()
-    return None
-
-
-def last_box(text: str) -> str | None:
-    """What the last box holds; None if there is none or it never closes."""
-    opening = next(reversed([*_BOX_OPENING.finditer(text)]), None)
-    end = opening and _group_end(text, opening)
-    return text[opening.end() : end] if opening and end else None
-
-
 def without_hidden(text: str) -> str:
     """What is not shown, or is struck out, states nothing."""
     shown, start = [], 0
     while hidden := _HIDDEN.search(text, start):
         shown.append(text[start : hidden.start()])
-        start = (_group_end(text, hidden) or len(text)) + 1 if hidden[0].endswith("{") else hidden.end()
+        start = (group_end(text, hidden.end()) or len(text)) + 1 if hidden[0].endswith("{") else hidden.end()
     return " ".join([*shown, text[start:]])
 
 
@@ -68,7 +53,7 @@ def closing_boxes(text: str, *, is_gold: bool = False) -> str | None:
 
     A gold's boxes stand together only in a plain list. That must not change, as golds are in a run's data fingerprint.
     """
-    boxes = [(opening, _group_end(text, opening)) for opening in deque(_BOX_OPENING.finditer(text), _MOST_BOXES)]
+    boxes = [(each, group_end(text, each.end())) for each in deque(BOX_OPENING.finditer(text), _MOST_BOXES)]
     items: list[tuple[str, str]] = []  # names and contents, the last first
     joint, list_start, may_repeat = ", ", 0, False
     for opening, end in reversed(boxes):
@@ -84,7 +69,7 @@ def closing_boxes(text: str, *, is_gold: bool = False) -> str | None:
             joint = f" {sign[1]} "
         may_repeat |= not is_gold and bool(re.fullmatch(rf"{_SPACING}(?:,? ?and|,){_SPACING}", gap))
         if content := text[opening.end() : end].strip():
-            if not is_gold and _DENIAL.search(text, max(0, opening.start() - 20), opening.start()):
+            if not is_gold and is_denied(text, opening.start(), end + 1):
                 content = f"\\text{{not }} {content}"
             name = _BOX_NAME.search(text, max(0, opening.start() - 12), opening.start())
             items.append((name[0], content) if name else ("", content))
@@ -95,7 +80,7 @@ def closing_boxes(text: str, *, is_gold: bool = False) -> str | None:
 
 
 def _unboxed(text: str, *, is_gold: bool = False) -> str | None:
-    return closing_boxes(text, is_gold=is_gold) if _BOX_OPENING.search(text) else text
+    return closing_boxes(text, is_gold=is_gold) if BOX_OPENING.search(text) else text
 
 
 def _answer_tags(text: str) -> str | None:

@@ -1,13 +1,14 @@
 """Read a data set's answer cell as the gold answers that it states."""
 
+import html
 import re
 from typing import Any
 
 from grpocli.answers.clauses import without_clause
-from grpocli.answers.extraction import after_hashes, closing_boxes, last_box
+from grpocli.answers.extraction import BOX_OPENING, after_hashes, closing_boxes
 from grpocli.answers.normalise import normalise, unwrap_text
 from grpocli.answers.prose import in_other_words
-from grpocli.answers.syntax import items_of
+from grpocli.answers.syntax import group_end, items_of
 
 MAX_GOLD_LENGTH = 500
 _MAX_WORDS = 30
@@ -16,28 +17,11 @@ _QUOTED = r"""'[^']*'|"[^"]*\""""
 _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_QUOTED})(?:\s*,?\s*(?:{_QUOTED}))*\s*\]")
 _BRACELESS_BOX = re.compile(r"\\boxed\s+([^\s${}]+)")
 # What is left of a command whose backslash and first letter were read as an escape.
-_AFTER_ESCAPE = {
-    "\f": ("f", "rac|orall|box"),
-    "\t": ("t", "ext|imes|heta|frac|riangle|an\\b|au\\b"),
-    "\b": ("b", "[a-z]"),
-    "\r": ("r", "ight|floor|ceil|angle|ho\\b"),
-    "\n": ("n", "eq\\b|otin|abla"),
-    "\a": ("a", "[a-z]"),
-    "\v": ("v", "[a-z]"),
-}
 _LOST = re.compile(
-    "|".join(f"{escape}(?={rest})" for escape, (_, rest) in _AFTER_ESCAPE.items()) + r"|(?<![\w\\\f])(?=rac ?\{)"
+    r"[\a\x08\v](?=[a-z])|\f(?=rac|orall|box)|\t(?=ext|imes|heta|frac|riangle|an\b|au\b)"
+    r"|\r(?=ight|floor|ceil|angle|ho\b)|\n(?=eq\b|otin|abla)|(?<![\w\\\f])(?=rac ?\{)"
 )
-_MARKUP = {
-    "&lt;": "<",
-    "&gt;": ">",
-    "&le;": "≤",
-    "&ge;": "≥",
-    "<sup>": "^{",
-    "</sup>": "}",
-    "<sub>": "_{",
-    "</sub>": "}",
-}
+_ESCAPES = {"\a": r"\a", "\b": r"\b", "\f": r"\f", "\n": r"\n", "\r": r"\r", "\t": r"\t", "\v": r"\v", "": r"\f"}
 _MOST_WORDS_IN_A_NAME = 3
 
 
@@ -76,10 +60,11 @@ def is_reliable(gold: str) -> bool:
 
 
 def _repaired(text: str) -> str:
-    text = _LOST.sub(lambda match: "\\" + (_AFTER_ESCAPE[match[0]][0] if match[0] else "f"), text)
+    text = _LOST.sub(lambda match: _ESCAPES[match[0]], text)
     if "\\begin" not in text:  # where two backslashes end a row
         text = re.sub(r"\\\\(?=[A-Za-z]{2}|[{}])", r"\\", text)
-    return re.sub("|".join(_MARKUP), lambda match: _MARKUP[match[0]], text)
+    text = re.sub("&[lg][te];", lambda entity: html.unescape(entity[0]), text)
+    return re.sub("</su[bp]>", "}", text).replace("<sup>", "^{").replace("<sub>", "_{")
 
 
 def _unescape(escape: re.Match[str]) -> str:
@@ -102,6 +87,6 @@ def _gold(value: Any) -> str:
         raise UnusableGold("empty answer")
     if len(text) > MAX_GOLD_LENGTH or len(re.findall(r"(?<![\\\w])[A-Za-z]{2,}", text)) > _MAX_WORDS:
         raise UnusableGold("worked solution without a box or ####")
-    if last_box(f"\\boxed{{{text}}}") != text:
+    if BOX_OPENING.search(text) or group_end(text + "}", 0) != len(text):
         raise UnusableGold("unbalanced braces")
     return text

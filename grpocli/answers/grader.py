@@ -2,8 +2,8 @@
 
 from collections import OrderedDict
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Self
 
 from grpocli.answers.claims import canonical
 from grpocli.answers.equivalence import MAX_ANSWER_LENGTH, Comparison, matches_any
@@ -65,7 +65,7 @@ def _has_failed(judgement: Judgement | Future[Judgement]) -> bool:
     return judgement.exception() is not None or bool(judgement.result()[1])
 
 
-class Grader:
+class Grader(AbstractContextManager["Grader"]):
     """Grades responses against golds, and remembers recent verdicts."""
 
     def __init__(self, answer_format: str = "boxed", workers: int = 1, cpu_seconds: float = 2.0) -> None:
@@ -104,9 +104,6 @@ class Grader:
 
     def close(self) -> None:
         self._pool.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -3,6 +3,8 @@
 import re
 import unicodedata
 
+from grpocli.answers.syntax import group_end
+
 _SYMBOLS = str.maketrans(
     {
         **dict.fromkeys("−–—‐", "-"),
@@ -56,6 +58,7 @@ _RESPELLED = {
     r"\rbrace": r"\}",
 }
 _DECORATIONS = {r"\mathbf", r"\mathit", r"\mathsf", r"\boldsymbol", r"\bm", r"\underline", r"\boxed", r"\fbox"}
+_MOST_OUTER_BRACES = 8  # a bound keeps the time linear
 
 
 def normalise(answer: str) -> str:
@@ -115,13 +118,7 @@ def _respell(text: str) -> str:
 
 
 def _strip_outer_braces(text: str) -> str:
-    partner, opened = {}, []
-    for brace in re.finditer(r"\\.|[{}]", text):
-        if brace[0] == "{":
-            opened.append(brace.start())
-        elif brace[0] == "}" and opened:
-            partner[opened.pop()] = brace.start()
-    first, last = 0, len(text) - 1
-    while partner.get(first) == last:
-        first, last = first + 1, last - 1
-    return text[first : last + 1].strip()
+    for _ in range(_MOST_OUTER_BRACES):
+        if text.startswith("{") and group_end(text, 1) == len(text) - 1:
+            text = text[1:-1]
+    return text.strip()

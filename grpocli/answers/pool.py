@@ -1,15 +1,13 @@
 """A pool of killable grading processes, each started when first needed."""
 
-import json
 import os
-import select
 import signal
 import subprocess
 import sys
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from queue import LifoQueue
+from multiprocessing import Pipe
 
 from grpocli.errors import RunError
 from grpocli.records import Reason
@@ -19,6 +17,7 @@ Judgement = tuple[Reason, str]  # the reason, and what went wrong if the grader 
 _START_SECONDS = 300
 # A worker that hangs without using the CPU never meets its own limit.
 _WALL_SECONDS_PER_CPU_SECOND = 15
+_LONGEST_WAIT_SECONDS = 2**31 // 1000  # poll(2) counts milliseconds in 32 bits
 
 
 class _Worker:
@@ -31,47 +30,39 @@ class _Worker:
     def judge(self, answer: str, golds: Sequence[str]) -> Judgement:
         if self.process is None or self.process.poll() is not None:
             self._start()
-        reply = self._exchange(json.dumps([answer, golds]) + "\n", self._cpu_seconds * _WALL_SECONDS_PER_CPU_SECOND)
-        if not reply:
-            self.kill()
-            return (
-                (Reason.TIMEOUT, "the grading process did not answer")
-                if reply is None
-                else (Reason.ERROR, "the grading process died")
-            )
-        reason, detail = json.loads(reply)
-        return Reason(reason), detail
+        try:
+            self._connection.send((answer, golds))
+            if self._connection.poll(min(self._cpu_seconds * _WALL_SECONDS_PER_CPU_SECOND, _LONGEST_WAIT_SECONDS)):
+                reason, detail = self._connection.recv()
+                return Reason(reason), detail
+            failure = Reason.TIMEOUT, "the grading process did not answer"
+        except (EOFError, ConnectionError):
+            failure = Reason.ERROR, "the grading process died"
+        self.kill()
+        return failure
 
     def kill(self) -> None:
         process, self.process = self.process, None
         if process is not None:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
-            process.communicate()
+            process.wait()
 
     def _start(self) -> None:
         self.kill()
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "grpocli.answers.worker", str(self._cpu_seconds)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
-            start_new_session=True,
-        )
-        if not self._exchange("", _START_SECONDS):
-            self.kill()
-            raise RunError("The grading process did not start; its error is above. Check that math-verify imports.")
-
-    def _exchange(self, request: str, seconds: float) -> bytes | None:
-        """The next reply: empty if the worker died, None if it did not answer in time."""
-        assert self.process and self.process.stdin and self.process.stdout
-        try:
-            os.write(self.process.stdin.fileno(), request.encode())
-        except BrokenPipeError:
-            return b""
-        poller = select.poll()
-        poller.register(self.process.stdout, select.POLLIN)
-        return self.process.stdout.readline() if poller.poll(min(seconds * 1000, 2**31 - 1)) else None
+        self._connection, theirs = Pipe()
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", "grpocli.answers.worker", str(self._cpu_seconds)],
+                stdin=theirs.fileno(),
+                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"},
+                start_new_session=True,
+            )
+        with suppress(EOFError):  # it died, which is reported below
+            if self._connection.poll(_START_SECONDS) and self._connection.recv() == "ready":
+                return
+        self.kill()
+        raise RunError("The grading process did not start; its error is above. Check that math-verify imports.")
 
 
 class WorkerPool:
@@ -80,9 +71,7 @@ class WorkerPool:
     def __init__(self, size: int, cpu_seconds: float) -> None:
         self._workers = [_Worker(cpu_seconds) for _ in range(size)]
         # Last in, first out: a light load keeps reusing one warm worker and never starts the others.
-        self._idle: LifoQueue[_Worker] = LifoQueue()
-        for worker in self._workers:
-            self._idle.put(worker)
+        self._idle = list(self._workers)
         self._threads = ThreadPoolExecutor(size, thread_name_prefix="grader")
 
     def submit(self, answer: str, golds: Sequence[str]) -> Future[Judgement]:
@@ -94,8 +83,8 @@ class WorkerPool:
             worker.kill()
 
     def _judge(self, answer: str, golds: Sequence[str]) -> Judgement:
-        worker = self._idle.get()
+        worker = self._idle.pop()  # there are as many workers as threads
         try:
             return worker.judge(answer, golds)
         finally:
-            self._idle.put(worker)
+            self._idle.append(worker)

@@ -31,13 +31,11 @@ _RESERVATION = re.compile(r"(?i)\b(?:or|but|except|other|unless|if|maybe|perhaps
 _TIME = re.compile(r"(\d{1,2})(?::([0-5]\d))?(:[0-5]\d)? ?(?:([ap])\.? ?m\.?)?", re.IGNORECASE)
 _IN_BASE = re.compile(r"\(?(\d[\dA-Za-z.]*|[A-F][\dA-F]+)\)?(?:_\{?|\(?base)(\d+|[a-z]{3,})[})]?")
 _WORDS = re.compile(r"\(?(?:(?i:an?|the) (?=\w{3}))?([^\W\d_]+(?:[- '][^\W\d_]{2,})*)[.)]?")
-_SYMBOLS_IN_WORDS = {
-    **dict.fromkeys(("infinity", "infinite", "infinitely many"), "\\infty"),
-    **dict.fromkeys(("no solution", "no solutions", "empty set", "the empty set"), "\\emptyset"),
-    **dict.fromkeys(("all real numbers", "all reals"), "\\mathbb{R}"),
-}
 _PHRASES = {
-    r"(?:there (?:is|are) )?no (?:real |integer )?(?:solution|root)s?(?: exists?)?|none": r"\\emptyset",
+    r"infinity|infinite|infinitely many": r"\\infty",
+    r"all real(?:s| numbers)": r"\\mathbb{R}",
+    r"(?:there (?:is|are) )?no (?:real |integer )?(?:solution|root)s?(?: exists?)?": r"\\emptyset",
+    r"none|(?:the )?empty set": r"\\emptyset",
     r"all real(?:s| numbers) except(?: for)? (.+)": r"\\mathbb{R} \\setminus \\{\1\\}",
     r"(?:exactly|given by|of the form|(?:final )?answer ?:|option|choice) ?(.+)": r"\1",
     r"(?:all|any) (?:(?:function|polynomial|pair|triple|solution)s?+ ?+|(?=multiples |powers ))(?!are )(.+)": r"\1",
@@ -75,8 +73,6 @@ def without_wording(text: str, vouched: frozenset[str] | None) -> str:
 def in_other_words(text: str, vouched: frozenset[str] | None = None) -> str | None:
     """The answer that a sentence, a phrase or a labelled choice states. `vouched` is None for a gold."""
     plain = unwrap_text(text).rstrip(". ")
-    if plain.lower() in _SYMBOLS_IN_WORDS:
-        return _SYMBOLS_IN_WORDS[plain.lower()]
     if plain.lower().startswith("only "):
         return plain[5:]
     if listed := re.fullmatch(r"\\text\{([^{}]*(?:,| and | or )[^{}]*)\}", text):

@@ -17,6 +17,7 @@ _NO_EXPRESSION = re.compile(
     rf"{SIGNS}|\\(?:pm|pmod|mp|cup|cap|in|to|mid|text|emptyset|begin|langle)(?![a-z])|\\\{{|[;:&\"]|\d ?'|dots\W*$"
     r"|^[\d ]+ \d+$|(?<![\w^])\d[\dA-F.]*\)?_|^[A-Z]{2,}$|\\(?:angle|triangle|vec|over[a-z]+)\W*[A-Z] ?[A-Z]"
 )
+_BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _BRACKET = r"(?P<open>\\\{|[(\[{]|\\begin)|(?P<close>\\\}|[)\]}]|\\end)|\\[^A-Za-z]"
 
 
@@ -33,6 +34,16 @@ def split(text: str, separators: str) -> tuple[list[str], list[str]]:
             found.append(token[0].strip())
             start = token.end()
     return ([*parts, text[start:].strip()], found) if depth == 0 else ([text], [])
+
+
+def group_end(text: str, start: int) -> int | None:
+    """Where the closing brace is, for the group whose content begins at `start`."""
+    depth = 1
+    for brace in _BRACE.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        if depth == 0:
+            return brace.start()
+    return None
 
 
 def items_of(text: str, separators: str = SEPARATORS) -> list[str]:
