@@ -1,0 +1,1 @@
+"""Runs the Python code that a model writes, confined and limited."""

@@ -1,0 +1,1 @@
+"""What runs inside the sandbox. The trainer never imports these modules."""
