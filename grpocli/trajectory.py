@@ -10,13 +10,16 @@ from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
-from typing import Self
+from itertools import compress, pairwise
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from grpocli.records import Prompt, Reason, Score, TokenIds
 
 Key = tuple[int, int]  # a prompt's key, and a sample's number within its group
+
+Turns = tuple[dict[str, str], ...]  # each with its role and text
 
 _OPENING_TOKENS = 256
 _PER_TOKEN = ("token_ids", "logprobs", "loss_mask", "policy_versions")
@@ -28,6 +31,26 @@ class Status(Enum):
     RUNNING = auto()  # the sampler's
     WAITING = auto()  # the environment's, since the model's turn has ended
     DONE = auto()
+
+
+class Reply(NamedTuple):
+    """What tools or an environment said to one of the model's turns."""
+
+    turn_end: int  # the number of tokens in the response when the turn ended
+    role: str  # "tool", or for an environment "user"
+    texts: list[str]  # each call's result, or the observation
+    statuses: list[str]  # each call's: ok, error or timeout
+    reward: float = 0.0
+
+
+class TurnCounts(NamedTuple):
+    """How a response used its turns."""
+
+    turns: int = 1
+    calls: int = 0
+    errors: int = 0
+    timeouts: int = 0
+    first_failure: str = ""  # the end of that call's result
 
 
 @dataclass(eq=False)
@@ -47,6 +70,7 @@ class Trajectory:
     sampled: int = 0
     turn_limit: int = sys.maxsize  # where this turn ends
     quota: int = sys.maxsize  # how far this round of decoding must take it
+    replies: tuple[Reply, ...] = ()
 
     @classmethod
     def made_up(cls, prompt_ids: TokenIds, token_ids: TokenIds, policy_version: int = 0) -> Self:
@@ -71,6 +95,20 @@ class Trajectory:
     @property
     def context(self) -> TokenIds:
         return np.concatenate([self.prompt.token_ids, self.token_ids])
+
+    def turns(self) -> list[list[int]]:
+        """The sampled tokens of each turn. There is no empty one after the last reply."""
+        bounds = pairwise([0, *(reply.turn_end for reply in self.replies), self.length])
+        turns = [list(compress(self.token_ids[start:end], self.loss_mask[start:end])) for start, end in bounds]
+        return turns if turns[-1] else turns[:-1]
+
+    def turn_counts(self) -> TurnCounts:
+        if not self.replies:
+            return TurnCounts()
+        calls = [pair for reply in self.replies for pair in zip(reply.statuses, reply.texts, strict=False)]
+        statuses = [status for status, _ in calls]
+        failure = next((text[-200:] for status, text in calls if status != "ok"), "")
+        return TurnCounts(len(self.turns()), len(calls), statuses.count("error"), statuses.count("timeout"), failure)
 
     def end_of_turn(self, count: int) -> "array[int]":
         """The last tokens, as far as they were sampled since the last insertion."""
@@ -127,14 +165,17 @@ class TrajectoryMetadata:
     tokens_by_version: dict[int, int]
     text: str  # empty except on rank 0 and the rank that graded it
     trajectory: Trajectory | None  # None except on the rank that graded it
+    counts: TurnCounts
+    turns: Turns  # held where `text` is, and only with tools or an environment
 
     @classmethod
-    def of(cls, trajectory: Trajectory, score: Score, text: str = "") -> Self:
+    def of(cls, trajectory: Trajectory, score: Score, text: str = "", turns: Turns = ()) -> Self:
         length, sampled = trajectory.length, trajectory.sampled
         nan_count = int(np.isnan(trajectory.logprobs).sum()) - (length - sampled)
         opening = np.array(trajectory.token_ids[:_OPENING_TOKENS])
         versions = dict(np.stack(np.unique(trajectory.policy_versions, return_counts=True), axis=1).tolist())
-        return cls(score, length, sampled, trajectory.truncated, nan_count, opening, versions, text, trajectory)
+        tokens = length, sampled, trajectory.truncated, nan_count, opening, versions
+        return cls(score, *tokens, text, trajectory, trajectory.turn_counts(), turns)
 
 
 @dataclass(frozen=True, eq=False)

@@ -40,6 +40,7 @@ CHECKS = (
     Check(("Driver",), machine.driver),
     Check(("Collectives",), machine.collectives),
     Check(("Shared folder",), machine.shared_folder, is_needed_later=True),
+    Check(("Python sandbox",), machine.sandbox),
     Check(("Gradients, plain",), gradients.plain_gradients),
     Check(("Gradients, flash",), gradients.flash_gradients),
     Check(("Gradients, compiled",), gradients.compiled_gradients),

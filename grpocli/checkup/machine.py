@@ -3,12 +3,15 @@
 import socket
 import time
 from collections.abc import Callable
+from contextlib import closing
 
 import torch
 import torch.distributed as dist
 
 from grpocli.checkup.bench import Bench, Finding
 from grpocli.cluster.devices import driver_version
+from grpocli.errors import UserError
+from grpocli.sandbox.python import PythonSandbox
 from grpocli.storage.record import package_versions
 
 _SHOWN_PACKAGES = ("python", "torch", "transformers", "deepspeed", "vllm")
@@ -74,3 +77,16 @@ def collectives(bench: Bench) -> Finding:
     bandwidth = values.nbytes * 2 * (world.size - 1) / world.size / seconds
     sums = "wrong sums" if is_wrong else "right sums"
     return Finding.of(not is_wrong, f"{sums}, {bandwidth / 1e9:.1f} GB/s bus bandwidth over {dist.get_backend()}")
+
+
+def sandbox(bench: Bench) -> Finding:
+    """Its start proves the confinement, on a file and a loopback port of its own. Only a run with tools needs it."""
+    try:
+        with closing(PythonSandbox(cpu_seconds=5, max_output_chars=100)) as started:
+            kind, problem = started.kind, ""
+    except UserError as refusal:
+        kind, problem = "", " ".join(str(refusal).split())
+    kinds, problems = zip(*bench.world.gather((kind, problem)), strict=True)
+    if any(problems):
+        return Finding.of(False, max(problems)) if bench.config.tools.tool else Finding.skipped(max(problems))
+    return Finding.of(True, f"{', '.join(sorted(set(kinds)))} keeps code from files, variables and the network")

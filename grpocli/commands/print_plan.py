@@ -83,7 +83,7 @@ def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, Inputs 
             raise
         log.warning(f"The plan is partial, and a real run would stop here: {problem}")
         return config, shape, None
-    inputs.scorer.close()
+    inputs.close()
     return inputs.config, shape, inputs
 
 

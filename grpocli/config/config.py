@@ -46,6 +46,7 @@ class Config:
     data: sections.DataConfig = _section("Data", OnResume.FIXED)
     rollout: sections.RolloutConfig = _section("Rollouts", OnResume.FORK)
     reward: sections.RewardConfig = _section("Reward", OnResume.FORK)
+    tools: sections.ToolConfig = _section("Tools", OnResume.FIXED)
     objective: sections.ObjectiveConfig = _section("Objective", OnResume.FORK)
     optimiser: sections.OptimiserConfig = _section("Updates", OnResume.FORK)
     evaluation: sections.EvalConfig = _section("Evaluation", OnResume.FREE)
@@ -100,6 +101,11 @@ class Config:
     @property
     def updates_per_step(self) -> int:
         return self.updates_per_pass * self.optimiser.num_ppo_epochs
+
+    @property
+    def has_turns(self) -> bool:
+        """Whether a tool or an environment answers the model within a response."""
+        return bool(self.tools.tool or self.reward.env)
 
     @property
     def dtype_name(self) -> str:

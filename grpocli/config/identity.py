@@ -28,6 +28,8 @@ _CONTENTS = {
     "advantage": "the file in --advantage",
     "surrogate": "the file in --surrogate",
     "tokenizer": "the tokenizer",
+    "tool": "a file in --tool",
+    "env": "the file in --env",
     "reward_fn": "a file in --reward_fn, or a column that it reads,",
     "process_reward": "--process_reward, or a column that it reads,",
 }

@@ -10,7 +10,7 @@ _MOST_KEPT_TOKENS = 1024
 
 def method_conflicts(config: Config) -> Iterator[str]:
     if not config.mode.eval_only:
-        for conflicts in (_teacher, _objective, _advantage, _surrogate, _schedule, _sampling):
+        for conflicts in (_teacher, _objective, _advantage, _surrogate, _schedule, _turns, _sampling):
             yield from conflicts(config)
 
 
@@ -92,6 +92,20 @@ def _teacher(config: Config) -> Iterator[str]:
             "A --teacher teaches on every group, also those that --dynamic_sampling and --prompt_selection pass over."
             " Set those to off and uniform."
         )
+
+
+def _turns(config: Config) -> Iterator[str]:
+    if not config.has_turns:
+        return
+    flag = "--tool" if config.tools.tool else "--env"
+    if config.rollout.thinking_budget:
+        yield f"--thinking_budget closes the thinking of a single turn, and {flag} gives several. Remove one."
+    if config.reward.process_reward:
+        yield f"--process_reward scores the steps of one unbroken text, and {flag} breaks it into turns. Remove one."
+    if config.sampler.num_gpus_per_actor > 1:
+        yield f"Under --num_gpus_per_actor each rank would run the calls of {flag} for itself. Set it to 1."
+    if config.tools.tool and config.tools.max_turns == 1:
+        yield "--max_turns 1 leaves no turn in which to use a tool's result. Raise it."
 
 
 def _sampling(config: Config) -> Iterator[str]:

@@ -57,6 +57,8 @@ def _idle_flags(config: Config) -> list[_IdleRow]:
         ("max_tokens_per_device" in config.given, "train_batch_size_per_device", "the token budget is given"),
         (model.lora_rank == 0, "lora_alpha lora_dropout target_modules", "--lora_rank is 0"),
         *_idle_in_this_objective(config),
+        (not config.has_turns, "max_turns", "no --tool or --env"),
+        (not config.tools.tool, "tool_format tool_timeout max_tool_output", "no --tool"),
         (not config.rollout.truncates, "renormalise", "neither --top_p nor --top_k removes a token"),
         (config.optimiser.lr_warmup_steps is not None, "lr_warmup_ratio", "--lr_warmup_steps is set"),
         (config.reward.process_reward is None, "process_reward_weight process_separator", "no --process_reward"),
@@ -84,13 +86,17 @@ def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
             " prompt_data train_split input_key output_key max_train dedup prompt_max_length drop_unreliable_golds"
         )
     has_own_limit = "eval_generate_max_length" in config.given and config.data.val_size is None
-    made_up = " ".join(_in_sections("data", "evaluation", "reward") - {"prompt_max_length"})
+    made_up = " ".join(_in_sections("data", "evaluation", "reward", "tools") - {"prompt_max_length"})
     made_up += " max_steps save_steps save_ckpt dynamic_sampling checkpoint_minutes"
     made_up += " fast partial_rollouts max_staleness prompt_selection retire_above save_best thinking_budget"
     return [
         (mode.grade_file is not None, " ".join(config.given - _USED_BY_GRADE_FILE), "--grade_file only grades"),
         (mode.compare is not None, " ".join(config.given - {"compare"}), "--compare only reads finished steps"),
-        (mode.check_cluster, " ".join(config.given - USED_BY_CHECK_CLUSTER), "--check_cluster makes its own runs"),
+        (
+            mode.check_cluster,
+            " ".join(config.given - USED_BY_CHECK_CLUSTER - {"tool"}),
+            "--check_cluster makes its own runs",
+        ),
         *((True, names, reason) for names, reason in oat.WHY_UNUSED.items()),
         (True, " ".join(config.given - FLAGS.keys()), "they serve parts of oat that have no counterpart here"),
         (mode.eval_only, training, "--eval_only does not train"),

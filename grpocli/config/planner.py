@@ -163,7 +163,8 @@ def _with_cache(config: Config, footprint: Footprint) -> Config:
     if sampler.vllm_gpu_ratio if is_vllm else sampler.sampler_cache_gib or sampler.sampler == "vllm":
         return config
     rows = max(responses_per_replica(config, footprint), _ROWS_TO_FILL_A_GPU * config.mode.eval_only)
-    wanted = max(GIB, rows * longest_sequence(config) * footprint.cache_bytes_per_token(config))
+    copies = 2 if config.has_turns and not is_vllm else 1  # the torch sampler keeps waiting responses apart
+    wanted = max(GIB, copies * rows * longest_sequence(config) * footprint.cache_bytes_per_token(config))
     room = usable_bytes(footprint) - sum(footprint.by_phase(config)["generate"].values())
     if is_vllm and not (sampler.vllm_sleep or config.mode.eval_only):  # it must then fit beside training too
         recomputes = config.model.gradient_checkpointing is not False

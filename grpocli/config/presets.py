@@ -54,7 +54,8 @@ PRESETS = {name: _PLAIN | oat.translate(values) for name, values in _PAPERS.item
 
 DAPO_OVERLONG_SHARE = 0.2
 
-DEMO_SOURCE = "demo:arithmetic"
+DEMO_SOURCE, TOOL_DEMO_SOURCE = "demo:arithmetic", "demo:large_numbers"
+ENV_SOURCE = "env:seeds"  # rows that hold nothing but a seed
 
 # Beneath a preset, which chooses the method.
 DEMO_METHOD: Values = {"beta": 0.0, "steps_per_generation": 1}
@@ -74,6 +75,18 @@ DEMO: Values = {
     "lr_scheduler": "constant",
     "max_steps": 12,
     "eval_steps": 6,
+}
+
+# Above that, where the demo is given a tool.
+TOOL_DEMO: Values = {
+    "prompt_data": TOOL_DEMO_SOURCE,
+    "eval_data": TOOL_DEMO_SOURCE,
+    "prompt_template": "tool_demo",
+    "rollout_batch_size": 8,
+    "generate_max_length": 72,
+    "max_turns": 2,
+    "max_steps": 10,
+    "eval_steps": 10,
 }
 
 

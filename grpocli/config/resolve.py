@@ -10,7 +10,16 @@ from typing import Any
 from grpocli.config import continuing, oat, runs
 from grpocli.config.checks import check
 from grpocli.config.config import FLAGS, Config
-from grpocli.config.presets import DAPO_OVERLONG_SHARE, DEMO, DEMO_METHOD, PRESETS, Values, expand
+from grpocli.config.presets import (
+    DAPO_OVERLONG_SHARE,
+    DEMO,
+    DEMO_METHOD,
+    ENV_SOURCE,
+    PRESETS,
+    TOOL_DEMO,
+    Values,
+    expand,
+)
 from grpocli.errors import UserError
 from grpocli.redaction import remember_secrets
 
@@ -32,7 +41,8 @@ def resolve(flags: Mapping[str, Any]) -> Config:
     given = _with_inherited(parsed)
     values = {name: flag.default for name, flag in FLAGS.items()}
     demo = given.get("demo", False)
-    for layer in (DEMO_METHOD if demo else {}, PRESETS.get(given.get("preset", ""), {}), DEMO if demo else {}, given):
+    demo_sizes = (DEMO | TOOL_DEMO if given.get("tool") else DEMO) if demo else {}
+    for layer in (DEMO_METHOD if demo else {}, PRESETS.get(given.get("preset", ""), {}), demo_sizes, given):
         values |= expand(layer)
     if "seed" in parsed and parsed.get("rnd_seed") and list(parsed).index("seed") > list(parsed).index("rnd_seed"):
         values["rnd_seed"] = False
@@ -89,6 +99,9 @@ def _derive(values: Values, given: Values) -> None:
         values["eval_generate_max_length"] = values["generate_max_length"]
     if values["demo"] and "eval_data" not in given and "prompt_data" in given:
         values["eval_data"] = None
+    if values["env"] and values["prompt_data"] is None:
+        values["prompt_data"] = ENV_SOURCE
+        values["eval_data"] = values["eval_data"] if "eval_data" in given or values["val_size"] else ENV_SOURCE
     if values["train_batch_size_per_device"] and not given.get("max_tokens_per_device"):
         full_length = values["prompt_max_length"] + values["generate_max_length"]
         values["max_tokens_per_device"] = values["train_batch_size_per_device"] * full_length

@@ -28,6 +28,7 @@ _DEFAULTS_OF_VERSION_1 = {"prompt_template": "qwen_math", "eval_generate_max_len
 _PROMPT_AND_GRADING = """
     prompt_template system_prompt system_key instruction_key continue_final_message
     chat_template_kwargs stop thinking_budget trust_remote_code max_model_len encoding
+    tool tool_format max_turns tool_timeout max_tool_output env
     answer_format reward_fn reward_inputs accuracy_from correct_reward incorrect_reward reward_scale
 """.split()
 _VALIDATION = """

@@ -198,6 +198,9 @@ class RewardConfig:
     reward_fn: tuple[str, ...] = flag(
         (), "file.py:name or module:name, with any @weight; math is built in. Repeatable."
     )
+    env: str | None = flag(
+        None, "A class with reset and step, as file.py:name, whose rewards are summed.", on_resume=FIXED
+    )
     process_reward: str | None = flag(None, "Step rewards from: arithmetic, file.py:name, or a reward model.")
     process_separator: str = flag("\\n\\n", "Text between steps; \\n and \\t are understood.")
     grader_timeout: float = flag(2.0, "CPU seconds for one symbolic comparison.", above=0, at_most=1e8, on_resume=FREE)
@@ -210,6 +213,19 @@ class RewardConfig:
     @property
     def pass_mark(self) -> float:
         return (self.correct_reward + self.incorrect_reward) / 2
+
+
+@dataclass(frozen=True)
+class ToolConfig:
+    """The flags that let the model call tools."""
+
+    tool: tuple[str, ...] = flag((), "A tool that the model may call: python, file.py:name or module:name. Repeatable.")
+    tool_format: Literal["auto", "native", "fenced"] = flag(
+        "auto", "auto is the model's own calls where its template has them, and else Python in fenced blocks."
+    )
+    max_turns: int = flag(8, "Most turns that the model has in one response.", at_least=1, on_resume=OnResume.FORK)
+    tool_timeout: float = flag(5.0, "CPU seconds for one Python call.", above=0, at_most=1e5, on_resume=OnResume.FORK)
+    max_tool_output: int = flag(512, "Most tokens in a tool's result.", at_least=16, on_resume=OnResume.FORK)
 
 
 @dataclass(frozen=True)

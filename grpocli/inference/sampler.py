@@ -27,6 +27,7 @@ class SamplingParams:
     renormalised: bool = False  # the log-probs are those after top-k and top-p, as vLLM's always are
     context: int = sys.maxsize  # the most tokens in a prompt and its response together
     max_inserted: int = 0  # the most tokens that the environment adds to a response
+    has_turns: bool = False  # a response that stops may go on, so its cache is worth keeping
     ignore_stops: bool = False  # so that every response reaches the limit
 
     def seed_for(self, trajectory: Trajectory) -> int:

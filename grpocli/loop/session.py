@@ -55,7 +55,12 @@ class Session(ABC):
 
     def _worker(self, sampling: SamplingParams, *, training: bool, slots: int | None = None) -> closing[RolloutWorker]:
         environment, replicas = self.inputs.environment, Replicas(self.world, self.config.sampler.num_gpus_per_actor)
-        sampling = replace(sampling, context=self.inputs.context, max_inserted=environment.max_inserted)
+        sampling = replace(
+            sampling,
+            context=self.inputs.context,
+            max_inserted=environment.max_inserted,
+            has_turns=bool(environment.delay),
+        )
         parts = self.sampler, environment, self.inputs.scorer, replicas, self._stop
         return closing(RolloutWorker(*parts, sampling, training=training, slots=slots))
 

@@ -137,10 +137,12 @@ class Run(Session):
                 self.learner.models.update_reference()
         timings = self.phase.take_step(batch.sampled_tokens, self._sync_seconds)
         metrics = batch.metrics() | batch.reward_metrics(self._source_names) | sampler_health | metrics | timings
+        metrics |= batch.turn_metrics() if self.config.has_turns else {}
         self._commit(batch, metrics | batch.schedule_metrics(self.clock.step, timings["perf/step_time"]))
         if self.reporter:
             self.reporter.trained(self.clock.metrics, batch, advantages)
             history = [*self.reporter.metrics.history, self.clock.metrics]
+            self._advisor.observe_calls(batch.groups)
             self._advisor.observe(history, sampler_is_too_small=batch.sampler_is_too_small)
 
     def _commit(self, batch: RolloutBatch, metrics: Metrics) -> None:

@@ -28,6 +28,7 @@ class ChatFormat:
     thinking: Thinking = Thinking()
     template: Template = field(default_factory=lambda: Template("no", SLOT))
     chat: ChatTemplate | None = None  # the tokenizer's own, with the run's date
+    tool_note: str = ""  # what a prompt says of the tools, where the template has no place for them
 
     def encode(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False).input_ids

@@ -11,6 +11,7 @@ Row = dict[str, Any]
 ColumnPath = tuple[str, ...]
 
 _DEEPEST_COLUMN = 32
+ENV_QUESTION, ENV_SEED = "env_question", "env_seed"  # the columns that --env adds to each row
 
 # In order of preference.
 QUESTION_NAMES = (

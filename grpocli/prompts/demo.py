@@ -1,6 +1,8 @@
 """The demo's generated arithmetic."""
 
+import operator
 import random
+from itertools import cycle, islice
 
 from grpocli.prompts.columns import Row
 
@@ -8,14 +10,24 @@ _LARGEST_OPERAND = 19
 _HELD_OUT = 128
 _EXAMPLE_SUM = (3, "+", 4)
 
-# Without a worked example, a model this small does not box its answers.
-WORKED_EXAMPLE = ("What is 3 + 4?", "3 + 4 = \\boxed{7}")
-TEMPLATE = (
-    f"<|im_start|>user\n{WORKED_EXAMPLE[0]}<|im_end|>\n"
-    f"<|im_start|>assistant\n{WORKED_EXAMPLE[1]}<|im_end|>\n"
-    "<|im_start|>user\n{question}<|im_end|>\n"
-    "<|im_start|>assistant\n"
-)
+# Without a worked example, a model this small does not box its answers, or call a tool.
+WORKED_EXAMPLES = {
+    "demo": ("What is 3 + 4?", "3 + 4 = \\boxed{7}"),
+    "tool_demo": ("What is 312 times 45?", "```python\nprint(312 * 45)\n```\n```output\n14040\n```\n\\boxed{14040}"),
+}
+TEMPLATES = {
+    name: f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>\n"
+    "<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+    for name, (question, answer) in WORKED_EXAMPLES.items()
+}
+_STORIES = {
+    "{0} crates hold {1} nails each. How many nails is that?": operator.mul,
+    "A hall is {0} cm long and {1} cm wide. What is its area?": operator.mul,
+    "{0} coins are shared evenly by {1} people. How many are left over?": operator.mod,
+    "What is the remainder when {0} is divided by {1}?": operator.mod,
+    "How many full boxes of {1} can be filled from {0} eggs?": operator.floordiv,
+    "A rope of {0} cm is cut into pieces of {1} cm. How many whole pieces are there?": operator.floordiv,
+}
 
 
 def splits() -> dict[str, list[Row]]:
@@ -36,3 +48,12 @@ def splits() -> dict[str, list[Row]]:
 
 def _row(left: int, sign: str, right: int) -> Row:
     return {"problem": f"What is {left} {sign} {right}?", "answer": str(left + right if sign == "+" else left - right)}
+
+
+def large_number_splits() -> dict[str, list[Row]]:
+    """Short stories whose numbers are too large for a small model to work out in its head."""
+    rng, rows = random.Random(0), []
+    for story, solve in islice(cycle(_STORIES.items()), 600):
+        numbers = rng.randrange(10_000, 100_000), rng.randrange(101, 1000)
+        rows.append({"problem": story.format(*numbers), "answer": str(solve(*numbers))})
+    return {"train": rows[60:], "held_out": rows[:60]}

@@ -53,9 +53,11 @@ class PromptEncoder:
         question = self._unwrapped(question)
         text = self._wrap(question, "")
         takes_instruction = self._template.takes_instruction or self._uses_chat(question)
+        additions = [self._format.tool_note] if takes_instruction and self._format.tool_note else []
         if self._may_instruct and takes_instruction and not formats_asked_for(text):
-            instruction = "\n" + INSTRUCTIONS[self.answer_format]
-            return self._wrap(question, instruction), self._messages(with_suffix(question, instruction))
+            additions.append(INSTRUCTIONS[self.answer_format])
+        if suffix := "".join(f"\n{each}" for each in additions):
+            return self._wrap(question, suffix), self._messages(with_suffix(question, suffix))
         return text, self._messages(question)
 
     def encode(self, text: str) -> TokenIds:

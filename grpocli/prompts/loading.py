@@ -2,21 +2,21 @@
 
 import logging
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
 from grpocli.config.config import Config
-from grpocli.config.presets import DEMO_SOURCE
 from grpocli.config.sections import DataConfig, EvalConfig
 from grpocli.config.values import comma_list, row_limits, source_list
 from grpocli.errors import UserError
 from grpocli.prompts.arrow import HubDatasets
-from grpocli.prompts.columns import ANSWER_NAMES, QUESTION_NAMES, ColumnSpec, Row, fold
+from grpocli.prompts.columns import ANSWER_NAMES, ENV_QUESTION, QUESTION_NAMES, ColumnSpec, Row, fold
 from grpocli.prompts.encoder import PromptEncoder
 from grpocli.prompts.problems import Problems, RowRules
-from grpocli.prompts.sources import Reading, open_source, stem
+from grpocli.prompts.sources import GENERATED, Reading, open_source, stem
 from grpocli.prompts.textfiles import NumberedRows
 
 log = logging.getLogger(__name__)
@@ -31,12 +31,13 @@ class DataLoader:
     needs_answer: bool
     keeps_columns: bool  # only plug-ins read them
     hub: HubDatasets
+    with_question: Callable[[Row, int], Row] | None = None  # under --env; it also takes a seed for the row
 
     def training(self, room: int) -> Problems:
         """`room` is what the context leaves for a prompt; `longest` is exact if it exceeds that."""
         data = self.config.data
         rules = RowRules(
-            ColumnSpec("Name the question's with --input_key.", data.input_key, QUESTION_NAMES),
+            ColumnSpec("Name the question's with --input_key.", data.input_key, self._question_names),
             ColumnSpec("Name the answer's with --output_key.", data.output_key, ANSWER_NAMES),
             self.needs_answer,
             self.keeps_columns,
@@ -56,7 +57,7 @@ class DataLoader:
         if not problems:
             fix = "Raise --prompt_max_length" if problems.counts.overlong else "Check --input_key and --output_key"
             raise UserError(f"No usable training rows: {problems.summary()}. {fix}.")
-        if len(problems.question_digests) < 0.9 * len(problems):
+        if len(problems.question_digests) < 0.9 * len(problems) and not self.with_question:
             log.info("Many questions repeat; --dedup keeps the first of each.")
         return problems
 
@@ -84,7 +85,7 @@ class DataLoader:
     def _benchmark_rules(self) -> RowRules:
         flags = self.config.evaluation
         return RowRules(
-            ColumnSpec("Name the question's with --eval_input_key.", flags.eval_input_key, QUESTION_NAMES, True),
+            ColumnSpec("Name the question's with --eval_input_key.", flags.eval_input_key, self._question_names, True),
             ColumnSpec("Name the answer's with --eval_output_key.", flags.eval_output_key, ANSWER_NAMES, True),
             self.needs_answer,
             self.keeps_columns,
@@ -94,7 +95,21 @@ class DataLoader:
         )
 
     def _open(self, source: str, rules: RowRules) -> dict[str, NumberedRows]:
-        return open_source(source, Reading(rules.question, rules.answer, self.config.data.encoding, self.hub))
+        splits = open_source(source, Reading(rules.question, rules.answer, self.config.data.encoding, self.hub))
+        if (ask := self.with_question) is None:
+            return splits
+        return {
+            name: ((number, ask(row, _seed_of(row, number))) for number, row in rows) for name, rows in splits.items()
+        }
+
+    @property
+    def _question_names(self) -> tuple[str, ...]:
+        return (ENV_QUESTION, *QUESTION_NAMES) if self.with_question else QUESTION_NAMES
+
+
+def _seed_of(row: Row, number: int) -> int:
+    """Rows of different files get different seeds, also where their numbers are the same."""
+    return zlib.crc32(f"{number} {row!a}".encode()) >> 1
 
 
 def _require_prompt_columns(config: DataConfig, problems: Problems) -> None:
@@ -140,7 +155,7 @@ def _selected_splits(config: EvalConfig, opener: Callable[[str], dict[str, Numbe
     selected, available = {}, []
     for source in sources:
         splits = opener(source)
-        if source == DEMO_SOURCE:
+        if source in GENERATED:
             del splits["train"]
         for split, rows in splits.items():
             name = split if split and len(sources) == 1 else f"{stem(source)}_{split}".removesuffix("_")

@@ -17,7 +17,7 @@ from typing import IO, Any, NamedTuple
 
 from grpocli.answers.golds import UnusableGold, gold_answers, is_reliable
 from grpocli.errors import UserError
-from grpocli.prompts.columns import ColumnPath, ColumnSpec, Row
+from grpocli.prompts.columns import ENV_SEED, ColumnPath, ColumnSpec, Row
 from grpocli.prompts.encoder import PromptEncoder
 from grpocli.prompts.questions import Example, RowReader
 from grpocli.prompts.textfiles import NumberedRows
@@ -254,6 +254,7 @@ class Problems:
             if rules.drops_unreliable_golds:
                 return
         text = question_text(question)
+        text += f" {row[ENV_SEED]}" if ENV_SEED in row else ""  # episodes that open alike still differ
         digest = hashlib.blake2b(" ".join(text.casefold().split()).encode(), digest_size=8).digest()
         if rules.dedup and (digest in self.question_digests or digest in self._overlong_digests):
             self.counts.duplicates_removed += 1

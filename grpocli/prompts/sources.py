@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from grpocli.config.presets import DEMO_SOURCE
+from grpocli.config.presets import DEMO_SOURCE, ENV_SOURCE, TOOL_DEMO_SOURCE
 from grpocli.errors import Unavailable, UserError, first_line
 from grpocli.prompts import demo
 from grpocli.prompts.arrow import BATCH_ROWS, HubDatasets, arrow_rows, saved_splits
-from grpocli.prompts.columns import ColumnSpec
+from grpocli.prompts.columns import ColumnSpec, Row
 from grpocli.prompts.text import MAX_FILE_BYTES, UNREADABLE, TextFile
 from grpocli.prompts.textfiles import NumberedRows, json_splits, table_rows
 
@@ -35,10 +35,19 @@ class Reading:
     hub: HubDatasets
 
 
+def _seeds() -> dict[str, list[Row]]:
+    ranges = {"train": range(4096), "held_out": range(10**6, 10**6 + 128)}
+    return {name: [{"seed": seed} for seed in seeds] for name, seeds in ranges.items()}
+
+
+# Each has the splits train and held_out.
+GENERATED = {DEMO_SOURCE: demo.splits, TOOL_DEMO_SOURCE: demo.large_number_splits, ENV_SOURCE: _seeds}
+
+
 def open_source(source: str, reading: Reading) -> dict[str, NumberedRows]:
     """Lazy rows by split name. A source that has no splits gives one whose name is empty."""
-    if source == DEMO_SOURCE:
-        return {name: enumerate(rows, start=1) for name, rows in demo.splits().items()}
+    if source in GENERATED:
+        return {name: enumerate(rows, start=1) for name, rows in GENERATED[source]().items()}
     path = Path(source).expanduser()
     try:
         if path.is_file():

@@ -36,7 +36,7 @@ TEMPLATES = {
         "\\boxed{}.<|im_end|>\n<|im_start|>assistant\n"
     ),
     "no": "{question}",
-    "demo": demo.TEMPLATE,
+    **demo.TEMPLATES,
     "plain": "Problem: {question}\n\nSolution:",
 }
 # A base model goes on to make up the next problem, and would be graded on that.
@@ -72,8 +72,8 @@ def choose_template(config: Config, model_type: str, controls: ControlTokens, ch
     if config.pins.prompt_rules == 1:
         return _named("qwen_math" if name == "auto" else name, data.encoding, chat_for_messages=has_chat)
     fits_qwen_math = _fits_qwen_math(model_type, controls, chat)
-    if name == "demo":
-        return _demo(fits_qwen_math, chat)
+    if name in demo.TEMPLATES:
+        return _demo(name, fits_qwen_math, chat)
     if fits_qwen_math:
         answer_format = "boxed" if config.reward.answer_format == "last_number" else config.reward.answer_format
         text = TEMPLATES["qwen_math"].replace(INSTRUCTIONS["boxed"], INSTRUCTIONS[answer_format])
@@ -93,21 +93,21 @@ def _fits_qwen_math(model_type: str, controls: ControlTokens, chat: ChatTemplate
     return chat.try_render(messages) == TEMPLATES["qwen_math"]
 
 
-def _demo(fits_qwen_math: bool, chat: ChatTemplate | None) -> Template:
-    """The demo's worked example, in this model's own turns."""
-    question, answer = demo.WORKED_EXAMPLE
+def _demo(name: str, fits_qwen_math: bool, chat: ChatTemplate | None) -> Template:
+    """A demo's worked example, in this model's own turns."""
+    question, answer = demo.WORKED_EXAMPLES[name]
     if fits_qwen_math:
-        return Template("demo", TEMPLATES["demo"], chat_for_messages=chat is not None)
+        return Template(name, TEMPLATES[name], chat_for_messages=chat is not None)
     if chat:
         turns = [("user", question), ("assistant", answer), ("user", SLOT)]
-        return Template("demo", chat.render([{"role": role, "content": text} for role, text in turns]), True)
+        return Template(name, chat.render([{"role": role, "content": text} for role, text in turns]), True)
     text = f"{TEMPLATES['plain'].replace(SLOT, question)} {answer}\n\n{TEMPLATES['plain']}"
-    return Template("demo", text, stop_strings=_STOP_STRINGS["plain"])
+    return Template(name, text, stop_strings=_STOP_STRINGS["plain"])
 
 
 def _named(name: str, encoding: str | None, *, chat_for_messages: bool) -> Template:
     if name in TEMPLATES:
-        takes_instruction = name not in ("no", "demo")
+        takes_instruction = name not in ("no", *demo.TEMPLATES)
         return Template(name, TEMPLATES[name], chat_for_messages, takes_instruction, _STOP_STRINGS.get(name, ()))
     path = Path(name).expanduser()
     if not os.path.isfile(path):  # unlike Path's, it takes a name of any length

@@ -1,16 +1,19 @@
 """Say, once each, where a run wastes most of its sampler or is turning unstable, and which flag helps."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from statistics import fmean, median
 
 from grpocli.config.sections import ObjectiveConfig, RolloutConfig
 from grpocli.records import Metrics
+from grpocli.trajectory import Group, responses_of
 
 log = logging.getLogger(__name__)
 
 _STEPS_OF_WASTE = 3
+_FEWEST_CALLS, _NEARLY_ALL = 4, 0.9
 _WINDOW = 5  # steps; the latest are compared with the first
 
 _Figure = Callable[[Metrics], float]
@@ -31,6 +34,19 @@ class Advisor:
                 if topic not in self._said:
                     self._said.add(topic)
                     log.log(level, message)
+
+    def observe_calls(self, groups: Sequence[Group]) -> None:
+        counts = [each.counts for each in responses_of(groups)]
+        calls, failed = sum(each.calls for each in counts), sum(each.errors + each.timeouts for each in counts)
+        if calls >= _FEWEST_CALLS and failed >= _NEARLY_ALL * calls and "calls" not in self._said:
+            self._said.add("calls")
+            ((result, _),) = Counter(each.first_failure for each in counts if each.errors + each.timeouts).most_common(
+                1
+            )
+            log.warning(
+                f"{failed} of {calls} tool calls failed, most often with {result!r}. Check the tool, --tool_format and"
+                " --tool_timeout; rollouts/ holds every turn."
+            )
 
     def _waste(self, history: Sequence[Metrics], sampler_is_too_small: bool) -> _Findings:
         rollout, objective = self._rollout, self._objective

@@ -16,7 +16,19 @@ from grpocli.storage.attempts import read_metrics
 from grpocli.storage.files import write_text
 from grpocli.storage.folder import ClaimedFolder
 
-_METHOD = ("Rollout", "Schedule", "Updates", "Advantage", "Loss", "Learning rate", "Reward", "Correct", "Evaluation")
+_METHOD = (
+    "Rollout",
+    "Schedule",
+    "Updates",
+    "Advantage",
+    "Loss",
+    "Learning rate",
+    "Reward",
+    "Correct",
+    "Evaluation",
+    "Tools",
+    "Turns",
+)
 _USAGE = """from transformers import AutoModelForCausalLM, AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained(folder)

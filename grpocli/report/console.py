@@ -120,7 +120,9 @@ class Console(logging.Handler):
             f"  truncated {metrics['actor/no_eos_count'] / metrics['actor/num_data']:4.0%}"
             f"  grad norm {'-' if norm is None else format(norm, '.3g'):>5}"
             f"  length {metrics['actor/response_tok_len']:.0f}"
-            f"  {metrics['perf/step_time']:.1f} s" + (f"  {duration(seconds_left)} left" if seconds_left else "")
+            + (f"  turns {metrics['actor/turns']:.1f}" if "actor/turns" in metrics else "")
+            + f"  {metrics['perf/step_time']:.1f} s"
+            + (f"  {duration(seconds_left)} left" if seconds_left else "")
         )
 
     def evaluation(self, metrics: Metrics) -> None:

@@ -71,6 +71,8 @@ def rollout_rows(rollout: RolloutBatch, advantages: Sequence[float]) -> Iterator
                 "reward": response.score.reward,
                 "advantage": trained.get(response, 0.0),
                 "tokens": response.sampled,
+                "truncated": response.truncated,
+                **({"turns": list(response.turns)} if response.turns else {}),
                 "label": label.value,
                 "kept": response in trained,
                 "problem_id": group.prompt.problem_id,
@@ -115,6 +117,8 @@ def write_evaluation(folder: Path, step: int, results: Mapping[str, Sequence[Gro
                 "extracted": [response.score.extracted for response in group.responses],
                 "rewards": [dict(response.score.rewards) for response in group.responses],
                 "problem_id": group.prompt.problem_id,
+                "truncated": [response.truncated for response in group.responses],
+                **({"turns": [each.turns for each in group.responses]} if group.responses[0].turns else {}),
                 **_extras(group),
             }
             for group in groups

@@ -26,6 +26,8 @@ _CHARTS: dict[str, dict[str, str] | str] = {
     "Each reward function": r"reward/(.+)/mean",
     "Reward by source": r"source/(.+)/rewards",
     "Response length": {"tokens": "actor/response_tok_len"},
+    "Turns and tool calls": {"turns": "actor/turns", "calls": "tool/calls"},
+    "Failed calls": {"errors": "tool/frac_errors", "timeouts": "tool/frac_timeouts"},
     "Entropy": {"nats per token": "train/entropy"},
     "KL to the teacher": {"nats per token": "train/teacher_kl"},
     "Reward reasons": {reason.value: f"reward/frac_{reason}" for reason in Reason},

@@ -40,6 +40,8 @@ class Shown:
 
     @classmethod
     def of(cls, step: int, origin: str, row: Row) -> "Shown":
+        if turns := row.get("turns"):
+            row = row | {"response": "\n".join(f"[{turn['role']}]\n{turn['text']}" for turn in turns)}
         texts = {"prompt": _PROMPT, "response": _RESPONSE, "answer": _ANSWER, "extracted": _ANSWER}
         prompt, response, answer, extracted = (_clipped(str(row[name] or ""), size) for name, size in texts.items())
         return cls(
@@ -98,7 +100,7 @@ class SampleBook:
             for row in read_evaluation(self._folder, step, name)[: max(1, _EVALUATION_ROWS // 2 // len(benchmarks))]:
                 first = {"response": row["output"][0], "reason": row["reasons"][0], "reward": row["scores"][0]}
                 texts = {"prompt": row["input"], "answer": row["reference"], "extracted": row.get("extracted", [""])[0]}
-                yield Shown.of(step, name, first | texts)
+                yield Shown.of(step, name, first | texts | {"turns": row.get("turns", [None])[0]})
 
 
 def _spaced(latest: int) -> set[int]:

@@ -69,6 +69,7 @@ class ZeroSignalMonitor:
         elif len(affected) == len(pairs) and affected[0][1].score.reason is Reason.CORRECT:
             advice = "were correct (all correct: the data is too easy): choose harder --prompt_data"
         prompt, response = affected[0]
+        advice += " or --max_turns" * (response.score.reason is Reason.TRUNCATED and response.counts.turns > 1)
         gold = f" (gold {prompt.answers[0]!r})" if prompt.answers else ""
         return f"{len(affected) / len(pairs):.0%} {advice}. Example: {response.text[-_EXAMPLE_LENGTH:]!r}{gold}"
 

@@ -13,9 +13,6 @@ from grpocli.reward.signature import Signature, Style
 Arguments = dict[str, Any]
 _ByName = dict[str, Callable[[PendingScore], Any]]
 
-# verl counts the prompt and the response as a turn each.
-_VERL_EXTRA_INFO = {"num_turns": 2, "rollout_reward_scores": {}}
-
 
 def ground_truth(prompt: Prompt) -> Any:
     """The gold that the run uses, or a list where there are alternatives.
@@ -42,16 +39,18 @@ def _holds_only(cell: Any, golds: tuple[str, ...]) -> bool:
     return set(cell_texts(cell)) == set(golds)
 
 
-def _extra_info(prompt: Prompt) -> Any:
-    cell = prompt.columns.get("extra_info") or {}
-    return copy.deepcopy({**_VERL_EXTRA_INFO, **cell}) if isinstance(cell, Mapping) else cell
+def _extra_info(response: PendingScore) -> Any:
+    """verl counts the prompt as a turn too."""
+    cell = response.prompt.columns.get("extra_info") or {}
+    added = {"num_turns": 1 + max(1, len(response.turns)), "rollout_reward_scores": {}}
+    return copy.deepcopy({**added, **cell}) if isinstance(cell, Mapping) else cell
 
 
 _VERL: _ByName = {
     "data_source": lambda each: each.prompt.columns.get("data_source", each.prompt.source),
     "solution_str": lambda each: each.text,
     "ground_truth": lambda each: ground_truth(each.prompt),
-    "extra_info": lambda each: _extra_info(each.prompt),
+    "extra_info": _extra_info,
 }
 _VERL_BATCH: _ByName = {f"{name}s": read for name, read in _VERL.items()}
 # Neither trainer has these. A function of any style gets those that it names, unless a column has the same name.
@@ -59,6 +58,7 @@ _OURS: _ByName = {
     "final_text": lambda each: each.final_text,
     "question_asked": lambda each: each.prompt.question,
     "gold_texts": lambda each: each.prompt.answers or cell_texts(each.prompt.gold_cell),
+    "turns": lambda each: copy.deepcopy(list(each.turns)) or [{"role": "assistant", "text": each.text}],
     "rule_verdict": PendingScore.rule_verdict,
 }
 _TRL = ("prompts", "completions", "completion_ids", "trainer_state")
@@ -97,7 +97,9 @@ def _trl_lists(responses: Sequence[PendingScore], inputs: str) -> Arguments:
     lists["completion_ids"] = [each.trajectory.token_ids.tolist() for each in responses]
     if inputs == "messages":
         lists["prompts"] = [[dict(message) for message in prompt.messages] for prompt in prompts]
-        lists["completions"] = [[{"role": "assistant", "content": each.text}] for each in responses]
+        lists["completions"] = [
+            [{"role": turn["role"], "content": turn["text"]} for turn in _OURS["turns"](each)] for each in responses
+        ]
     else:
         lists["prompts"] = [prompt.text for prompt in prompts]
         lists["completions"] = [each.text for each in responses]

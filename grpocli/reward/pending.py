@@ -6,7 +6,7 @@ from typing import Any
 
 from grpocli.answers.grader import PendingVerdict, Verdict
 from grpocli.records import Prompt, Reason
-from grpocli.trajectory import Trajectory
+from grpocli.trajectory import Trajectory, Turns
 
 
 @dataclass
@@ -28,6 +28,7 @@ class PendingScore:
     final_text: str  # the text after the model's thinking, where its answer is looked for
     verdict: PendingVerdict | None
     trainer_state: TrainerState = field(default_factory=TrainerState)
+    turns: Turns = ()  # with tools or an environment
     # By reward function: the background call that covers this response, which gives a result for each that it covers.
     calls: dict[str, Future[Any]] = field(default_factory=dict)
 

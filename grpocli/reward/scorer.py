@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import zip_longest
 
 from grpocli.answers.extraction import THINK_END, after_thinking, extract_answer
 from grpocli.answers.grader import Grader, Verdict
@@ -16,7 +17,7 @@ from grpocli.reward.pending import PendingScore, TrainerState
 from grpocli.reward.plugins import Plugin
 from grpocli.reward.process import Decode, ProcessScorer
 from grpocli.reward.results import Result
-from grpocli.trajectory import Trajectory
+from grpocli.trajectory import Trajectory, Turns
 from grpocli.user_code import LARGEST_VALUE
 
 BUILT_IN = "math"
@@ -37,7 +38,12 @@ def reward_weights(config: RewardConfig) -> dict[str, tuple[str, float]]:
 
 
 def uses_built_in(config: RewardConfig) -> bool:
-    return not config.reward_fn or any(weighted(spec)[0] == BUILT_IN for spec in config.reward_fn)
+    return any(weighted(spec)[0] == BUILT_IN for spec in reward_specs(config))
+
+
+def reward_specs(config: RewardConfig) -> tuple[str, ...]:
+    """The built-in grader gives the reward unless a function or an environment does."""
+    return config.reward_fn or (() if config.env else (BUILT_IN,))
 
 
 def overlong_penalty(length: int, limit: int, buffer: int) -> float:
@@ -58,6 +64,7 @@ class Scorer:
     ) -> None:
         self._config, self._length_limit, self._thinking_ends = config, length_limit, thinking_ends
         self._decode, self.trainer_state = decode, TrainerState()
+        self.has_turns = False  # set where tools or an environment answer the model
         self.process_scorer: ProcessScorer | None = None  # set once any reward model has loaded
         self._callers: dict[str, Caller] = {}
         self._weights: dict[str, float] = {}
@@ -65,15 +72,19 @@ class Scorer:
             plugin = Plugin.load("reward_fn", spec, config.reward_inputs)
             self._callers[name] = Caller(name, plugin)
             self._weights[name] = weight
-        specs = [weighted(spec) for spec in config.reward_fn or (BUILT_IN,)]
+        self._env_name = config.env and config.env.rpartition(":")[2]
+        if self._env_name in (BUILT_IN, *self._callers):
+            raise UserError(f"--env and a reward would both be logged as {self._env_name}. Rename one.")
+        self._weights |= {self._env_name: 1.0} if self._env_name else {}
+        specs = [weighted(spec) for spec in reward_specs(config)]
         self.built_in_weight = sum(weight for name, weight in specs if name == BUILT_IN)
         self.uses_built_in = uses_built_in(config)
         self.plugin_names = list(self._callers)
         self._needs_verdicts = self.uses_built_in or any(plugin.needs_verdicts for plugin, _ in self.plugins)
         self.needs_golds = self._needs_verdicts or config.accuracy_from == BUILT_IN
         self.accuracy_from = None if config.accuracy_from == BUILT_IN else config.accuracy_from  # a plug-in's name
-        if self.accuracy_from and self.accuracy_from not in self._callers:
-            choices = ", ".join([BUILT_IN, *self._callers])
+        if self.accuracy_from and self.accuracy_from not in self._weights:
+            choices = ", ".join([BUILT_IN, *self._weights])
             raise UserError(f"--accuracy_from {self.accuracy_from}: choose among {choices}.")
         self.grader = Grader(config.answer_format, workers, config.grader_timeout)
 
@@ -95,12 +106,15 @@ class Scorer:
 
     def submit(self, trajectory: Trajectory, *, training: bool) -> PendingScore:
         """Start what can be graded of one response while generation goes on."""
-        prompt, text = trajectory.prompt, self._decode(trajectory.token_ids)
+        prompt, turns = trajectory.prompt, self._turns(trajectory) if self.has_turns else ()
+        # Only what the model wrote is graded, so a box that a tool prints earns nothing.
+        written = [each["text"] for each in turns if each["role"] == "assistant"]
+        text = "\n".join(written) if turns else self._decode(trajectory.token_ids)
         verdict, final_text = None, after_thinking(text, self._thinking_ends)
         is_graded = prompt.answers and (self._needs_verdicts or not self.accuracy_from)
         if is_graded and not (training and trajectory.truncated):
             verdict = self.grader.submit(final_text, prompt.answers)
-        response = PendingScore(trajectory, text, final_text, verdict, copy.copy(self.trainer_state))
+        response = PendingScore(trajectory, text, final_text, verdict, copy.copy(self.trainer_state), turns)
         for caller in self._callers.values():
             caller.start_response(response)
         return response
@@ -128,9 +142,18 @@ class Scorer:
         event_loop.cancel_all()
         self.grader.close()
 
+    def _turns(self, trajectory: Trajectory) -> Turns:
+        turns = []
+        for tokens, reply in zip_longest(trajectory.turns(), trajectory.replies):
+            turns.append({"role": "assistant", "text": self._decode(tokens)})
+            turns += [{"role": reply.role, "text": text} for text in reply.texts] if reply else []
+        return tuple(turns)
+
     def _score(self, response: PendingScore, results: Mapping[str, Result], training: bool) -> Score:
         config = self._config
         rewards = {name: result.value for name, result in results.items()}
+        if self._env_name:
+            rewards[self._env_name] = sum(reply.reward for reply in response.trajectory.replies)
         applied = [self._weighted(name, value) for name, value in rewards.items() if value is not None]
         graded = response.verdict.result() if response.verdict else None
         base = config.correct_reward if graded and graded.correct else config.incorrect_reward
@@ -156,7 +179,7 @@ class Scorer:
         product = self._weights[name] * value
         if abs(self._config.reward_scale * product) > LARGEST_VALUE:
             raise RunError(
-                f"{self._callers[name].plugin.name} returned {value:g}, which its weight and --reward_scale take"
+                f"The reward {name} returned {value:g}, which its weight and --reward_scale take"
                 f" beyond ±{LARGEST_VALUE:g}. Lower them."
             )
         return product

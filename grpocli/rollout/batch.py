@@ -11,7 +11,7 @@ from grpocli.config.sections import RolloutConfig
 from grpocli.records import Metrics, Reason
 from grpocli.rollout.in_flight import InFlight
 from grpocli.rollout.labels import Label
-from grpocli.trajectory import Group, TrajectoryMetadata, responses_of
+from grpocli.trajectory import Group, TrajectoryMetadata, TurnCounts, responses_of
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +41,7 @@ class RolloutBatch:
     cap_exhausted: bool = False
     generate_seconds: float = 0.0
     verify_seconds: float = 0.0
+    tool_wait_seconds: float = 0.0  # in which decoding stood idle
     occupancy: float | None = None  # None if spare groups made sampling needless
     sampler_is_too_small: bool = False  # to hold every response in flight
     prompts_skipped: int = 0
@@ -65,7 +66,9 @@ class RolloutBatch:
             "actor/formatted": fmean(each.score.extracted is not None for each in responses),
             "actor/response_tok_len": self.sampled_tokens / len(responses),
             "actor/no_eos_count": sum(each.truncated for each in responses),
-            "actor/frac_thinking_closed": fmean(each.sampled < each.length for each in responses),
+            "actor/frac_thinking_closed": fmean(
+                each.sampled < each.length and each.counts == TurnCounts() for each in responses
+            ),
             "actor/num_data": len(responses),
             "actor/generate_time": self.generate_seconds,
             "actor/verify_time": self.verify_seconds,
@@ -80,6 +83,17 @@ class RolloutBatch:
             "dyn/frac_all_max": labels[Label.ALL_MAX] / len(self.groups),
             "dyn/resample": self.rounds - 1,
             "dyn/cap_exhausted": int(self.cap_exhausted),
+        }
+
+    def turn_metrics(self) -> Metrics:
+        counts = [each.counts for each in responses_of(self.groups)]
+        calls = sum(each.calls for each in counts)
+        return {
+            "actor/turns": fmean(each.turns for each in counts),
+            "tool/calls": calls / len(counts),
+            "tool/frac_errors": sum(each.errors for each in counts) / max(1, calls),
+            "tool/frac_timeouts": sum(each.timeouts for each in counts) / max(1, calls),
+            "tool/wait_time": self.tool_wait_seconds,
         }
 
     def reward_metrics(self, source_names: Mapping[str, str]) -> Metrics:

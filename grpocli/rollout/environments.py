@@ -2,39 +2,45 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Protocol
+from concurrent.futures import Future
+from typing import NamedTuple
 
 from grpocli.prompts.chat_format import ChatFormat
-from grpocli.trajectory import Trajectory
+from grpocli.trajectory import Reply, Trajectory
 
 _TIME_IS_UP = "\n\nMy time is up, so I will answer now."
 
 
-class Environment(Protocol):
-    """The other side of a response. What it does follows from the trajectory alone, so a resumed run repeats it."""
+class NextTurn(NamedTuple):
+    """What follows one of the model's turns."""
 
-    max_inserted: int  # the most tokens that it adds to one response
+    token_ids: Sequence[int] | None = None  # to insert before the next turn; None ends the response
+    reply: Reply | None = None
+    is_cut_off: bool = False  # it ends unfinished, and so counts as truncated
+
+
+class Environment:
+    """The other side of a response. In this plainest one, the model answers once."""
+
+    max_inserted = 0  # the most tokens that it adds to a response beyond --generate_max_length
+    delay = 0  # the tokens that other responses decode before a future's result is waited for
 
     def turn_limit(self, trajectory: Trajectory) -> int:
         """The number of sampled tokens at which the coming turn ends, unless the model stops sooner."""
-
-    def step(self, trajectory: Trajectory) -> Sequence[int] | None:
-        """After a turn: the tokens to insert before the next one, or None to end the response."""
-
-
-class SingleTurn:
-    """The model answers once."""
-
-    max_inserted = 0
-
-    def turn_limit(self, trajectory: Trajectory) -> int:
         return sys.maxsize
 
-    def step(self, trajectory: Trajectory) -> None:
-        return None
+    def step(self, trajectory: Trajectory) -> NextTurn | Future[NextTurn]:
+        """It must follow from the trajectory alone, so that a resumed run repeats it."""
+        return NextTurn()
+
+    def forget(self, trajectory: Trajectory) -> None:
+        """The response has ended, or is paused until a later step."""
+
+    def close(self) -> None:
+        """The run has ended."""
 
 
-class ThinkingBudget:
+class ThinkingBudget(Environment):
     """Interrupts the model after `budget` tokens, and closes its thinking for it if that is still open."""
 
     def __init__(self, budget: int, chat_format: ChatFormat) -> None:
@@ -45,8 +51,8 @@ class ThinkingBudget:
     def turn_limit(self, trajectory: Trajectory) -> int:
         return self._budget if trajectory.sampled < self._budget else sys.maxsize
 
-    def step(self, trajectory: Trajectory) -> Sequence[int] | None:
+    def step(self, trajectory: Trajectory) -> NextTurn:
         if trajectory.stopped:
-            return None
+            return NextTurn()
         text = self._chat_format.decode(trajectory.token_ids)
-        return [] if any(end in text for end in self._chat_format.thinking.ends) else self._closing
+        return NextTurn([] if any(end in text for end in self._chat_format.thinking.ends) else self._closing)

@@ -102,6 +102,7 @@ def _benchmark_metrics(groups: Sequence[Group], same: Same, eval_n: int) -> Metr
         "frac_truncated": fmean(each.truncated for each in responses),
         "frac_ungraded": fmean(each.score.reason in (Reason.TIMEOUT, Reason.ERROR) for each in responses),
         "eval_count": len(groups),
+        **({"tool_calls": fmean(each.counts.calls for each in responses)} if responses[0].turns else {}),
         **{f"pass@{k}": fmean(map(pass_at_k, samples, correct, repeat(k))) for k in ks},
         **{f"maj@{k}": fmean(_majority_at_k(group, k, same) for group in groups) for k in ks},
         **{f"reward_{name.replace('/', '_')}": value for name, value in logged_metrics(responses).items()},

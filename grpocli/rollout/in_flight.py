@@ -1,5 +1,6 @@
 """What is in flight between two steps, and its form in a checkpoint."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -8,7 +9,7 @@ import numpy as np
 from grpocli.cluster.replicas import Replicas
 from grpocli.records import Arrays, Prompt
 from grpocli.rollout.buffer import PendingGroup
-from grpocli.trajectory import Status, Trajectory
+from grpocli.trajectory import Reply, Status, Trajectory
 
 # Each of a trajectory's lists, with its name and type in a checkpoint.
 _STORED = {
@@ -42,6 +43,9 @@ class InFlight:
             arrays[stored] = np.concatenate([np.zeros(0, dtype), *(getattr(each, name) for _, each in held)]).astype(
                 dtype
             )
+        if any(each.replies for _, each in held):
+            replies = json.dumps([each.replies for _, each in held])
+            arrays["in_flight/replies"] = np.frombuffer(replies.encode(), np.uint8)
         return arrays
 
     @classmethod
@@ -52,6 +56,7 @@ class InFlight:
         places = arrays.get("in_flight/response_replicas")  # without these, each response is with its group
         if arrays["in_flight/replicas"][0] != replicas.count:
             groups, places = {key: each._replace(replica=key % replicas.count) for key, each in groups.items()}, None
+        replies = json.loads(arrays["in_flight/replies"].tobytes()) if "in_flight/replies" in arrays else None
         ours, end = [], 0
         for index, (key, sample, length, is_done, truncated) in enumerate(arrays["in_flight/responses"].tolist()):
             end += length
@@ -61,4 +66,5 @@ class InFlight:
                 for name, (stored, _) in _STORED.items():
                     getattr(trajectory, name).extend(arrays[stored][end - length : end].tolist())
                 trajectory.sampled = sum(trajectory.loss_mask)
+                trajectory.replies = tuple(Reply(*each) for each in replies[index]) if replies else ()
         return cls(tuple(groups.values()), ours)

@@ -178,6 +178,7 @@ class _Rounds:
         )
         if steps := max(usage.steps for usage in usages):
             batch.occupancy = sum(tokens) / (steps * sum(usage.slots for usage in usages))
+        batch.tool_wait_seconds = max(self._replicas.gather(worker.wait_seconds))
         batch.sampler_is_too_small = any(ran_ahead)
         batch.generate_seconds, batch.verify_seconds = seconds - self._grading_seconds, self._grading_seconds
         batch.prompts_drawn, batch.prompts_skipped = self._selection.position, self._selection.skipped

@@ -1,6 +1,9 @@
 """The one way from prompts to graded groups, for training, evaluation and the dry run."""
 
+import math
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import count
 from operator import attrgetter
@@ -13,11 +16,13 @@ from grpocli.records import Progress, Prompt
 from grpocli.reward.pending import PendingScore
 from grpocli.reward.scorer import Scorer
 from grpocli.rollout.balance import Load
-from grpocli.rollout.environments import Environment
+from grpocli.rollout.environments import Environment, NextTurn
 from grpocli.trajectory import Group, Key, Status, Trajectory, TrajectoryMetadata
 
 # Tokens drawn past the quotas depend on the hardware, so they are dropped unless that costs more than this share.
 _MOST_DROPPED = 0.2
+_STRIDES_PER_DELAY = 4
+_SECONDS_BETWEEN_STOP_CHECKS = 0.2
 _BY_KEY = attrgetter("key")
 
 
@@ -48,7 +53,10 @@ class RolloutWorker:
         self._graded_here: set[int] = set()  # groups that this very rank grades
         self._pending: dict[Key, PendingScore] = {}
         self._sampled = 0  # tokens, less those of the open trajectories
-        self.ran_ahead = False
+        self._decoded = 0  # the length of all rounds so far
+        self._replies: dict[Trajectory, tuple[int, Future[NextTurn]]] = {}  # each with the `_decoded` at which it joins
+        self._on_finish: Callable[[], None] = lambda: None
+        self.ran_ahead, self.wait_seconds = False, 0.0
 
     def start(self, prompts: Sequence[Prompt]) -> None:
         self._take_charge(prompt.key for prompt in prompts)
@@ -66,21 +74,67 @@ class RolloutWorker:
         self._add([each for each in copies if each.status is not Status.DONE])
 
     def advance(self, tokens: int, on_finish: Callable[[], None]) -> None:
-        """Runs one round of decoding, in which every open trajectory gains that many tokens or ends."""
+        """Runs one round of decoding, in which every open trajectory gains that many tokens, ends or waits for a reply.
+
+        A reply joins a fixed number of tokens after its call, however soon it comes, so the clock decides nothing.
+        """
+        self._on_finish, delay = on_finish, self._environment.delay
+        stride = max(1, delay // _STRIDES_PER_DELAY) if delay else tokens
+        for done in range(0, tokens, stride):
+            if self._open and not self._stop():
+                self._decode(min(stride, tokens - done))
+                self._join_replies(due_by=self._decoded, stop=self._stop)
+            self._finish([each for each in self._open if each.status is Status.DONE and each.sampled <= each.quota])
+            self._open = [each for each in self._open if each.key not in self._finished]
+
+    def _decode(self, tokens: int) -> None:
+        self._decoded += tokens
         for trajectory in self._open:
-            trajectory.quota += tokens
+            trajectory.quota += tokens * (trajectory not in self._replies)
         for trajectory in self.batch.advance(self._should_stop):
-            has_room = trajectory.sampled < self._sampling.limit_for(trajectory.prompt)
-            inserted = self._environment.step(trajectory) if has_room else None
-            if inserted is None:
-                trajectory.status = Status.DONE
-                self._start_grading(trajectory)
-                on_finish()
-            else:
-                trajectory.insert(inserted)
-                self._begin_turns([trajectory])
-        self._finish([each for each in self._open if each.status is Status.DONE and each.sampled <= each.quota])
-        self._open = [each for each in self._open if each.key not in self._finished]
+            if not self._environment.delay:
+                self._ask_environment(trajectory)
+        # A call has effects, so a turn that a sampler has run ahead to end is not answered before its quota is there.
+        for trajectory in self._open if self._environment.delay else ():
+            is_unanswered = trajectory.status is Status.WAITING and trajectory not in self._replies
+            if is_unanswered and trajectory.sampled <= trajectory.quota:
+                trajectory.quota = trajectory.sampled
+                self._ask_environment(trajectory)
+
+    def _ask_environment(self, trajectory: Trajectory) -> None:
+        following = self._environment.step(trajectory)
+        if isinstance(following, Future):
+            self._replies[trajectory] = self._decoded + self._environment.delay, following
+        else:
+            self._go_on(trajectory, following)
+
+    def _join_replies(self, due_by: float, stop: Callable[[], bool]) -> None:
+        for trajectory, (due, future) in list(self._replies.items()):
+            started = time.perf_counter()
+            while due <= due_by and not stop() and wait([future], _SECONDS_BETWEEN_STOP_CHECKS).not_done:
+                pass
+            self.wait_seconds += time.perf_counter() - started
+            if due <= due_by and future.done():
+                self._go_on(trajectory, self._replies.pop(trajectory)[1].result())
+
+    def _go_on(self, trajectory: Trajectory, following: NextTurn) -> None:
+        """All turns share one budget. Where what follows would leave no room for another, the response is cut off."""
+        trajectory.replies += (following.reply,) if following.reply else ()
+        inserted = following.token_ids
+        if inserted is not None and self._room(trajectory, len(inserted)) > 0:
+            trajectory.insert(inserted)
+            self._begin_turns([trajectory])
+            return
+        trajectory.status = Status.DONE
+        trajectory.stopped &= inserted is None and not following.is_cut_off
+        self._environment.forget(trajectory)
+        self._start_grading(trajectory)
+        self._on_finish()
+
+    def _room(self, trajectory: Trajectory, to_insert: int = 0) -> int:
+        """The tokens that it may still sample."""
+        beyond_allowance = trajectory.length - trajectory.sampled + to_insert - self._sampling.max_inserted
+        return self._sampling.limit_for(trajectory.prompt) - trajectory.sampled - max(0, beyond_allowance)
 
     def exchange_reports(self) -> tuple[list[Load], list[int]]:
         """Collective: returns each replica's load, and the group of every trajectory that has newly finished.
@@ -101,7 +155,8 @@ class RolloutWorker:
         self.start(ours)
         if not grades:
             self._graded_here.clear()
-        self.advance(self._sampling.max_tokens, lambda: progress(next(done), total))
+        while self._open and not self._stop():
+            self.advance(self._sampling.max_tokens, lambda: progress(next(done), total))
         self.exchange_reports()
 
     def grade(self, prompts: Sequence[Prompt], grading_replica: Mapping[int, int]) -> list[Group]:
@@ -126,12 +181,18 @@ class RolloutWorker:
     def pause(self) -> list[Trajectory]:
         """All that has not been graded, for a later step to resume."""
         self.ran_ahead = sum(each.sampled - each.quota for each in self._open) > _MOST_DROPPED * self.sampled_tokens
-        for trajectory in self._open if not self.ran_ahead else ():
-            trajectory.rewind(trajectory.quota)
+        for trajectory in self._open:
+            if not self.ran_ahead:
+                trajectory.rewind(trajectory.quota)
+            if trajectory.status is Status.WAITING and trajectory not in self._replies:
+                self._ask_environment(trajectory)
+        self._join_replies(due_by=math.inf, stop=bool)  # so that a checkpoint holds results, and no calls
         return [*self._finished.values(), *self._open]
 
     def close(self) -> None:
         self.batch.close()
+        for trajectory in self._open:
+            self._environment.forget(trajectory)
         for pending in self._pending.values():  # a later step grades these afresh, as a resumed run would
             pending.cancel()
 
@@ -148,7 +209,7 @@ class RolloutWorker:
 
     def _begin_turns(self, trajectories: list[Trajectory]) -> None:
         for each in trajectories:
-            each.begin_turn(min(self._sampling.limit_for(each.prompt), self._environment.turn_limit(each)))
+            each.begin_turn(min(each.sampled + self._room(each), self._environment.turn_limit(each)))
         self.batch.add(trajectories)
 
     def _finish(self, trajectories: list[Trajectory]) -> None:
@@ -177,15 +238,20 @@ class RolloutWorker:
     @abandonable
     def _collect_scores(self, pending: list[PendingScore]) -> dict[Key, TrajectoryMetadata]:
         scored = zip(pending, self._scorer.scores(pending, training=self._training), strict=True)
-        return {each.trajectory.key: TrajectoryMetadata.of(each.trajectory, score, each.text) for each, score in scored}
+        return {
+            each.trajectory.key: TrajectoryMetadata.of(each.trajectory, score, each.text, each.turns)
+            for each, score in scored
+        }
 
     def _share(self, ours: dict[Key, TrajectoryMetadata]) -> dict[Key, TrajectoryMetadata]:
         """Collective: every rank gets all the metadata, and rank 0 the texts. The tokens stay where they are."""
         world = self.replicas.world
         if world.size == 1:
             return ours
-        bare = {key: replace(each, text="", trajectory=None) for key, each in ours.items()}
+        bare = {key: replace(each, text="", turns=(), trajectory=None) for key, each in ours.items()}
         everyone = {key: each for part in world.gather(bare) for key, each in part.items()} | ours
-        for texts in world.exchange([{key: each.text for key, each in ours.items()}] + [{}] * (world.size - 1)):
-            everyone |= {key: replace(everyone[key], text=text) for key, text in texts.items()}
+        for texts in world.exchange(
+            [{key: (each.text, each.turns) for key, each in ours.items()}] + [{}] * (world.size - 1)
+        ):
+            everyone |= {key: replace(everyone[key], text=text, turns=turns) for key, (text, turns) in texts.items()}
         return everyone

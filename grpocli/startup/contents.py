@@ -10,6 +10,7 @@ from grpocli.model.files import weight_files
 from grpocli.model.source import locate
 from grpocli.reward.plugins import Plugin
 from grpocli.reward.process import PluginSource
+from grpocli.rollout.conversation import Conversation
 from grpocli.startup.inputs import Inputs
 from grpocli.storage.checkpoint import checksums
 
@@ -28,6 +29,9 @@ def content_digests(model: ModelConfig, models: dict[str, str], inputs: Inputs, 
     if plugins := inputs.scorer.plugins:
         weights = (inputs.scorer.built_in_weight, *(weight for _, weight in plugins))
         digests["reward_fn"] = _digest(weights, *(_plugin_digest(plugin, inputs) for plugin, _ in plugins))
+    if isinstance(conversation := inputs.environment, Conversation):
+        digests["tool"] = _digest(list(conversation.toolbox.schemas), conversation.toolbox.sources)
+        digests["env"] = _digest(conversation.env and (conversation.env.factory.__name__, conversation.env.source))
     if isinstance(inputs.step_source, PluginSource):
         digests["process_reward"] = _plugin_digest(inputs.step_source.plugin, inputs)
     return digests | {flag: _digest(source) for flag, source in inputs.objective_sources.items()}

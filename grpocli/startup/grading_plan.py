@@ -6,8 +6,10 @@ from grpocli.config.config import Config
 from grpocli.config.sections import RewardConfig
 from grpocli.config.values import weighted
 from grpocli.prompts.problems import Problems
-from grpocli.reward.scorer import BUILT_IN, uses_built_in
+from grpocli.reward.scorer import BUILT_IN, reward_specs, uses_built_in
+from grpocli.rollout.conversation import Conversation
 from grpocli.startup.inputs import Inputs
+from grpocli.tools.dialects import FENCED
 
 _PROMPT_CHARACTERS = 900
 
@@ -24,8 +26,18 @@ def grading_lines(config: Config, inputs: Inputs | None) -> Iterator[tuple[str, 
     yield "Correct", _correctness(config.reward, inputs)
     if config.evaluates:
         yield "Evaluation", _evaluation(config, inputs)
+    if inputs and isinstance(inputs.environment, Conversation):
+        yield "Tools" if config.tools.tool else "Turns", _turns(config, inputs.environment)
     if inputs:
         yield from _prompt_lines(inputs)
+
+
+def _turns(config: Config, conversation: Conversation) -> str:
+    toolbox, is_fenced = conversation.toolbox, conversation.turn_format.dialect is FENCED
+    notation = "in fenced Python blocks" if is_fenced else "in the model's own notation"
+    parts = [f"{', '.join(toolbox.schemas)}, called {notation}"] if toolbox.schemas else []
+    parts += [f"the model's code is confined by {toolbox.sandbox.kind}"] if toolbox.sandbox else []
+    return "; ".join([*parts, f"up to {config.tools.max_turns} turns"])
 
 
 def _prompt_lines(inputs: Inputs) -> Iterator[tuple[str, str]]:
@@ -45,8 +57,8 @@ def _prompt_lines(inputs: Inputs) -> Iterator[tuple[str, str]]:
 
 
 def _rewards(config: RewardConfig) -> str:
-    terms = []
-    for name, weight in map(weighted, config.reward_fn or (BUILT_IN,)):
+    terms = [f"the rewards of {config.env}"] if config.env else []
+    for name, weight in map(weighted, reward_specs(config)):
         values = f" ({config.correct_reward:g} if right, else {config.incorrect_reward:g})" if name == BUILT_IN else ""
         terms.append(("" if weight == 1 else f"{weight:g} × ") + name + values)
     parts = [" + ".join(terms)]

@@ -21,9 +21,11 @@ from grpocli.prompts.validation import VALIDATION, held_out_from_model, hold_out
 from grpocli.reward.notes import reward_warnings
 from grpocli.reward.process import PluginSource, StepSource, arithmetic_source, function_source, names_a_model
 from grpocli.reward.scorer import Scorer
+from grpocli.rollout.conversation import Conversation
 from grpocli.rollout.dry_run import DRY_RUN_STEPS
-from grpocli.rollout.environments import Environment, SingleTurn, ThinkingBudget
+from grpocli.rollout.environments import Environment
 from grpocli.rollout.evaluation import best_metric
+from grpocli.startup.environment import build_environment
 from grpocli.startup.models import check_models, check_teachers_tokenizer
 from grpocli.startup.prompt_checks import check_prompts
 
@@ -51,6 +53,10 @@ class Inputs:
     prompt_format: str  # a prompt as rendered, around the word {question}
     objective_sources: dict[str, bytes]  # the text of its plug-ins, by flag
 
+    def close(self) -> None:
+        self.scorer.close()
+        self.environment.close()
+
 
 def load_inputs(config: Config, grader_workers: int, world: World | None = None) -> Inputs:
     """Given a `world`, a collective."""
@@ -60,18 +66,19 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
     vocabulary_size = model_config.get_text_config().vocab_size
     config = config.with_pins(date=config.pins.date or (world.on_main(_now) if world else _now()))
     chat_format = read_chat_format(config, model_config, _load_tokenizer(config, vocabulary_size))
-    budget = config.rollout.thinking_budget
-    environment = ThinkingBudget(budget, chat_format) if budget and not config.mode.dry_run else SingleTurn()
+    environment, chat_format = build_environment(config, chat_format, grader_workers)
+    env = environment.env if isinstance(environment, Conversation) else None
     context -= environment.max_inserted
 
     scorer = Scorer(
         config.reward, config.rollout.generate_max_length, grader_workers, chat_format.decode, chat_format.thinking.ends
     )
+    scorer.has_turns = config.has_turns
     # A teacher needs no gold answers, though they are graded where there are some.
     needs_golds = scorer.needs_golds and not (config.objective.teacher and not config.reward.reward_fn)
     encoder, hub = PromptEncoder(config, chat_format), HubDatasets(config.pins.revisions, world)
-    keeps_columns = bool(config.reward.reward_fn or step_source)
-    loader = DataLoader(config, encoder, needs_golds, keeps_columns, hub)
+    keeps_columns = bool(config.reward.reward_fn or step_source or env)
+    loader = DataLoader(config, encoder, needs_golds, keeps_columns, hub, env.with_question if env else None)
     problems, held_out, benchmarks = (None, None, {}) if config.mode.dry_run else _load_data(config, loader, context)
     total_steps = _check_training(config, problems, context) if problems else DRY_RUN_STEPS * config.mode.dry_run
     lengths = [_check_benchmark(config, name, rows, problems, context) for name, rows in benchmarks.items()]

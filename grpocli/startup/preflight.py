@@ -19,6 +19,7 @@ from grpocli.inference.vllm_sampler import check_vllm
 from grpocli.model.source import locate
 from grpocli.prompts.validation import VALIDATION_FILE, validation_text
 from grpocli.report.memory_plan import why_it_will_not_fit
+from grpocli.rollout.conversation import Conversation
 from grpocli.startup.contents import content_digests
 from grpocli.startup.inputs import Inputs, load_inputs
 from grpocli.startup.memory import measure_footprint
@@ -53,7 +54,7 @@ def preflight(config: Config, world: World) -> Iterator[Setup]:
     if config.sampler.sampler == "vllm":
         check_vllm(config.view(VllmConfig), world)
     inputs = load_inputs(config, grader_workers=min(world.cores, _MAX_GRADER_WORKERS), world=world)
-    with closing(inputs.scorer), closing(RunFolder()) as folder:
+    with closing(inputs), closing(RunFolder()) as folder:
         footprint = measure_footprint(inputs.config, world)
         config = plan_memory(inputs.config, footprint)
         if problem := why_it_will_not_fit(inputs.config, config, footprint):
@@ -62,6 +63,8 @@ def preflight(config: Config, world: World) -> Iterator[Setup]:
             for flag, name in model_names(config).items():
                 locate(flag, name, weights=True, world=world)
         claim = world.on_main_with_help(partial(_claim, folder, inputs, config))
+        if isinstance(inputs.environment, Conversation):
+            inputs.environment.seed = claim.record["seed"]
         yield Setup(config.with_values(seed=claim.record["seed"]), footprint, inputs, claim)
 
 

@@ -1,6 +1,7 @@
 """Build the parts of a run as the flags describe them."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 
 import torch
 
@@ -22,6 +23,7 @@ from grpocli.prompts.history import History
 from grpocli.prompts.problems import Problems
 from grpocli.prompts.stream import PromptStream
 from grpocli.reward.process import ProcessScorer, names_a_model
+from grpocli.rollout.conversation import Conversation
 from grpocli.rollout.labels import Labeller
 from grpocli.rollout.scheduler import Scheduler
 from grpocli.startup.inputs import Inputs
@@ -49,13 +51,15 @@ def build_process_scorer(config: Config, inputs: Inputs, world: World) -> Proces
 
 
 def build_sampler(config: Config, inputs: Inputs, world: World) -> Sampler:
-    cache = cache_bytes(config)
+    cache, stops = cache_bytes(config), inputs.chat_format
+    if isinstance(inputs.environment, Conversation):
+        stops = replace(stops, stop_strings=stops.stop_strings + inputs.environment.turn_format.pauses)
     if config.sampler.sampler == "vllm":
-        return VllmSampler(config.view(VllmConfig), inputs.chat_format, inputs.context, cache, world)
+        return VllmSampler(config.view(VllmConfig), stops, inputs.context, cache, world)
     sharded = config.engine.zero_stage == 3 and not config.mode.eval_only
     loader = model_loader(config, inputs, world)
     replica = loader.frozen(config.model.pretrain, "sampler's model", with_lora=True) if sharded else None
-    return TorchSampler(inputs.chat_format, cache, replica, graphs=bool(config.model.compile))
+    return TorchSampler(stops, cache, replica, graphs=bool(config.model.compile))
 
 
 def build_scheduler(config: Config, problems: Problems, labeller: Labeller, world: World) -> Scheduler:

@@ -47,3 +47,21 @@ def write_reciter(folder, script, template=None, model_type="llama", eos="<|endo
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
+
+
+def write_babbler(folder, words):
+    """A random model that writes only these words and its end token, in an order that depends on its context."""
+    tokenizer = byte_tokenizer(words=[word for word in words if len(word) > 1])
+    shape = {"hidden_size": _WIDTH, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+    ids = {"eos_token_id": tokenizer.eos_token_id, "bos_token_id": None, "pad_token_id": None}
+    sizes = {"vocab_size": len(tokenizer), "num_hidden_layers": 2, "max_position_embeddings": 2048}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("llama", tie_word_embeddings=False, initializer_range=0.08, **shape, **ids, **sizes)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        model.get_input_embeddings().weight[:, 0] = 5
+        model.lm_head.weight[:, 0] = 0
+        model.lm_head.weight[tokenizer.convert_tokens_to_ids([*words, tokenizer.eos_token]), 0] = 3
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

@@ -21,7 +21,7 @@ from grpocli.prompts.history import History
 from grpocli.prompts.stream import PromptStream
 from grpocli.records import Metrics, Prompt, Reason, Score, no_progress
 from grpocli.reward.pending import PendingScore
-from grpocli.rollout.environments import SingleTurn
+from grpocli.rollout.environments import Environment
 from grpocli.rollout.labels import Labeller
 from grpocli.rollout.scheduler import Scheduler
 from grpocli.rollout.worker import RolloutWorker
@@ -166,7 +166,7 @@ def replay(config, work, ranks, steps, keep):
         for step in range(1, steps + 1):
             rank.clock = np.zeros(2)
             sampling = SamplingParams(config.num_samples, config.generate_max_length, policy_version=step - 1)
-            with closing(RolloutWorker(rank, SingleTurn(), rank, replicas, bool, sampling, training=True)) as worker:
+            with closing(RolloutWorker(rank, Environment(), rank, replicas, bool, sampling, training=True)) as worker:
                 batch = scheduler.collect(worker, step, no_progress)
             scheduler.commit(batch)
             rank.train(batch)

@@ -6,10 +6,12 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 
 import pytest
 from families import FAMILIES, write_family
 from harness import Command, arguments, assert_same_run, metrics_of, read_jsonl, train
+from reciters import write_babbler
 from sweep import sampled
 from tiny import ROOT, write_problems
 
@@ -287,3 +289,26 @@ def test_renormalised_log_probs_agree_and_thinking_is_closed_across_pauses(flags
     assert_agreement(flags["run_dir"])
     rows = [row for path in Path(flags["run_dir"]).glob("rollouts/*") for row in read_jsonl(path)]
     assert {(row["tokens"] > 5, "<unk> <unk>" in row["response"]) for row in rows} == {(True, True), (False, False)}
+
+
+def count_cached_tokens():
+    from grpocli.inference.vllm_batch import VllmBatch
+
+    finish = VllmBatch._finish
+
+    def counting(self, output):
+        if len(output.prompt_token_ids) > 600:
+            print("cached", output.num_cached_tokens / len(output.prompt_token_ids), flush=True)
+        return finish(self, output)
+
+    VllmBatch._finish = counting
+
+
+@pytest.mark.parametrize("carries", [False, True])
+def test_a_response_that_waits_for_a_tool_keeps_its_cache_and_agrees_with_the_learner(flags, tmp_path, carries):
+    model = write_babbler(tmp_path / "model", ["```python\nprint('x' * 200)\n```", "7", "a"])
+    flags |= {"pretrain": model, "tool": "python", "generate_max_length": 1200, "rollout_batch_size": 2}
+    flags |= {"partial_rollouts": carries, "learning_rate": 1e-4, "sampler_cache_gib": 0.2, "max_steps": 2}
+    (command := Command(flags, tmp_path / "log", prepare=count_cached_tokens)).succeed()
+    assert all(each["train/sampler_learner_logprob_gap_fresh"] < 1e-4 for each in metrics_of(flags["run_dir"]))
+    assert median(map(float, re.findall(r"cached (\S+)", command.output))) > 0.6

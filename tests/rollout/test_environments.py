@@ -16,27 +16,25 @@ from harness import (
 from tiny import make_tokenizer
 
 from grpocli.config.resolve import resolve
+from grpocli.rollout.environments import Environment, NextTurn
 from grpocli.run import open_run
 
 
-class Interrupting:
+class Interrupting(Environment):
     """Inserts two tokens after every third, as a tool's results would be."""
 
     max_inserted = 40
-
-    def __init__(self, *_):
-        pass
 
     def turn_limit(self, trajectory):
         return trajectory.sampled // 3 * 3 + 3
 
     def step(self, trajectory):
-        return None if trajectory.stopped else [20, 21]
+        return NextTurn(None if trajectory.stopped else [20, 21])
 
 
 @pytest.mark.parametrize("carries", [False, True])
 def test_many_inserted_spans_stay_masked_and_the_gradient_is_the_naive_one(world, flags, monkeypatch, carries):
-    monkeypatch.setattr("grpocli.startup.inputs.SingleTurn", Interrupting)
+    monkeypatch.setattr("grpocli.startup.environment.Environment", Interrupting)
     config = resolve(flags | {"partial_rollouts": carries, "generate_max_length": 30, "adam_beta_1": 0, "max_norm": 0})
     with open_run(config, world) as run:
         rollouts = watch_rollouts(run)

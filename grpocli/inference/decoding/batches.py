@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from grpocli.inference.decoding.flash_cache import FlashCache
-from grpocli.inference.decoding.kv_cache import KVCache, Prefill, prefill
+from grpocli.inference.decoding.kv_cache import KVCache, Prefill, extend, prefill
 from grpocli.inference.decoding.picking import Picker
 from grpocli.inference.sampler import Usage
 from grpocli.model.decoder import Policy
-from grpocli.records import TokenIds
 from grpocli.trajectory import Status, Trajectory
 
 _MAX_ROWS = {"cpu": 128, "cuda": 512}
 _PREFILL_TOKENS = 4096
+_SHARE_FOR_WAITING = 0.5  # of the cache, where responses have several turns
 
 _Context = tuple[int, int, int]
 
@@ -40,13 +40,15 @@ class PackedBatch:
     ) -> None:
         self.usage = Usage()
         self._policy, self._picker = policy, picker
-        self._cache_bytes, self._slots = cache_bytes, slots
+        self._saving_bytes = _SHARE_FOR_WAITING * cache_bytes * picker.sampling.has_turns
+        self._cache_bytes, self._slots = cache_bytes - self._saving_bytes, slots
+        self._saved: dict[Trajectory, list[Tensor]] = {}  # the keys and values of those that wait for a reply
         self._graphs = graphs
         self._waiting: deque[Trajectory] = deque()
         self._active: list[Trajectory] = []  # in the order of the cache's rows
         self._ready: dict[_Context, Prefill] = {}  # contexts that are prefilled and may still have waiting rows
         self._cache: KVCache | None = None
-        self._capacity = self._width = 0
+        self._capacity = self._width = self._token_bytes = 0
 
     @torch.no_grad()
     def add(self, trajectories: Sequence[Trajectory]) -> None:
@@ -68,12 +70,22 @@ class PackedBatch:
             self.usage.count(len(active))
             done = [row for row in active if row.status is not Status.RUNNING]
             if done:
+                self._save(done, cache)
                 _close_gaps(active, cache)
             yield from done
 
     def close(self) -> None:
         self._cache = None
         self._ready.clear()
+        self._saved.clear()
+
+    def _save(self, rows: list[Trajectory], cache: KVCache) -> None:
+        """As far as there is room. The newest token has not been fed to the model yet."""
+        self._saved = {row: states for row, states in self._saved.items() if row.status is not Status.DONE}
+        room = self._saving_bytes - self._token_bytes * sum(len(states[0]) for states in self._saved.values())
+        for row in rows:
+            if (room := room - self._token_bytes * _position(row)) >= 0:
+                self._saved[row] = cache.save(self._active.index(row), _position(row))
 
     def _longest(self, row: Trajectory) -> int:
         return (
@@ -87,6 +99,7 @@ class PackedBatch:
         self.close()
         rows = self._waiting
         (shapes,) = prefill(self._policy, [rows[0].prompt.token_ids[:1]])
+        self._token_bytes = sum(states[0].nbytes for states in shapes.states)
         self._width = max(map(self._longest, rows))
         if self._slots:  # longer prompts are likely to come
             self._width += max(len(row.prompt.token_ids) for row in rows) // 2
@@ -112,16 +125,24 @@ class PackedBatch:
         return self._ready[context].hidden.expand(len(active) - first, -1)
 
     def _prefill_upcoming(self) -> None:
-        batch: dict[_Context, TokenIds] = {}
+        batch: dict[_Context, Trajectory] = {}
         tokens = 0
         upcoming = islice(self._waiting, self._capacity - len(self._active))
         for context, (row, *_) in groupby(upcoming, key=_context):
             tokens += _position(row) + 1
             if batch and tokens > _PREFILL_TOKENS:
                 break
-            batch[context] = row.context
+            batch[context] = row
         self._ready.clear()
-        self._ready.update(zip(batch, prefill(self._policy, list(batch.values())), strict=True))
+        new = [row for row in batch.values() if row not in self._saved]
+        if returning := [row for row in batch.values() if row in self._saved]:
+            saved = [self._saved.pop(row) for row in returning]
+            extended = extend(self._policy, [row.context for row in returning], saved)
+            self._ready.update(zip(map(_context, returning), extended, strict=True))
+        if new:
+            self._ready.update(
+                zip(map(_context, new), prefill(self._policy, [row.context for row in new]), strict=True)
+            )
 
 
 def _close_gaps(active: list[Trajectory], cache: KVCache) -> None:

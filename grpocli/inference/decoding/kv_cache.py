@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from grpocli.inference.decoding.decode_attention import BLOCK, kernel_for
 from grpocli.model.attention import SegmentAttention, causal_mask
 from grpocli.model.decoder import Policy
-from grpocli.model.layout import lay_out
+from grpocli.model.layout import Layout, Segment, lay_out
 from grpocli.records import Prompt, TokenIds
 
 
@@ -25,18 +26,36 @@ class Prefill:
 
 
 def prefill(policy: Policy, prompts: Sequence[TokenIds]) -> list[Prefill]:
-    layout = lay_out(prompts)
+    return _run(policy, lay_out(prompts), [])
+
+
+def extend(policy: Policy, contexts: Sequence[TokenIds], saved: Sequence[list[Tensor]]) -> list[Prefill]:
+    """As `prefill`, for contexts whose first tokens have their keys and values in `saved`, from `KVCache.save`."""
+    known = [len(states[0]) for states in saved]
+    fresh = [context[count:] for context, count in zip(contexts, known, strict=True)]
+    # The keys are laid out as all the saved ones, followed by all the new ones.
+    old_slots = np.split(np.arange(sum(known)), np.cumsum(known)[:-1])
+    new_slots = np.split(sum(known) + np.arange(sum(map(len, fresh))), np.cumsum([len(each) for each in fresh])[:-1])
+    paths = [np.concatenate(pair) for pair in zip(old_slots, new_slots, strict=True)]
+    positions = np.concatenate([np.arange(count, len(path)) for count, path in zip(known, paths, strict=True)])
+    segments = [Segment(path, len(each)) for path, each in zip(paths, fresh, strict=True)]
+    return _run(policy, Layout(np.concatenate(fresh), positions, segments, paths), saved)
+
+
+def _run(policy: Policy, layout: Layout, saved: Sequence[list[Tensor]]) -> list[Prefill]:
     attention = SegmentAttention(layout, policy.model.device, flash=policy.path.flash)
     states: list[Tensor] = []
 
     def attend(
         layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        states.extend((key, value))
-        return attention(layer, query, key, value, scale, window)
+        for new in (key, value):
+            states.append(torch.cat([*(each[len(states)] for each in saved), new]) if saved else new)
+        return attention(layer, query, states[-2], states[-1], scale, window)
 
     hidden = policy.run_packed(policy.tensor(layout.token_ids), policy.tensor(layout.positions), attend)
-    return [Prefill(hidden[path[-1]], states, policy.tensor(path)) for path in layout.paths]
+    first_new = len(states[0]) - len(hidden)
+    return [Prefill(hidden[path[-1] - first_new], states, policy.tensor(path)) for path in layout.paths]
 
 
 def _blocks(length: int) -> int:
@@ -68,6 +87,11 @@ class KVCache:
         slots = F.pad(prompt.slots, (0, -len(prompt.slots) % BLOCK))  # what pads the last block stays masked
         for store, states in zip(self._stores, prompt.states, strict=True):
             store[rows, :, :blocks] = states.index_select(0, slots).transpose(0, 1).unflatten(1, (blocks, BLOCK))
+
+    def save(self, row: int, length: int) -> list[Tensor]:
+        """A copy of the row's first keys and values, alternating by layer: [length, heads, dim]."""
+        blocks = (store[row, :, : _blocks(length)].flatten(1, 2) for store in self._stores)
+        return [each[:, :length].transpose(0, 1).clone() for each in blocks]
 
     def move(self, sources: list[int], destinations: list[int], length: int) -> None:
         for source, destination in zip(sources, destinations, strict=True):

@@ -1,0 +1,78 @@
+"""Tools and environments as users write them."""
+
+import asyncio
+import os
+import random
+import signal
+import time
+
+
+def add(a: int, b: int) -> int:
+    """Add two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a + b
+
+
+async def echo(text: str) -> str:
+    """Say it again.
+
+    Args:
+        text: What to say.
+    """
+    await asyncio.sleep(0)
+    if text == "fail":
+        raise ValueError("told to")
+    if text == "hang":
+        await asyncio.sleep(1000)
+    return text
+
+
+def nap() -> str:
+    """Sleep for a random time."""
+    time.sleep(random.SystemRandom().random() / 50)
+    _die_if_asked()
+    return "z"
+
+
+def undocumented(a):
+    return a
+
+
+def _die_if_asked():
+    """In the middle of a call, once the file that KILL_AFTER names exists."""
+    if os.path.exists(os.environ.get("KILL_AFTER", "")):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Counting:
+    """Its state is a running total, and like GEM's it draws from the global generator."""
+
+    def __init__(self, answer="0"):
+        self.total = int(answer)
+
+    def reset(self, seed=None):
+        random.seed(seed)
+        return f"{self.total}+{random.randrange(100)}=", {}
+
+    def step(self, action):
+        _die_if_asked()
+        self.total += action.count("7") + random.randrange(3)
+        return str(self.total), self.total % 3 / 2, self.total % 4 == 3, False, {}
+
+
+class Unseeded(Counting):
+    def reset(self, seed=None):
+        return str(random.SystemRandom().random()), {}
+
+
+class Broken(Counting):
+    def step(self, action):
+        return "only a text"
+
+
+def count_turns(turns, **_):
+    return [float(len(each)) for each in turns]
