@@ -298,7 +298,7 @@ def count_cached_tokens():
 
     def counting(self, output):
         if len(output.prompt_token_ids) > 600:
-            print("cached", output.num_cached_tokens / len(output.prompt_token_ids), flush=True)
+            print("computed", len(output.prompt_token_ids) - output.num_cached_tokens, flush=True)
         return finish(self, output)
 
     VllmBatch._finish = counting
@@ -311,4 +311,5 @@ def test_a_response_that_waits_for_a_tool_keeps_its_cache_and_agrees_with_the_le
     flags |= {"partial_rollouts": carries, "learning_rate": 1e-4, "sampler_cache_gib": 0.2, "max_steps": 2}
     (command := Command(flags, tmp_path / "log", prepare=count_cached_tokens)).succeed()
     assert all(each["train/sampler_learner_logprob_gap_fresh"] < 1e-4 for each in metrics_of(flags["run_dir"]))
-    assert median(map(float, re.findall(r"cached (\S+)", command.output))) > 0.6
+    computed = median(map(int, re.findall(r"computed (\d+)", command.output)))
+    assert computed < 220 + 128, "no more than the result, and the last block of the cache"
