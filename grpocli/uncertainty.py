@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from statistics import fmean, variance
 
+import mpmath
 import numpy as np
 
 _Z = 1.959964
@@ -47,3 +49,20 @@ def paired_p_value(differences: Sequence[int]) -> float:
         chances /= 2
     sums = 2 * np.arange(len(chances)) - sum(sizes)
     return min(1.0, float(chances[np.abs(sums) >= abs(sum(differences))].sum()))
+
+
+def difference_interval(values: Sequence[float], baseline: Sequence[float]) -> tuple[float, float] | None:
+    """Welch's 95% interval for the difference of two means over seeds. None unless each has two seeds or more."""
+    if min(len(values), len(baseline)) < 2:
+        return None
+    parts = [(variance(each) / len(each), len(each) - 1) for each in (values, baseline)]
+    spread, difference = sum(part for part, _ in parts), fmean(values) - fmean(baseline)
+    if spread == 0:
+        return difference, difference
+    freedom = spread**2 / sum(part**2 / count for part, count in parts)
+
+    def excess_tail(t: float) -> float:
+        return mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), regularized=True) - 0.05
+
+    margin = float(mpmath.findroot(excess_tail, (1.9, 13), solver="anderson")) * math.sqrt(spread)
+    return difference - margin, difference + margin

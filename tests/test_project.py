@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 from tiny import ROOT
 
-from grpocli.config import oat, reference
+from grpocli.config import oat, other_trainers, reference
 from grpocli.config.config import FLAGS
 
 SOURCES = sorted((ROOT / "grpocli").rglob("*.py"))
@@ -44,7 +44,8 @@ def test_every_imported_package_is_declared():
     assert imported - sys.stdlib_module_names - declared == {"grpocli"}
 
 
-def test_the_flag_reference_is_current():
+def test_the_generated_pages_are_current():
+    assert (ROOT / "docs" / "trl_and_verl.md").read_text() == other_trainers.markdown() + "\n"
     assert (ROOT / "docs" / "flags.md").read_text() == reference.markdown() + "\n"
 
 
@@ -55,7 +56,17 @@ def test_docs_link_to_files_that_exist(page):
 
 
 def test_messages_name_flags_that_exist():
-    known = {*FLAGS, *(flag.alias for flag in FLAGS.values()), *oat.VALUED, "help", "no", "dry_run_"}
+    known = {
+        *FLAGS,
+        *(flag.alias for flag in FLAGS.values()),
+        *oat.VALUED,
+        "help",
+        "help_all",
+        "help_on",
+        "name",
+        "no",
+        "dry_run_",
+    }
     named = {
         name for path in SOURCES for name in re.findall(r"(?<![\w-])--([a-z][a-z_0-9]+)(?![\w-])", path.read_text())
     }

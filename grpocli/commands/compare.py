@@ -12,7 +12,7 @@ from grpocli.config.values import source_list
 from grpocli.errors import UserError
 from grpocli.report.charts import templates
 from grpocli.report.console import Console
-from grpocli.report.study import Result, arms_of, curves, summary_table
+from grpocli.report.study import Result, arms_of, csv_text, curves, summary_table
 from grpocli.storage.attempts import read_metrics
 from grpocli.storage.files import write_text
 
@@ -35,9 +35,22 @@ def compare(config: Config) -> int:
         members = {arm.label: [str(result.run.path) for result in arm.results] for arm in arms}
         template = templates().get_template("compare.html")
         page = template.render(title="Comparison", caption=_CAPTION, rows=table, charts=curves(arms), members=members)
-        write_text(path := Path("compare.html").absolute(), page)
-        console.line(f"Mean ± standard deviation over seeds. Curves: {path}")
+        path = _page_path(config.mode.compare_out)
+        write_text(path, page)
+        write_text(path.with_suffix(".csv"), csv_text(arms))
+        console.line(f"Mean ± standard deviation over seeds. Curves: {path}, with the table in {path.stem}.csv")
     return 0
+
+
+def _page_path(name: str) -> Path:
+    """An earlier comparison is replaced, but never a table of the user's own that has the same name."""
+    path = Path(name).expanduser().absolute()
+    path = path / "compare.html" if path.is_dir() or name.endswith("/") else path
+    path = path if path.suffix in (".html", ".htm") else path.with_name(path.name.removesuffix(".csv") + ".html")
+    table = path.with_suffix(".csv")
+    if table.exists() and not table.read_bytes().startswith(csv_text([]).rstrip().encode()):
+        raise UserError(f"{table} is no earlier comparison, and would be overwritten. Choose another --compare_out.")
+    return path
 
 
 def _results(patterns: str) -> list[Result]:

@@ -16,6 +16,7 @@ from grpocli.objective.plugins import enter_plugins
 from grpocli.report.console import Console
 from grpocli.report.memory_plan import choices_line, memory_lines, storage_lines, why_it_will_not_fit
 from grpocli.report.plan import plan_lines
+from grpocli.reward.scorer import reward_names
 from grpocli.startup.grading_plan import grading_lines
 from grpocli.startup.inputs import Inputs, load_inputs
 from grpocli.startup.memory import shape_of
@@ -46,7 +47,7 @@ def print_plan(config: Config) -> int:
             config = config.with_values(sampler="vllm") if config.sampler.sampler == "auto" else config
         native_bf16 = has_native_bf16("cuda" if on_gpu and visible else "cpu")
         config = settle(config, "cuda" if on_gpu else "cpu", ranks, native_bf16=native_bf16)
-        enter_plugins(config.objective)
+        enter_plugins(config.objective, reward_names(config.reward))
         config, shape, inputs = _what_is_at_hand(config)
         prompts = len(inputs.problems) if inputs and inputs.problems else None
         for note in notes(config):

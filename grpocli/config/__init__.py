@@ -1,1 +1,1 @@
-"""Flags: their declarations, presets, checks and the printed plan. Imports nothing heavy."""
+"""Flags: their declarations, presets, checks, help and the memory planner. Imports nothing heavy."""

@@ -35,6 +35,8 @@ def _missing(config: Config) -> Iterator[str]:
         yield "No model given. Pass --pretrain with a hub id or a folder, or try --demo."
     if mode.eval_only and mode.dry_run:
         yield "--eval_only and --dry_run exclude each other. Remove one."
+    if mode.export_sft and not mode.eval_only:
+        yield "--export_sft writes the responses of an evaluation. Add --eval_only, with the problems in --eval_data."
     val_size = config.data.val_size
     if val_size and val_size > 1 and not val_size.is_integer():
         yield f"--val_size {val_size:g} is neither a count nor a share below 1. Give one of those."

@@ -22,6 +22,7 @@ class Pins:
     date: str | None = None  # ISO; the one that chat templates print
     revisions: Mapping[str, str] = field(default_factory=dict)  # the commit of each hub model and data set
     prompt_rules: int = PROMPT_RULES
+    data_start: int = 0  # the step after which the training data came in, which is above 0 in a fork onto new data
     batches_in_flight: int | None = None  # under --partial_rollouts, unless --rollouts_in_flight is given
 
 
@@ -126,7 +127,7 @@ class Config:
         return has_benchmarks and self.evaluation.eval_steps > 0 and not self.mode.dry_run
 
     def total_steps(self, prompts: int) -> int:
-        in_epochs = prompts * self.data.num_prompt_epoch // self.rollout.rollout_batch_size
+        in_epochs = self.pins.data_start + prompts * self.data.num_prompt_epoch // self.rollout.rollout_batch_size
         return min(in_epochs, self.optimiser.max_steps or in_epochs)
 
 

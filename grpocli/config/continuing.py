@@ -41,7 +41,9 @@ def kept_from_stored_run(values: Values, given: Values) -> Kept:
     if values["eval_run"] and (run := stored_run(values["eval_run"])):
         return Kept(pins=run.pins)
     if values["flags_from"] and (run := stored_run(values["flags_from"])):
-        return Kept(_method(run, values, given), pins=replace(_pins(run, values), prompt_rules=PROMPT_RULES))
+        return Kept(
+            _method(run, values, given), pins=replace(_pins(run, values), prompt_rules=PROMPT_RULES, data_start=0)
+        )
     return Kept()
 
 

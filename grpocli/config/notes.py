@@ -91,7 +91,11 @@ def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
     made_up += " fast partial_rollouts max_staleness prompt_selection retire_above save_best thinking_budget"
     return [
         (mode.grade_file is not None, " ".join(config.given - _USED_BY_GRADE_FILE), "--grade_file only grades"),
-        (mode.compare is not None, " ".join(config.given - {"compare"}), "--compare only reads finished steps"),
+        (
+            mode.compare is not None,
+            " ".join(config.given - {"compare", "compare_out"}),
+            "--compare only reads finished steps",
+        ),
         (
             mode.check_cluster,
             " ".join(config.given - USED_BY_CHECK_CLUSTER - {"tool"}),
@@ -103,6 +107,7 @@ def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
         (mode.eval_only and has_own_limit, "generate_max_length", "--eval_generate_max_length is set"),
         (mode.dry_run, made_up, "a dry run makes up its data"),
         (mode.grade_file is None, "explain", "no --grade_file"),
+        (mode.compare is None, "compare_out", "no --compare"),
         (not mode.print_plan, "strict", "no --print_plan"),
         (not (config.reward.reward_fn or config.reward.process_reward), "reward_inputs", "no plug-in"),
         (not mode.dry_run, "dry_run_prompt_len dry_run_response_len", "no --dry_run"),

@@ -1,4 +1,4 @@
-"""The flags in words, for --help and the manual: `python -m grpocli.config.reference > docs/flags.md`."""
+"""The flags in words, for the help and the manual: `python -m grpocli.config.reference > docs/flags.md`."""
 
 from collections.abc import Iterator
 from itertools import groupby

@@ -10,6 +10,7 @@ from typing import Any
 from grpocli.config import continuing, oat, runs
 from grpocli.config.checks import check
 from grpocli.config.config import FLAGS, Config
+from grpocli.config.other_trainers import our_flag_for
 from grpocli.config.presets import (
     DAPO_OVERLONG_SHARE,
     DEMO,
@@ -63,7 +64,8 @@ def _parse(flags: Mapping[str, Any]) -> Values:
             parsed[name] = FLAGS[name].parse(value)
         elif name not in oat.SWITCHES and name not in oat.VALUED:
             close = difflib.get_close_matches(name, FLAGS, n=1)
-            raise UserError(f"There is no flag --{name}." + (f" Did you mean --{close[0]}?" if close else ""))
+            hint = our_flag_for(name) or (f"Did you mean --{close[0]}?" if close else "--help_all lists them.")
+            raise UserError(f"There is no flag --{name}. {hint}")
     return parsed
 
 

@@ -21,7 +21,7 @@ Record = dict[str, Any]  # the contents of a run's config.json
 
 # They say where a run was, and not what it did.
 PLACE_FLAGS = frozenset(
-    "run_dir resume_dir resume_tag wb_run_name master_addr master_port group_rank flags_from default".split()
+    "run_dir resume_dir resume_tag wb_run_name master_addr master_port group_rank flags_from default export_sft".split()
 )
 RESULTS = ("rollouts", "eval_results", "saved_models", "checkpoints")
 _DEFAULTS_OF_VERSION_1 = {"prompt_template": "qwen_math", "eval_generate_max_length": 512}
@@ -70,7 +70,13 @@ class StoredRun:
 
     @property
     def pins(self) -> Pins:
-        of_release_1: Record = {"date": None, "revisions": {}, "prompt_rules": 1, "batches_in_flight": 1}
+        of_release_1: Record = {
+            "date": None,
+            "revisions": {},
+            "prompt_rules": 1,
+            "data_start": 0,
+            "batches_in_flight": 1,
+        }
         return Pins(**of_release_1 | {name: self.record[name] for name in of_release_1.keys() & self.record})
 
     @property

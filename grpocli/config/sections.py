@@ -5,7 +5,7 @@ from typing import Literal
 
 from grpocli.config.flag import OnResume, flag
 
-FREE, FIXED = OnResume.FREE, OnResume.FIXED
+FREE, FORK, FIXED = OnResume.FREE, OnResume.FORK, OnResume.FIXED
 _HUGE = 1e30  # bounds that meet float32 tensors must fit one
 
 Preset = Literal["drgrpo", "grpo", "gspo", "dapo", "cispo", "rloo", "ppo", "scalerl", "sapo", "maxrl", "distill"]
@@ -18,7 +18,9 @@ AnswerFormat = Literal["boxed", "answer_tags", "hashes", "answer_line", "last_nu
 class ModeConfig:
     """The flags that choose what the command does."""
 
-    demo: bool = flag(False, "A complete small run on generated arithmetic; other flags override it.")
+    demo: bool = flag(
+        False, "A complete small run on generated arithmetic, also with --tool python; other flags override it."
+    )
     print_plan: bool = flag(False, "Check the flags, print batch sizes, objective and memory estimate, and exit.")
     eval_only: bool = flag(False, "Evaluate --pretrain and exit.", on_resume=FIXED)
     grade_file: str | None = flag(None, "Grade rows of {response, answer} and print one JSON line each.")
@@ -32,7 +34,9 @@ class ModeConfig:
     eval_run: str | None = flag(None, "Evaluate each saved step of this run; --eval_only --pretrain RUN sets it.")
     flags_from: str | None = flag(None, "Start from this run folder's flags and seed; other flags override them.")
     default: tuple[str, ...] = flag((), "NAME=VALUE: a flag that yields to --preset, for recipes. Repeatable.")
-    compare: str | None = flag(None, "Run folders or globs, separated by commas: print a table, write compare.html.")
+    compare: str | None = flag(None, "Run folders or globs, separated by commas: print a table, and write a page.")
+    compare_out: str = flag("compare.html", "Where --compare writes its page, with the table beside it as CSV.")
+    export_sft: str | None = flag(None, "With --eval_only: write the correct responses to this file, as conversations.")
     explain: bool = flag(False, "With --grade_file: add why each wrong answer differs from its gold.")
 
 
@@ -96,7 +100,7 @@ class SamplerConfig:
     sampler_cache_gib: float | None = flag(
         None, "GiB of KV cache for the torch sampler, or for vLLM on a CPU; planned if unset.", above=0
     )
-    sync_params_every: int = flag(1, "Send weights to vLLM every N steps.", at_least=1, on_resume=OnResume.FORK)
+    sync_params_every: int = flag(1, "Send weights to vLLM every N steps.", at_least=1, on_resume=FORK)
     vllm_args: str | None = flag(None, "JSON object of further arguments for vLLM's engine.")
 
 
@@ -123,13 +127,15 @@ class EngineConfig:
 class DataConfig:
     """The flags that turn rows into prompts."""
 
-    prompt_data: str | None = flag(None, "Files, folders or hub ids (config@repo), separated by commas.")
+    prompt_data: str | None = flag(
+        None, "Files, folders or hub ids (config@repo), separated by commas.", on_resume=FORK
+    )
     encoding: str | None = flag(None, "Of text files that are not UTF-8 and have no byte-order mark.", on_resume=FREE)
-    train_split: str = flag("train", "Split to train on.")
-    input_key: str | None = flag(None, "Question column, dotted if nested; detected if unset.")
-    output_key: str | None = flag(None, "Answer column, dotted if nested; detected if unset.")
-    max_train: str | None = flag(None, "Use the first N rows: one count, or one per source.")
-    dedup: bool = flag(False, "Keep only the first row of each repeated question.")
+    train_split: str = flag("train", "Split to train on.", on_resume=FORK)
+    input_key: str | None = flag(None, "Question column, dotted if nested; detected if unset.", on_resume=FORK)
+    output_key: str | None = flag(None, "Answer column, dotted if nested; detected if unset.", on_resume=FORK)
+    max_train: str | None = flag(None, "Use the first N rows: one count, or one per source.", on_resume=FORK)
+    dedup: bool = flag(False, "Keep only the first row of each repeated question.", on_resume=FORK)
     num_prompt_epoch: int = flag(1, "Passes over the prompts.", at_least=1, on_resume=FREE)
     prompt_max_length: int = flag(1024, "Longer prompts, in tokens, are dropped from training.", at_least=1)
     prompt_template: str = flag(
@@ -138,10 +144,14 @@ class DataConfig:
     system_prompt: str | None = flag(None, "System message for the chat template.")
     chat_template_kwargs: str | None = flag(None, "JSON object of variables for the chat template.")
     val_size: float | None = flag(None, "Hold out N problems, or a share, as the benchmark validation.", above=0)
-    data_weights: str | None = flag(None, "Each source's share of the prompts, such as 0.3,0.7; by size if unset.")
-    drop_unreliable_golds: bool = flag(False, "Do not train on rows whose gold is prose that no rule can grade.")
-    system_key: str | None = flag(None, "Column with each row's own system message.")
-    instruction_key: str | None = flag(None, "Column whose text goes before the question.")
+    data_weights: str | None = flag(
+        None, "Each source's share of the prompts, such as 0.3,0.7; by size if unset.", on_resume=FORK
+    )
+    drop_unreliable_golds: bool = flag(
+        False, "Do not train on rows whose gold is prose that no rule can grade.", on_resume=FORK
+    )
+    system_key: str | None = flag(None, "Column with each row's own system message.", on_resume=FORK)
+    instruction_key: str | None = flag(None, "Column whose text goes before the question.", on_resume=FORK)
     continue_final_message: bool = flag(False, "Continue a closing assistant message, which is otherwise left out.")
 
 
@@ -223,9 +233,9 @@ class ToolConfig:
     tool_format: Literal["auto", "native", "fenced"] = flag(
         "auto", "auto is the model's own calls where its template has them, and else Python in fenced blocks."
     )
-    max_turns: int = flag(8, "Most turns that the model has in one response.", at_least=1, on_resume=OnResume.FORK)
-    tool_timeout: float = flag(5.0, "CPU seconds for one Python call.", above=0, at_most=1e5, on_resume=OnResume.FORK)
-    max_tool_output: int = flag(512, "Most tokens in a tool's result.", at_least=16, on_resume=OnResume.FORK)
+    max_turns: int = flag(8, "Most turns that the model has in one response.", at_least=1, on_resume=FORK)
+    tool_timeout: float = flag(5.0, "CPU seconds for one Python call.", above=0, at_most=1e5, on_resume=FORK)
+    max_tool_output: int = flag(512, "Most tokens in a tool's result.", at_least=16, on_resume=FORK)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from grpocli.objective.advantages import (
     process_advantages,
 )
 from grpocli.records import Metrics, Reason
-from grpocli.trajectory import Group, responses_of
+from grpocli.trajectory import Group, TrajectoryMetadata, responses_of
 
 Gather = Callable[[Any], list[Any]]  # every rank's value
 
@@ -47,9 +47,15 @@ def outcome_advantages(
         passed=torch.tensor([each.score.reason is Reason.CORRECT for each in responses]).view(shape),
         pass_k=config.pass_k,
         scored=scored,
+        rewards_by_function={name: _by_function(responses, name).view(shape) for name in responses[0].score.rewards},
     )
     result = ADVANTAGES[config.advantage](inputs)
     return AdvantageResult(result.advantages.masked_fill(~scored, 0.0), result.metrics)
+
+
+def _by_function(responses: Sequence[TrajectoryMetadata], name: str) -> Tensor:
+    values = (each.score.rewards[name] for each in responses)
+    return torch.tensor([torch.nan if value is None else value for value in values], dtype=torch.float64)
 
 
 def assign_advantages(

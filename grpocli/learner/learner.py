@@ -30,6 +30,7 @@ from grpocli.objective.losses import Targets, policy_loss, value_loss
 from grpocli.objective.plugins import enter_plugins
 from grpocli.objective.surrogates import SURROGATES
 from grpocli.records import Metrics, Progress, no_progress
+from grpocli.reward.scorer import reward_names
 from grpocli.trajectory import Group, Trajectory
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,7 @@ class Learner:
         self._renormalises = config.rollout.renormalise and config.rollout.truncates
         # The first update meets the old policy itself, so its own forward pass can give the old log-probs.
         self._reuses_first_forward = not (has_dropout or needs_old_logprobs(config.objective) or self._renormalises)
-        enter_plugins(config.objective, again=False)
+        enter_plugins(config.objective, reward_names(config.reward), again=False)
         self.skips_zero_advantages = _only_outcomes_teach(config)
         self.updates_begun = 0  # those that changed a weight, or failed and may have
 

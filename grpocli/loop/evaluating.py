@@ -3,14 +3,18 @@
 import logging
 import os
 from collections.abc import Iterator
+from functools import cached_property
 
 from grpocli.config.runs import require_run
 from grpocli.errors import UserError
 from grpocli.loop.endings import end_early
 from grpocli.loop.session import Session, counters
 from grpocli.model.weights import Weights
+from grpocli.records import Metrics
+from grpocli.report.sft_file import SftFile
 from grpocli.startup import wiring
 from grpocli.startup.models import as_evaluated
+from grpocli.trajectory import Group
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +34,14 @@ class Evaluation(Session):
             self._announce_finish([])
         except Exception as error:
             end_early(error, self.world, None, self.sampler.sleep)
+
+    def _evaluated(self, metrics: Metrics, groups: list[Group]) -> None:
+        if self.config.mode.export_sft:
+            self.world.on_main(lambda: self._sft_file.add(groups))
+
+    @cached_property
+    def _sft_file(self) -> SftFile:
+        return SftFile(self.config.mode.export_sft or "", self.inputs.chat_format)
 
     def _load_each_step(self) -> Iterator[int]:
         """Yields each step that this folder has not evaluated, with its model loaded. The run may still be training."""

@@ -21,6 +21,7 @@ from grpocli.rollout.worker import RolloutWorker
 from grpocli.startup import wiring
 from grpocli.startup.grading_plan import grading_lines
 from grpocli.startup.preflight import Setup
+from grpocli.trajectory import Group
 
 
 class Session(ABC):
@@ -75,8 +76,9 @@ class Session(ABC):
                 metrics = metrics | self.world.on_main(
                     lambda: evaluation_metrics(results, self._same_answer, sampling.n)
                 )
-            self.monitor.check_grading([group for groups in results.values() for group in groups])
-            self._evaluated(metrics)
+            groups = [group for each in results.values() for group in each]
+            self.monitor.check_grading(groups)
+            self._evaluated(metrics, groups)
         metrics = metrics | self.phase.take("load", "save", "evaluate")
         if self.reporter:
             self.reporter.step(metrics, results)
@@ -85,7 +87,7 @@ class Session(ABC):
         self.world.heartbeat.beat()
         return self.inputs.scorer.grader.same(answer, other)
 
-    def _evaluated(self, metrics: Metrics) -> None:  # noqa: B027
+    def _evaluated(self, metrics: Metrics, groups: list[Group]) -> None:  # noqa: B027
         """A collective, before the evaluation is recorded."""
 
     def _announce_finish(self, outcome: list[tuple[str, str]]) -> None:

@@ -24,6 +24,7 @@ from grpocli.startup.memory import confirm_plan
 from grpocli.startup.preflight import Setup
 from grpocli.storage.best import BEST_MODEL, read_best
 from grpocli.storage.store import RunStore
+from grpocli.trajectory import Group
 
 
 class Run(Session):
@@ -192,7 +193,7 @@ class Run(Session):
         if not self.world.any(is_reported) and (evaluating or step):
             self._report(self._counters() | self.clock.metrics, evaluating=evaluating)
 
-    def _evaluated(self, metrics: Metrics) -> None:
+    def _evaluated(self, metrics: Metrics, groups: list[Group]) -> None:
         if name := self.config.output.save_best:
             metric = best_metric(name, self.inputs.benchmarks, self.config.evaluation.eval_n)
             with self.world.heartbeat.during("save"):

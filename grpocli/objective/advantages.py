@@ -24,6 +24,7 @@ class AdvantageInputs:
     passed: Tensor  # whether the response counts as correct, as it does for accuracy
     pass_k: int | None
     scored: Tensor  # False where every reward function returned None; `rewards` holds the others' mean there
+    rewards_by_function: Mapping[str, Tensor] = field(default_factory=dict)  # before its weight; NaN for None
 
 
 @dataclass(frozen=True)

@@ -82,11 +82,9 @@ def policy_loss(
     sampled = torch.where(live & ~targets.sampler_logprobs.isnan(), targets.sampler_logprobs, old)
     ratio = importance_ratio(logprobs, old, lengths, config.importance_sampling_level, live)
     entry = surrogates.SURROGATES[config.surrogate]
-    result = entry.function(
-        surrogates.SurrogateInputs(
-            ratio, logprobs, targets.advantages, config.epsilon, config.upper_epsilon, old, sampled, lengths, live
-        )
-    )
+    entropies = torch.zeros_like(old) if entropy is None else entropy.detach()
+    bounds, fixed = (config.epsilon, config.upper_epsilon), (old, sampled, lengths, live, entropies)
+    result = entry.function(surrogates.SurrogateInputs(ratio, logprobs, targets.advantages, *bounds, *fixed))
     if config.dual_clip:
         result = surrogates.dual_clipped(result, targets.advantages, config.dual_clip)
     weights, metrics = targets.weights, dict(result.metrics)

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,13 +27,13 @@ _TAKEN_NAMES = """
 _TAKEN = re.compile("|".join([*_TAKEN_NAMES, r"pass_\d+/(ratio|clipfrac|surrogate)"]))
 
 
-def enter_plugins(config: ObjectiveConfig, *, again: bool = True) -> dict[str, bytes]:
+def enter_plugins(config: ObjectiveConfig, reward_names: Sequence[str] = (), *, again: bool = True) -> dict[str, bytes]:
     """The text of each one's file, by flag. Without `again`, one that is already entered stays as it is."""
     sources = {}
     try:
         if is_plugin(spec := config.advantage) and (again or spec not in ADVANTAGES):
             function, sources["advantage"] = load_function(name := f"--advantage {spec}", spec)
-            ADVANTAGES[spec] = _try_advantage(name, _checked_advantage(name, function), config)
+            ADVANTAGES[spec] = _try_advantage(name, _checked_advantage(name, function), config, reward_names)
             DESCRIPTIONS[spec] = spec
         if is_plugin(path := config.surrogate) and (again or path not in SURROGATES):
             function, sources["surrogate"] = load_function(name := f"--surrogate {path}", path)
@@ -110,11 +110,14 @@ def _checked_surrogate(name: str, function: Callable[[Any], Any]) -> SurrogateFu
     return checked
 
 
-def _try_advantage(name: str, function: AdvantageFunction, config: ObjectiveConfig) -> AdvantageFunction:
+def _try_advantage(
+    name: str, function: AdvantageFunction, config: ObjectiveConfig, reward_names: Sequence[str]
+) -> AdvantageFunction:
     size = max(4, 2 * (config.pass_k or 0))
     rewards = torch.stack([torch.arange(size) % 2, torch.ones(size), torch.zeros(size)]).double()
     lengths = torch.arange(1, rewards.numel() + 1).view_as(rewards)
-    inputs = AdvantageInputs(rewards, lengths, lengths == size, rewards > 0.5, config.pass_k, scored=lengths > 0)
+    by_function = dict.fromkeys(reward_names, rewards)
+    inputs = AdvantageInputs(rewards, lengths, lengths == size, rewards > 0.5, config.pass_k, lengths > 0, by_function)
     first, second = (function(copy.deepcopy(inputs)) for _ in range(2))
     if not torch.equal(first.advantages, second.advantages):
         raise RunError(f"{name} gave two results for one input, so the ranks would disagree. Make it deterministic.")
@@ -129,7 +132,7 @@ def _try_surrogate(name: str, function: SurrogateFunction, config: ObjectiveConf
     def gradient(tokens: int) -> Tensor:
         """Of the first responses, as a pack of their own."""
         ours, theirs = logprobs[:tokens], old[:tokens]
-        pack = (theirs, theirs - 0.01, torch.full((tokens // 4,), 4), torch.ones(tokens, dtype=torch.bool))
+        pack = (theirs, theirs - 0.01, torch.full((tokens // 4,), 4), torch.ones(tokens, dtype=torch.bool), -theirs)
         bounds = (config.epsilon, config.upper_epsilon)
         objective = function(
             SurrogateInputs((ours - theirs).exp(), ours, advantages[:tokens], *bounds, *pack)

@@ -22,6 +22,7 @@ class SurrogateInputs:
     sampler_logprobs: Tensor  # the old ones where it gave none
     lengths: Tensor  # [responses], each whole in the pack
     is_live: Tensor  # False for the tokens that carry no loss
+    entropy: Tensor  # of the policy's distribution at each token, without a gradient
 
 
 @dataclass(frozen=True)

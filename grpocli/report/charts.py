@@ -1,15 +1,18 @@
 """Line charts laid out for inline SVG, and the templates that draw them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import pairwise
+from statistics import fmean
 from typing import NamedTuple
 
 import jinja2
 
-_MAX_POINTS = 200
-_LEFT, _RIGHT, _TOP, _BOTTOM = 46, 390, 10, 170  # the plotting area, in the chart's own units
+_MAX_POINTS = 120
+_LEFT, _RIGHT, _TOP, _BOTTOM = 56, 390, 10, 170  # the plotting area, in the chart's own units
 
 Points = list[tuple[float, float]]
 
@@ -32,6 +35,7 @@ class Chart:
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
     bands: dict[str, Points] = field(default_factory=dict)  # outlines, by their line's name
+    hovers: list[tuple[float, float, str]] = field(default_factory=list)  # a strip's left edge, width and text
 
 
 def chart(title: str, series: Mapping[str, Sequence[Reading]]) -> Chart | None:
@@ -40,14 +44,15 @@ def chart(title: str, series: Mapping[str, Sequence[Reading]]) -> Chart | None:
     readings = [reading for each in thinned.values() for reading in each]
     if not readings:
         return None
-    xs = _ticks(0, max(4, *(each.x for each in readings)))
-    ys = _ticks(min(0, *(each.low for each in readings)), max(0, *(each.high for each in readings)))
+    first, last = _span([each.x for each in readings])
+    lowest, highest = _span([end for each in readings for end in (each.low, each.high)])
+    xs, ys = [tick for tick in _ticks(first, last) if last - first < 1 or tick % 1 == 0], _ticks(lowest, highest)
 
     def x(value: float) -> float:
-        return round(_LEFT + (_RIGHT - _LEFT) * value / xs[-1], 1)
+        return round(_LEFT + (_RIGHT - _LEFT) * (value - first) / (last - first), 1)
 
     def y(value: float) -> float:
-        return round(_BOTTOM - (_BOTTOM - _TOP) * (value - ys[0]) / (ys[-1] - ys[0]), 1)
+        return round(_BOTTOM - (_BOTTOM - _TOP) * (value - lowest) / (highest - lowest), 1)
 
     lines = {name: [(x(point.x), y(point.y)) for point in each] for name, each in thinned.items()}
     bands = {
@@ -55,16 +60,30 @@ def chart(title: str, series: Mapping[str, Sequence[Reading]]) -> Chart | None:
         for name, each in thinned.items()
         if any(point.low < point.high for point in each)
     }
-    return Chart(title, lines, [(x(tick), f"{tick:g}") for tick in xs], [(y(tick), f"{tick:g}") for tick in ys], bands)
+    texts = defaultdict(list)
+    for name, each in thinned.items():
+        for point in each:
+            texts[x(point.x)].append(f"{name}: {point.y:.4g} at {point.x:g}")
+    places = sorted(texts)
+    edges = [_LEFT - 4, *(round(fmean(pair), 1) for pair in pairwise(places)), _RIGHT + 4]
+    hovers = [(a, round(b - a, 1), "\n".join(texts[at])) for at, (a, b) in zip(places, pairwise(edges), strict=True)]
+    x_ticks, y_ticks = [(x(tick), f"{tick:g}") for tick in xs], [(y(tick), f"{tick:.4g}") for tick in ys]
+    return Chart(title, lines, x_ticks, y_ticks, bands, hovers)
+
+
+def _span(values: list[float]) -> tuple[float, float]:
+    """An axis ends where its data do. A single value stands in the middle of one."""
+    low, high = min(values), max(values)
+    margin = (abs(low) or 1) * (high - low <= 1e-9 * abs(low))
+    return low - margin, high + margin
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """Round values that cover the range."""
-    rough = (high - low or 1) / 4
+    """Round values within the range."""
+    rough = (high - low) / 5
     decade = 10 ** math.floor(math.log10(rough))
-    gap = next(factor * decade for factor in (1, 2, 5, 10) if factor * decade >= rough)
-    first = math.floor(low / gap)
-    return [gap * index for index in range(first, max(first + 1, math.ceil(high / gap)) + 1)]
+    gap = next((factor * decade for factor in (1, 2, 5) if factor * decade >= rough), 10 * decade)
+    return [gap * index for index in range(math.ceil(low / gap - 1e-9), math.floor(high / gap + 1e-9) + 1)]
 
 
 @cache

@@ -137,14 +137,22 @@ class Console(logging.Handler):
     def before_and_after(self, history: Sequence[Metrics], tests: Mapping[str, str] | None = None) -> None:
         """`tests` are the paired tests' results, by benchmark."""
         evaluated = [metrics for metrics in history if accuracies(metrics)]
-        if len(evaluated) < 2:
+        if not evaluated:
             return
         first, last = evaluated[0], evaluated[-1]
-        before = accuracies(first)
-        rows = []
+        most = max((int(key.rpartition("@")[2]) for key in last if key.startswith("eval/average/pass@")), default=1)
+        shares = [f"pass@{most}", f"maj@{most}"] * (most > 1)
+        before, rows = accuracies(first) if first is not last else {}, []
         for name, after in accuracies(last).items():
+            row = [name, with_interval(last, name), *(f"{last[f'eval/{name}/{share}']:.1%}" for share in shares)]
             if name in before and (name != "average" or before.keys() == accuracies(last).keys()):
                 change = f"{100 * (after - before[name]):+.1f} points"
-                test = (tests or {}).get(name, "")
-                rows.append((name, with_interval(first, name), with_interval(last, name), change, test))
-        self.table(rows, ("Accuracy", f"step {first['step']}", f"step {last['step']}", "change", "paired test"))
+                rows.append([name, with_interval(first, name), *row[1:], change, (tests or {}).get(name, "")])
+            elif not before:
+                rows.append(row)
+        if before:
+            self.table(
+                rows, ("Accuracy", f"step {first['step']}", f"step {last['step']}", *shares, "change", "paired test")
+            )
+        elif shares:
+            self.table(rows, ("Accuracy", f"step {last['step']}", *shares))

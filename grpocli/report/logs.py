@@ -63,6 +63,7 @@ def rollout_rows(rollout: RolloutBatch, advantages: Sequence[float]) -> Iterator
         for response in group.responses:
             yield {
                 "group": index,
+                "question": group.prompt.question,
                 "prompt": group.prompt.text,
                 "response": response.text,
                 "answer": _reference(group),

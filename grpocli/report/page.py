@@ -4,6 +4,7 @@ import base64
 import hashlib
 import re
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -29,6 +30,12 @@ _CHARTS: dict[str, dict[str, str] | str] = {
     "Turns and tool calls": {"turns": "actor/turns", "calls": "tool/calls"},
     "Failed calls": {"errors": "tool/frac_errors", "timeouts": "tool/frac_timeouts"},
     "Entropy": {"nats per token": "train/entropy"},
+    "KL to the reference": {"nats per token": "train/kl3"},
+    "Clipped share of tokens": {"clipped": "train/pg_clipfrac"},
+    "Sampler gap": {
+        "fresh tokens": "train/sampler_learner_logprob_gap_fresh",
+        "all": "train/sampler_learner_logprob_gap",
+    },
     "KL to the teacher": {"nats per token": "train/teacher_kl"},
     "Reward reasons": {reason.value: f"reward/frac_{reason}" for reason in Reason},
     "Group labels": {name: f"dyn/frac_{name}" for name in ("outcome_variation", "silent", "all_max", "process_only")},
@@ -44,6 +51,8 @@ def _chart(title: str, lines: Mapping[str, str] | str, history: Sequence[Metrics
         lines = {name: key for name, key in matched.items() if name != "average" or len(matched) > 2}
         if all(each.get(key) == each.get("actor/rewards") for each in history for key in lines.values()):
             return None  # it would repeat the first chart
+    elif "train/kl3" in lines.values() and not any(each.get("train/kl3") for each in history):
+        return None  # the run has no reference
     return chart(title, {name: _readings(key, history) for name, key in lines.items()})
 
 
@@ -75,6 +84,9 @@ def render_page(title: str, plan: Plan, history: Sequence[Metrics], samples: Seq
     keys = list(dict.fromkeys(key for metrics in history for key in metrics))
     charts = [_chart(name, lines, history, keys) for name, lines in _CHARTS.items()]
     evaluated = next((metrics for metrics in reversed(history) if accuracies(metrics)), None)
+    questions = defaultdict(list)
+    for each in samples:
+        questions[each.origin, each.question, each.answer].append(each)
     script = resources.files("grpocli.report").joinpath("responses.js").read_text()
     return (
         templates()
@@ -87,6 +99,7 @@ def render_page(title: str, plan: Plan, history: Sequence[Metrics], samples: Seq
             charts=[each for each in charts if each],
             evaluation=evaluated and (evaluated["step"], evaluation_table(evaluated)),
             samples=samples,
+            questions=questions,
             script=script,
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         )

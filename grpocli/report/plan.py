@@ -72,7 +72,8 @@ def _steps(config: Config, prompts: int | None) -> str:
     total = config.total_steps(prompts)
     if total == most:
         return f"{total:,} (--max_steps), drawing on {prompts:,} prompts"
-    return f"{total:,}: {prompts:,} prompts × {epochs} / {config.rollout.rollout_batch_size}"
+    start = f"{config.pins.data_start:,} + " if config.pins.data_start else ""
+    return f"{total:,}: {start}{prompts:,} prompts × {epochs} / {config.rollout.rollout_batch_size}"
 
 
 def _advantage(config: Config) -> str:

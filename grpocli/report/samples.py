@@ -21,7 +21,7 @@ _ROWS_PER_STEP = 12
 _EVALUATION_ROWS = 120
 _ROWS_TO_READ_BACK = 256
 # In characters. At six bytes for each, the largest page stays under 5 MB.
-_RESPONSE, _PROMPT, _ANSWER = 900, 240, 60
+_RESPONSE, _QUESTION, _ANSWER = 900, 400, 60
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Shown:
 
     step: int
     origin: str  # "train", or a benchmark
-    prompt: str
+    question: str
     response: str
     answer: str
     extracted: str
@@ -42,10 +42,11 @@ class Shown:
     def of(cls, step: int, origin: str, row: Row) -> "Shown":
         if turns := row.get("turns"):
             row = row | {"response": "\n".join(f"[{turn['role']}]\n{turn['text']}" for turn in turns)}
-        texts = {"prompt": _PROMPT, "response": _RESPONSE, "answer": _ANSWER, "extracted": _ANSWER}
-        prompt, response, answer, extracted = (_clipped(str(row[name] or ""), size) for name, size in texts.items())
+        row = {"question": row.get("prompt")} | row  # the dumps of release 0.1 hold only the prompt
+        texts = {"question": _QUESTION, "response": _RESPONSE, "answer": _ANSWER, "extracted": _ANSWER}
+        question, response, answer, extracted = (_clipped(str(row[name] or ""), size) for name, size in texts.items())
         return cls(
-            step, origin, prompt, response, answer, extracted, row["reason"], row["reward"], row.get("advantage")
+            step, origin, question, response, answer, extracted, row["reason"], row["reward"], row.get("advantage")
         )
 
 
@@ -99,7 +100,11 @@ class SampleBook:
         for name in benchmarks[: _EVALUATION_ROWS // 2]:
             for row in read_evaluation(self._folder, step, name)[: max(1, _EVALUATION_ROWS // 2 // len(benchmarks))]:
                 first = {"response": row["output"][0], "reason": row["reasons"][0], "reward": row["scores"][0]}
-                texts = {"prompt": row["input"], "answer": row["reference"], "extracted": row.get("extracted", [""])[0]}
+                texts = {
+                    "question": row["input"],
+                    "answer": row["reference"],
+                    "extracted": row.get("extracted", [""])[0],
+                }
                 yield Shown.of(step, name, first | texts | {"turns": row.get("turns", [None])[0]})
 
 

@@ -1,9 +1,12 @@
 """Group runs that differ only in seed, and sum each group up."""
 
+import csv
+import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from statistics import fmean, stdev
 
 from grpocli.config.identity import ORIGIN, RULES, Identity
@@ -11,6 +14,7 @@ from grpocli.config.runs import StoredRun
 from grpocli.records import Metrics
 from grpocli.report.charts import Chart, Reading, chart
 from grpocli.report.console import accuracies, duration
+from grpocli.uncertainty import difference_interval
 
 _TIME, _REWARD = "misc/elapse", "actor/rewards"
 _CURVES = {"Reward": _REWARD, "Response length": "actor/response_tok_len", "Entropy": "train/entropy"}
@@ -45,6 +49,18 @@ class Arm:
         """Those at which all of its runs have that metric, so that a mean is always over the same runs."""
         each = ({step for step, metrics in result.by_step.items() if key in metrics} for result in self.results)
         return sorted(set.intersection(*each))
+
+    @property
+    def last_step(self) -> int | None:
+        """The last that all of its runs have evaluated, or else reached."""
+        return max(self.steps_with("eval/average/accuracy") or self.steps_with("step"), default=None)
+
+    def last_values(self, key: str) -> list[float]:
+        return self.values(key, self.last_step) if self.last_step in self.steps_with(key) else []
+
+    @property
+    def seeds(self) -> str:
+        return ", ".join(map(str, sorted(result.run.record["seed"] for result in self.results)))
 
     def values(self, key: str, step: int) -> list[float]:
         return [result.by_step[step][key] for result in self.results]
@@ -99,29 +115,50 @@ def _accuracy_keys(arms: Sequence[Arm]) -> dict[str, str]:
 
 
 def summary_table(arms: Sequence[Arm]) -> list[list[str]]:
-    """With its header. Each row is at the last step that all of its runs have evaluated, or else reached."""
+    """With its header. The difference from the first arm is that of the average accuracy, or else of the reward."""
     benchmarks = _accuracy_keys(arms)
-    rows = [["Flags", "Seeds", "Step", *benchmarks, "Reward", "Time"]]
+    main, scale, form = ("eval/average/accuracy", 100, "+.1f") if benchmarks else (_REWARD, 1, "+.3f")
+    rows = [["Flags", "Seeds", "Step", *benchmarks, "Reward", "Time", "Difference from the first (95% interval)"]]
     for arm in arms:
-        steps = arm.steps_with("eval/average/accuracy") or arm.steps_with("step")
-        step = steps[-1] if steps else None
-        seeds = ", ".join(str(seed) for seed in sorted(result.run.record["seed"] for result in arm.results))
         is_finished = all(result.run.record["finished"] for result in arm.results)
-
-        def found(key: str, arm: Arm = arm, step: int | None = step) -> list[float]:
-            return arm.values(key, step) if step is not None and step in arm.steps_with(key) else []
-
+        step = ("-" if arm.last_step is None else str(arm.last_step)) + ("" if is_finished else " (unfinished)")
+        scores = [_spread([100 * each for each in arm.last_values(key)], ".1f", "%") for key in benchmarks.values()]
+        seconds = duration(fmean(arm.last_values(_TIME))) if arm.last_values(_TIME) else "-"
+        figures = [format(scale * each, form) for each in _difference(arm, arms[0], main)]
+        difference = "{} ({} to {})".format(*figures) if figures[1:] else "".join(figures) or "-"
         rows.append(
-            [
-                arm.label,
-                seeds,
-                ("-" if step is None else str(step)) + ("" if is_finished else " (unfinished)"),
-                *(_spread([100 * value for value in found(key)], ".1f", "%") for key in benchmarks.values()),
-                _spread(found(_REWARD), ".3f"),
-                duration(fmean(found(_TIME))) if found(_TIME) else "-",
-            ]
+            [arm.label, arm.seeds, step, *scores, _spread(arm.last_values(_REWARD), ".3f"), seconds, difference]
         )
-    return rows
+    return rows if len(arms) > 1 else [row[:-1] for row in rows]
+
+
+def _difference(arm: Arm, first: Arm, key: str) -> tuple[float, ...]:
+    """With its interval, if there are seeds enough. Averages over different benchmarks are not compared."""
+    ours, theirs = arm.last_values(key), first.last_values(key)
+    is_unlike = key == "eval/average/accuracy" and _accuracy_keys([arm]) != _accuracy_keys([first])
+    if arm is first or is_unlike or not (ours and theirs):
+        return ()
+    return fmean(ours) - fmean(theirs), *(difference_interval(ours, theirs) or ())
+
+
+def csv_text(arms: Sequence[Arm]) -> str:
+    """One row for each arm and metric. A spreadsheet would run a label that begins with a sign, so it gets a space."""
+    writer = csv.writer(text := io.StringIO())
+    writer.writerow(
+        ["flags", "seeds", "step", "metric", "mean", "std", "difference", "difference_low", "difference_high"]
+    )
+    for arm, key in product(arms, [*_accuracy_keys(arms).values(), _REWARD, _TIME]):
+        if values := arm.last_values(key):
+            figures = (
+                fmean(values),
+                stdev(values) if len(values) > 1 else "",
+                *_difference(arm, arms[0], key),
+                "",
+                "",
+                "",
+            )
+            writer.writerow([re.sub(r"^(?=[-=+@])", " ", arm.label), arm.seeds, arm.last_step, key, *figures[:5]])
+    return text.getvalue()
 
 
 def _spread(values: Sequence[float], form: str, unit: str = "") -> str:

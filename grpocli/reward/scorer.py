@@ -46,6 +46,12 @@ def reward_specs(config: RewardConfig) -> tuple[str, ...]:
     return config.reward_fn or (() if config.env else (BUILT_IN,))
 
 
+def reward_names(config: RewardConfig) -> list[str]:
+    """Those that a score's `rewards` are under."""
+    environments = [config.env.rpartition(":")[2]] if config.env else []
+    return [BUILT_IN] * uses_built_in(config) + [*reward_weights(config), *environments]
+
+
 def overlong_penalty(length: int, limit: int, buffer: int) -> float:
     """DAPO's soft penalty: 0 until `buffer` tokens before the limit, then rising to 1."""
     return min(1.0, max(0.0, (length - (limit - buffer)) / buffer)) if buffer else 0.0

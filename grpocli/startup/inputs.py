@@ -20,7 +20,7 @@ from grpocli.prompts.problems import Problems
 from grpocli.prompts.validation import VALIDATION, held_out_from_model, hold_out
 from grpocli.reward.notes import reward_warnings
 from grpocli.reward.process import PluginSource, StepSource, arithmetic_source, function_source, names_a_model
-from grpocli.reward.scorer import Scorer
+from grpocli.reward.scorer import Scorer, reward_names
 from grpocli.rollout.conversation import Conversation
 from grpocli.rollout.dry_run import DRY_RUN_STEPS
 from grpocli.rollout.environments import Environment
@@ -60,7 +60,7 @@ class Inputs:
 
 def load_inputs(config: Config, grader_workers: int, world: World | None = None) -> Inputs:
     """Given a `world`, a collective."""
-    objective_sources = {} if config.mode.eval_only else enter_plugins(config.objective)
+    objective_sources = {} if config.mode.eval_only else enter_plugins(config.objective, reward_names(config.reward))
     step_source = _step_source(config.reward, config.model.trust_remote_code)
     model_config, context = check_models(config)
     vocabulary_size = model_config.get_text_config().vocab_size
@@ -90,7 +90,6 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
     )
 
     scorer.use_answer_format(config.reward.answer_format)
-    scorer.trainer_state.max_steps = max(1, total_steps)
     scorer.trainer_state.num_train_epochs = config.data.num_prompt_epoch
     _check_plugins(scorer, step_source, problems, benchmarks)
     if problems:
@@ -226,7 +225,7 @@ def _check_training(config: Config, problems: Problems, context: int) -> int:
     if config.data.data_weights and empty:
         raise UserError(f"--data_weights gives a share to {problems.sources[empty[0]]}, which has no usable rows left.")
     total_steps = config.total_steps(len(problems))
-    if total_steps < (config.optimiser.max_steps or 0):
+    if total_steps < (config.optimiser.max_steps or 0) and not config.output.resume_dir:
         log.warning(
             f"The data runs out after {total_steps} steps, before --max_steps. Raise --num_prompt_epoch for more."
         )

@@ -19,6 +19,7 @@ from grpocli.inference.vllm_sampler import check_vllm
 from grpocli.model.source import locate
 from grpocli.prompts.validation import VALIDATION_FILE, validation_text
 from grpocli.report.memory_plan import why_it_will_not_fit
+from grpocli.report.sft_file import check_destination
 from grpocli.rollout.conversation import Conversation
 from grpocli.startup.contents import content_digests
 from grpocli.startup.inputs import Inputs, load_inputs
@@ -48,6 +49,8 @@ def preflight(config: Config, world: World) -> Iterator[Setup]:
     """A collective. The run folder stays locked, and the graders alive, until the block ends."""
     world.heartbeat.restart()
     config = settle(config, world.device.type, world.size, native_bf16=has_native_bf16(world.device.type))
+    if destination := config.mode.export_sft:
+        world.on_main(lambda: check_destination(destination))
     config = find_models(config, world)
     for note in notes(config):
         log.info(note)
@@ -65,7 +68,9 @@ def preflight(config: Config, world: World) -> Iterator[Setup]:
         claim = world.on_main_with_help(partial(_claim, folder, inputs, config))
         if isinstance(inputs.environment, Conversation):
             inputs.environment.seed = claim.record["seed"]
-        yield Setup(config.with_values(seed=claim.record["seed"]), footprint, inputs, claim)
+        config = config.with_values(seed=claim.record["seed"]).with_pins(data_start=claim.record["data_start"])
+        inputs.scorer.trainer_state.max_steps = max(1, claim.record["total_steps"])
+        yield Setup(config, footprint, replace(inputs, total_steps=claim.record["total_steps"]), claim)
 
 
 def _claim(folder: RunFolder, inputs: Inputs, planned: Config, mapper: Mapper) -> ClaimedFolder:
@@ -73,12 +78,14 @@ def _claim(folder: RunFolder, inputs: Inputs, planned: Config, mapper: Mapper) -
     config, problems = replace(inputs.config, pins=planned.pins), inputs.problems
     findings = {
         "data_fingerprint": problems.fingerprint if problems else "",
+        "prompts": len(problems or ()),
         "benchmarks": {name: rows.ids_digest for name, rows in inputs.benchmarks.items()},
         "contents": content_digests(config.model, model_names(config), inputs, mapper),
         "memory_plan": {name: planned.values()[name] for name in (*PLANNED, "zero_stage")} | asdict(planned.recompute),
         "chat_format": inputs.chat_format.summary(),
     }
-    claim = folder.claim(config, new_record(config, inputs.total_steps, findings), mapper)
+    held_out = inputs.held_out.ids if inputs.held_out else ()
+    claim = folder.claim(config, new_record(config, inputs.total_steps, findings), mapper, held_out)
     if problems and inputs.held_out:
         write_text(claim.path / VALIDATION_FILE, validation_text(inputs.held_out))
     return claim

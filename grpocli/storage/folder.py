@@ -3,9 +3,12 @@
 import logging
 import os
 import secrets
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
+
+import numpy as np
 
 from grpocli.cluster.world import Mapper
 from grpocli.config.config import Config
@@ -19,7 +22,7 @@ from grpocli.storage.checkpoint import Checkpoint, newest_checkpoint
 from grpocli.storage.files import step_folders
 from grpocli.storage.lock import try_lock
 from grpocli.storage.record import read_record, write_record
-from grpocli.storage.resume import check_compatible, compare, named_checkpoint, warn_if_no_repeat
+from grpocli.storage.resume import changes_the_data, check_compatible, compare, named_checkpoint, warn_if_no_repeat
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +34,7 @@ class ClaimedFolder:
     path: Path
     record: Record
     checkpoint: Checkpoint | None
+    has_new_data: bool = False  # compared with that checkpoint
 
 
 class RunFolder:
@@ -39,7 +43,9 @@ class RunFolder:
     def __init__(self) -> None:
         self._lock_file: IO[str] | None = None
 
-    def claim(self, config: Config, record: Record, mapper: Mapper = map) -> ClaimedFolder:
+    def claim(
+        self, config: Config, record: Record, mapper: Mapper = map, held_out: Collection[int] = ()
+    ) -> ClaimedFolder:
         """`record` describes the run as if it were new. Every refusal comes before any change to the folder."""
         output = config.output
         elsewhere = named_checkpoint(output, mapper) if output.resume_dir and not output.run_dir else None
@@ -58,8 +64,11 @@ class RunFolder:
             _check_own_history(config, path, stored, record, checkpoint)
         elif config.mode.flags_from:
             warn_if_no_repeat(require_run("flags_from", config.mode.flags_from), record)
+        has_new_data = False
         if checkpoint and not is_own:
             check_compatible(checkpoint.manifest["run"], record, checkpoint.path, fork=True)
+            if has_new_data := changes_the_data(checkpoint.manifest["run"], record):
+                record = _onto_new_data(config, record, checkpoint, held_out)
         if checkpoint and checkpoint.step > record["total_steps"]:
             raise UserError(
                 f"{checkpoint.path} is past this run's last step, {record['total_steps']}. Raise --max_steps."
@@ -69,7 +78,7 @@ class RunFolder:
         if stored:
             retire_if_measured_otherwise(path, stored, record)
         write_record(path, record)
-        return ClaimedFolder(path, record, checkpoint)
+        return ClaimedFolder(path, record, checkpoint, has_new_data)
 
     def close(self) -> None:
         if self._lock_file is not None:
@@ -117,6 +126,19 @@ def _continuing(record: Record, stored: Record | None, checkpoint: Checkpoint | 
         "origin": {"checkpoint": place, "step": checkpoint.step, "experiment": experiment},
         "wandb_id": wandb_id,
     }
+
+
+def _onto_new_data(config: Config, record: Record, checkpoint: Checkpoint, held_out: Collection[int]) -> Record:
+    """The epochs of the new data begin at the checkpoint's step."""
+    if trained := len({*held_out} & {*checkpoint.arrays().get("history/problems", np.zeros(0)).tolist()}):
+        raise UserError(
+            f"--val_size would hold out {trained} problems that {checkpoint.path} was trained on. Remove them from the"
+            " new data, or evaluate on --eval_data."
+        )
+    total_steps = config.with_pins(data_start=checkpoint.step).total_steps(record["prompts"])
+    if total_steps <= checkpoint.step:
+        raise UserError(f"{checkpoint.path} is at --max_steps, which counts from the first run's start. Raise it.")
+    return record | {"data_start": checkpoint.step, "total_steps": total_steps}
 
 
 def _is_for(record: Record, stored: Record, path: Path) -> bool:

@@ -61,6 +61,13 @@ def compare(stored: Record, record: Record, *, fork: bool = False) -> Changes:
     return changes
 
 
+def changes_the_data(stored: Record, record: Record) -> bool:
+    """Whether the stream of prompts is another, so that a position in the stored one means nothing."""
+    found = (each for each in Identity.of(stored).differences(Identity.of(record)) if each.name in FLAGS)
+    flags = (FLAGS[each.name] for each in found if not each.is_respelt)
+    return any(flag.section == "data" and flag.on_resume is OnResume.FORK for flag in flags)
+
+
 def warn_if_no_repeat(model: StoredRun, record: Record) -> None:
     """--flags_from takes a run's flags, but the files that they name may have changed since."""
     found = Identity.of(model.record).beyond_the_seed(Identity.of(record))

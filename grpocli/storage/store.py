@@ -62,9 +62,11 @@ class RunStore:
     def restore(self) -> None:
         if checkpoint := self._claim.checkpoint:
             self._learner.load_state_dict(checkpoint.manifest, checkpoint.tensor)
+            state, arrays = checkpoint.manifest["state"], checkpoint.arrays()
+            if self._claim.has_new_data:  # the position, the history and what is in flight all belong to the old data
+                state, arrays = state | {"prompts_drawn": 0}, {}
             for part in self._parts:
-                part.load_state_dict(checkpoint.manifest["state"])
-            arrays = checkpoint.arrays()
+                part.load_state_dict(state)
             for large_part in self._large_parts:
                 large_part.load_state_arrays(arrays)
         self.mark_whole_step()

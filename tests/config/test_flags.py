@@ -128,13 +128,48 @@ def test_every_flag_is_read_somewhere():
     assert not FLAGS.keys() & {*oat.SWITCHES, *oat.VALUED}
 
 
-def test_help_is_grouped_and_imports_nothing_heavy():
+def printed(capsys, *words, status=0):
+    with pytest.raises(SystemExit, match=str(status)):
+        cli.main(list(words))
+    return "".join(capsys.readouterr())
+
+
+def test_help_is_short_and_the_rest_is_a_flag_away(capsys):
+    everyday, everything = printed(capsys), printed(capsys, "--help_all")
+    assert everyday == printed(capsys, "--help")
+    assert (len(everyday.splitlines()) <= 60, everyday.count("  grpo-train --")) == (True, 3)
+    assert all(f"--{name}" in everything for name in FLAGS)
+    assert "shm_size_mb" not in everything
+    assert ["--swap_optimizer" in printed(capsys, "--help_on", word) for word in ("memory", "lora")] == [True, False]
+    assert "The topics are" in printed(capsys, "--help_on", "zebra", status=2)
+
+
+@pytest.mark.parametrize(
+    ("word", "answer"),
+    [
+        ("--lr=1e-6", "--lr is --learning_rate here"),
+        ("--num-generations", "is --num_samples here"),
+        ("data.train_batch_size=1024", "is --rollout_batch_size here. It counts prompts"),
+        ("actor_rollout_ref.rollout.n=8", "is --num_samples here"),
+    ],
+)
+def test_another_trainers_setting_is_answered_with_ours(capsys, word, answer):
+    assert answer in printed(capsys, "--train_batch_size", "8", word, status=2)
+
+
+@pytest.mark.parametrize(("line", "expected"), [("--rollout_b", "--rollout_batch_size"), ("--preset gs", "gspo")])
+def test_the_shell_completes_flags_and_choices(line, expected):
+    asking = {"_GRPO_TRAIN_COMPLETE": "complete_bash", "COMP_WORDS": f"grpo-train {line}"}
+    environment = os.environ | asking | {"COMP_CWORD": str(len(line.split()))}
+    done = subprocess.run([sys.executable, "-m", "grpocli"], capture_output=True, text=True, env=environment)
+    assert done.stdout.split() == [expected]
+
+
+def test_help_imports_nothing_heavy():
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "grpocli", "--help"], capture_output=True, text=True
     )
-    assert "Objective:" in done.stdout
-    assert all(f"--{name}" in done.stdout for name in FLAGS)
-    assert "shm_size_mb" not in done.stdout
+    assert "--pretrain" in done.stdout
     assert not re.search(r"\| +(torch|numpy|transformers|datasets)$", done.stderr, re.MULTILINE)
 
 

@@ -1,5 +1,6 @@
 """The report, the comparison, TensorBoard's events, the console and the model card."""
 
+import csv
 import json
 import re
 import shutil
@@ -8,14 +9,18 @@ from pathlib import Path
 
 import pytest
 from browser import browser
-from harness import arguments, metrics_of, train
+from harness import arguments, metrics_of, read_jsonl, train
+from reciters import real_template, write_reciter
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tiny import END, EOS, REWARDS, ROOT, write_problems
 from transformers import AutoModelForCausalLM
 
 from grpocli import cli
+from grpocli.errors import UserError
+from grpocli.report.charts import Reading, chart
 from grpocli.report.console import Console
 from grpocli.report.page import PageSink
+from grpocli.uncertainty import difference_interval
 
 HOSTILE = "</pre><script>document.title='ran'</script><img src=x>"
 needs_chromium = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
@@ -31,6 +36,11 @@ def compare(runs, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["--compare", runs])
     return [re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()]
+
+
+def assert_fits_a_phone(page):
+    page.send("Emulation.setDeviceMetricsOverride", width=380, height=800, deviceScaleFactor=1, mobile=False)
+    assert page("document.documentElement.scrollWidth") <= 380
 
 
 def write_long_run(folder, steps, text):
@@ -53,7 +63,7 @@ def test_the_report_stays_small_and_spans_the_run(tmp_path):
         (tmp_path / "eval_results" / name).write_text(json.dumps([row] * 12))
     write_long_run(tmp_path, 2000, text)
     page = (tmp_path / "report.html").read_text()
-    steps = sorted({int(step) for step in re.findall(r"<td>(\d+)</td><td>train", page)})
+    steps = sorted({int(step) for step in re.findall(r'data-origin="train".*\s*<td>(\d+)</td>', page)})
     assert len(page.encode()) < 5e6
     assert (steps[0], steps[-1]) == (1, 2000)
     assert max(later - earlier for earlier, later in pairwise(steps)) <= 128
@@ -71,17 +81,22 @@ def test_in_a_browser_responses_sort_filter_and_search_and_stay_text(tmp_path):
     with browser() as page:
         page.open(tmp_path / "report.html")
         assert page("[document.scripts.length, document.images.length, document.title]") == [1, 0, tmp_path.name]
-        assert set(page(column % 3)) == {HOSTILE}
+        assert set(page(column % 0)) == {HOSTILE}
         for is_descending in (False, True):
             page("[...document.querySelectorAll('th')].find(th => th.textContent == 'Reward').click()")
-            rewards = [float(each) for each in page(column % 7)]
+            rewards = [float(each) for each in page(column % 4)]
             assert rewards == sorted(rewards, reverse=is_descending) != rewards[::-1]
         page(choose % ("reason", "wrong"))
-        assert set(page(column % 6)) == {"wrong"}
+        assert set(page(column % 3)) == {"wrong"}
         page(choose % ("search", "no such text"))
         assert page(column % 0) == []
         page(choose % ("search", "DOCUMENT.TITLE"))
         assert page(column % 0)
+        assert page("document.querySelectorAll('tr.question').length") == 1
+        assert "mean reward: 2 at 2" in page(
+            "[...document.querySelectorAll('rect title')].map(each => each.textContent)"
+        )
+        assert_fits_a_phone(page)
         assert page.requests == [(tmp_path / "report.html").as_uri()]
 
 
@@ -103,7 +118,10 @@ def test_comparing_groups_seeds_and_shows_only_what_differs(world, flags, tmp_pa
         f"llama-0_{preset}_seed{seed}" for preset in ("drgrpo", "rloo") for seed in (1, 2)
     ]
     header, first, second, _ = compare("runs/*drgrpo*,runs/*rloo*", capsys)
-    assert header == ["Flags", "Seeds", "Step", "held", "Reward", "Time"]
+    assert header == ["Flags", "Seeds", "Step", "held", "Reward", "Time", "Difference from the first (95% interval)"]
+    assert re.fullmatch(r"[-+][\d.]+ \([-+][\d.]+ to [-+][\d.]+\)", second[-1])
+    rows = list(csv.DictReader(Path("compare.csv").read_text().splitlines()))
+    assert [row["difference_low"] != "" for row in rows] == [False] * 3 + [True] * 3
     assert (first[:3], second[0]) == (["--stop abc --preset drgrpo", "1, 2", "1"], f"--stop {HOSTILE} --preset rloo")
     one, other = (metrics_of(each)[-1]["actor/rewards"] for each in folders[:2])
     assert first[4] == f"{(one + other) / 2:.3f} ± {abs(one - other) / 2**0.5:.3f}"
@@ -113,6 +131,7 @@ def test_comparing_groups_seeds_and_shows_only_what_differs(world, flags, tmp_pa
         titles = page("[...document.querySelectorAll('h2')].map(each => each.textContent)")
         assert {"Accuracy on held, by step", "Accuracy on held, by time in seconds"} <= set(titles)
         assert HOSTILE in page("document.body.innerText")
+        assert_fits_a_phone(page)
 
 
 def test_comparing_reads_the_first_releases_runs_and_refuses_what_is_no_run(tmp_path, monkeypatch, capsys):
@@ -180,3 +199,50 @@ def test_the_plan_shows_rewards_correctness_evaluation_and_a_prompt_with_its_whi
     plan = capsys.readouterr().out
     wanted = (f"0.5 × {REWARDS}:sevens", "built-in grader", "held (3); 1 per problem, greedy, up to 8", r"'<s>0+0= \n'")
     assert [text for text in (*wanted, "Evaluation cuts responses at 8 tokens") if text not in plan] == []
+
+
+def test_a_comparison_goes_where_it_is_asked_and_overwrites_no_table_of_the_users(tmp_path):
+    words = ["--compare", str(ROOT / "tests" / "format_v1" / "run"), "--compare_out", str(tmp_path / "new" / "study")]
+    for _ in range(2):
+        with pytest.raises(SystemExit, match="0"):
+            cli.main(words)
+    assert sorted(each.name for each in (tmp_path / "new").iterdir()) == ["study.csv", "study.html"]
+    (tmp_path / "new" / "study.csv").write_text("problem,answer")
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(words)
+
+
+def test_the_interval_over_seeds_is_welchs():
+    assert difference_interval([1, 3], [0, 0]) == pytest.approx((2 - 12.706, 2 + 12.706), abs=1e-3)
+    assert difference_interval([1, 2, 3], [0, 1, 2]) == pytest.approx((1 - 2.267, 1 + 2.267), abs=1e-3)
+    assert difference_interval([1], [0, 1]) is None
+
+
+def test_axes_end_where_the_data_do():
+    (points,) = chart(
+        "", {"": [Reading(step, value, value, value) for step, value in ((1, 41), (13, 57))]}
+    ).lines.values()
+    assert points == [(56, 170), (390, 10)]
+
+
+def test_the_closing_table_has_pass_at_k_and_maj_at_k(world, flags, capsys):
+    train(world, flags, eval_n=3, eval_temperature=1, max_steps=1)
+    assert re.search(r"^Accuracy +step 0 +step 1 +pass@3 +maj@3 +change", capsys.readouterr().out, re.MULTILINE)
+
+
+def test_exported_responses_are_distinct_finished_and_correct_and_trl_trains_on_them(world, tmp_path):
+    model = write_reciter(tmp_path / "model", ["So \\boxed{2}", "<|im_end|>"], real_template("qwen2_5"), "qwen2")
+    flags = {"pretrain": model, "eval_only": True, "eval_data": write_problems(tmp_path / "rows.jsonl", 3), "eval_n": 2}
+    flags |= {"export_sft": (path := tmp_path / "sft.jsonl"), "save_path": tmp_path, "eval_generate_max_length": 9}
+    train(world, flags)
+    (row,) = read_jsonl(path)
+    assert [each["role"] for each in row["messages"]] == ["system", "user", "assistant"]
+    assert [each["content"] for each in row["messages"][1:]] == ["1+1=", "So \\boxed{2}"]
+    with pytest.raises(UserError, match="exists already"):
+        train(world, flags)
+    from datasets import load_dataset
+    from trl import SFTConfig, SFTTrainer
+
+    rows = load_dataset("json", data_files=str(path), split="train", cache_dir=tmp_path / "cache")
+    settings = SFTConfig(tmp_path / "sft", use_cpu=True, bf16=False, max_steps=1, report_to="none", save_strategy="no")
+    assert SFTTrainer(model, settings, train_dataset=rows).train().training_loss > 0

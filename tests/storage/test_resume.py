@@ -10,11 +10,22 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from harness import Command, assert_same_run, final_weights, interrupt, kill_at, largest_difference, metrics_of, train
+from harness import (
+    Command,
+    assert_same_run,
+    final_weights,
+    interrupt,
+    kill_at,
+    largest_difference,
+    metrics_of,
+    read_jsonl,
+    train,
+)
 from safetensors.torch import load_file
 from sweep import sampled
 from tiny import REWARDS, ROOT, write_problems
 
+from grpocli.config.resolve import resolve
 from grpocli.errors import AlreadyFinished, RunError, UserError
 
 VARIANTS = {
@@ -237,3 +248,37 @@ def test_a_newer_format_is_refused(world, flags):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match="newer grpo-train"):
         train(world, flags)
+
+
+def test_a_fork_onto_new_data_keeps_the_optimiser_and_begins_its_own_epochs(world, flags, tmp_path):
+    flags |= {"partial_rollouts": True, "num_prompt_epoch": 1, "max_steps": None, "save_steps": 1, "save_ckpt": True}
+    train(world, flags)
+    harder = write_problems(tmp_path / "harder.jsonl", 12, start=100)
+    with pytest.raises(UserError, match="--resume_dir"):
+        train(world, flags, prompt_data=harder)
+    fork = flags | {"prompt_data": harder, "resume_dir": flags["run_dir"]}
+    train(world, fork, run_dir=tmp_path / "whole")
+    interrupt(world, fork | {"run_dir": tmp_path / "broken"}, 3)
+    train(world, fork, run_dir=tmp_path / "broken")
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+    rows = [row for path in (tmp_path / "whole" / "rollouts").iterdir() for row in read_jsonl(path)]
+    assert all(int(row["question"].partition("+")[0]) >= 100 for row in rows)
+    manifest = json.loads((tmp_path / "whole" / "checkpoints" / "step_00005" / "checkpoint.json").read_text())
+    assert manifest["optimisers"]["policy"]["adam_steps"] == 5 * resolve(flags).updates_per_step
+
+
+def test_a_fork_does_not_validate_on_problems_that_were_trained_on(world, flags, tmp_path):
+    flags |= {"val_size": 2, "rollout_batch_size": 2, "max_steps": 3}
+    train(world, flags)
+    held_out = {row["problem"] for row in read_jsonl(Path(flags["run_dir"], "validation.jsonl"))}
+    rows = [json.dumps(row) for row in read_jsonl(flags["prompt_data"]) if row["problem"] not in held_out]
+    (tmp_path / "again.jsonl").write_text("\n".join(rows))
+    with pytest.raises(UserError, match="would hold out 2 problems"):
+        train(
+            world,
+            flags,
+            prompt_data=tmp_path / "again.jsonl",
+            resume_dir=flags["run_dir"],
+            run_dir=tmp_path / "fork",
+            max_steps=5,
+        )
