@@ -20,6 +20,7 @@ PLANNED: dict[str, Any] = {
     **dict.fromkeys(("swap_optimizer", "adam_offload", "ref_offload")),
 }
 _USABLE_SHARE = 0.93  # the rest is lost between the allocator's blocks
+_SHARE_FOR_SMALL_GAINS = 0.85  # of that; a few percent of speed are not worth a narrow margin
 _OUTSIDE_TORCH = 2 * GIB  # the CUDA context, NCCL's buffers and compiled kernels; on a CPU, the libraries
 # Smaller packs leave a GPU waiting for its kernels' launches, and larger ones gain nothing more.
 _GPU_PACK = range(8192, 32_768 + 1, 1024)
@@ -192,18 +193,18 @@ def _with_packs(config: Config, footprint: Footprint) -> Config:
         chosen = config.with_values(gradient_checkpointing=count > 0, max_tokens_per_device=budget)
         return replace(chosen, recompute=Recompute(count / layers, keeps_logits))
 
-    def fits(candidate: Config) -> bool:
-        return sum(footprint.by_phase(candidate)["train"].values()) <= usable_bytes(footprint)
+    def fits(candidate: Config, share: float = 1.0) -> bool:
+        return sum(footprint.by_phase(candidate)["train"].values()) <= share * usable_bytes(footprint)
 
     count = next((each for each in counts if fits(plan(each, budgets[0]))), None)
     if count is None:
         return plan(counts[-1], config.engine.max_tokens_per_device or min(sizes.start, longest_sequence(config)))
-    keeps_logits = count == 0 and fits(plan(0, budgets[0], keeps_logits=True))
+    keeps_logits = count == 0 and fits(plan(0, budgets[0], keeps_logits=True), _SHARE_FOR_SMALL_GAINS)
     best = plan(count, budgets[0], keeps_logits)
     for budget in budgets[1:]:
         larger = plan(count, budget, keeps_logits)
         is_excess = config.cluster.device == "cpu" and budget * footprint.activation_bytes(larger) > _CPU_ACTIVATIONS
-        if is_excess or not fits(larger):
+        if is_excess or not fits(larger, _SHARE_FOR_SMALL_GAINS):
             break
         best = larger
     return best

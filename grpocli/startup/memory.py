@@ -10,7 +10,7 @@ import torch
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.config.memory import Footprint, ModelShape, largest_pack, longest_sequence
-from grpocli.config.planner import plan_memory
+from grpocli.config.planner import plan_memory, usable_bytes
 from grpocli.learner.learner import Learner
 from grpocli.model import metadata
 
@@ -38,7 +38,7 @@ def measure_footprint(config: Config, world: World) -> Footprint:
 def confirm_plan(asked: Config, planned: Config, footprint: Footprint, learner: Learner, world: World) -> Config:
     """Collective: trains on the largest pack to no effect, so that a plan that cannot fit fails before the first step.
 
-    Two smaller packs come first. If each token costs more than was planned for, the packs are planned again.
+    Two smaller packs come first. If their peaks point past the plan's, the packs are planned again.
     """
 
     def peak(tokens: int) -> int:
@@ -48,14 +48,18 @@ def confirm_plan(asked: Config, planned: Config, footprint: Footprint, learner: 
 
     small = max(2, largest_pack(planned) // 8)
     _, lower, higher = peak(small), peak(small), peak(2 * small)  # the first creates Adam's state
-    excess = max(world.gather((higher - lower) / small / footprint.activation_bytes(planned)))
+    rest, per_token = largest_pack(planned) - 2 * small, (higher - lower) / small
+    expected = higher + rest * per_token + footprint.by_phase(planned)["train"]["sampler"]
+    overshoot = (expected - usable_bytes(footprint)) / largest_pack(planned)  # for each token
+    on_paper = footprint.activation_bytes(planned)
+    excess = max(world.gather(max(per_token, on_paper + overshoot) / on_paper))
     if excess > _TOLERATED:
         packs = {name: asked.values()[name] for name in ("max_tokens_per_device", "gradient_checkpointing")}
         fixed = replace(planned.with_values(**packs), given=planned.given | {"zero_stage"})
         planned = plan_memory(fixed, replace(footprint, activation_factor=math.ceil(4 * excess) / 4))
         learner.follow(planned.engine.max_tokens_per_device, planned.model.gradient_checkpointing, planned.recompute)
         log.info(
-            f"This model's activations are {excess:.1f} times the estimate, so its packs were planned again, for up to"
+            "Training takes more memory on this card than on paper, so its packs were planned again, for up to"
             f" {planned.engine.max_tokens_per_device:,} tokens."
         )
     peak(largest_pack(planned))
