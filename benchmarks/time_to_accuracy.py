@@ -141,7 +141,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--task", choices=running_sums.TASKS, default="misread")
     parser.add_argument("--arms", type=json.loads, default=ARMS, help="each one's flags by name, as JSON, with plain")
-    parser.add_argument("--rates", type=float, nargs="+", default=[5e-5, 1e-4, 2e-4])
+    parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 3e-4, 1e-3])
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
     parser.add_argument("--plot", type=Path)

@@ -99,11 +99,14 @@ def _as_it_began(run: StoredRun, values: Values, given: Values) -> Kept:
 def _method(run: StoredRun, values: Values, given: Values) -> Values:
     """The stored value of each flag that was left to its default or its preset, both then and now."""
     stored = run.flags
-    if (stored["preset"], stored["demo"]) != (values["preset"], values["demo"]):
+    if any(stored[name] != values[name] for name in ("preset", "demo", "fast")):
         return {}
     yielding = oat.our_names(default.partition("=")[0].replace("-", "_") for default in values["default"])
     chosen_then = expand({name: stored[name] for name in run.given - yielding})
-    return {name: FLAGS[name].parse(stored[name]) for name in _METHOD - _DERIVED - {*chosen_then, *expand(given)}}
+    names = _METHOD - _DERIVED - {*chosen_then, *expand(given)}
+    if stored["partial_rollouts"] != given.get("partial_rollouts", stored["partial_rollouts"]):
+        names -= {"sampler_correction", "tis_c"}  # their defaults follow from it
+    return {name: FLAGS[name].parse(stored[name]) for name in names}
 
 
 def _pins(run: StoredRun, values: Values) -> Pins:

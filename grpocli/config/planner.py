@@ -11,7 +11,7 @@ from itertools import product
 from typing import Any
 
 from grpocli.config.config import Config, Recompute
-from grpocli.config.memory import GIB, Footprint, longest_sequence, uses_vllm_on_gpu
+from grpocli.config.memory import GIB, Footprint, largest_pack, longest_sequence, uses_vllm_on_gpu
 
 # The flags that are chosen here, each with its value when unset.
 PLANNED: dict[str, Any] = {
@@ -204,7 +204,8 @@ def _with_packs(config: Config, footprint: Footprint) -> Config:
     for budget in budgets[1:]:
         larger = plan(count, budget, keeps_logits)
         is_excess = config.cluster.device == "cpu" and budget * footprint.activation_bytes(larger) > _CPU_ACTIVATIONS
-        if is_excess or not fits(larger, _SHARE_FOR_SMALL_GAINS):
+        is_free = largest_pack(larger) == largest_pack(best)  # the longest sequence needs as much anyway
+        if is_excess or not (is_free or fits(larger, _SHARE_FOR_SMALL_GAINS)):
             break
         best = larger
     return best

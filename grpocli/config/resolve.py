@@ -1,4 +1,4 @@
-"""From the flags that a user gave to a checked Config. Precedence: default < inherited < preset < demo < flag.
+"""From the flags that a user gave to a checked Config. Precedence: default < --fast < inherited < preset < demo < flag.
 
 Where no flag is given, a stored run that is continued keeps the value that it began with.
 """
@@ -20,12 +20,14 @@ from grpocli.config.presets import (
     TOOL_DEMO,
     Values,
     expand,
+    fast_options,
 )
 from grpocli.errors import UserError
 from grpocli.redaction import remember_secrets
 
 _ALIASES = {flag.alias: name for name, flag in FLAGS.items() if flag.alias}
 _TOP_K_TO_RENORMALISE = 256  # the learner remembers this many ids for each token
+_LONGEST_TO_CORRECT_WHOLE, _CAP_OF_A_RESPONSE = 512, 8.0
 _SETS_ANOTHER = {
     "steps_per_generation": "train_batch_size",
     "seed": "rnd_seed",
@@ -45,9 +47,13 @@ def resolve(flags: Mapping[str, Any]) -> Config:
     demo_sizes = (DEMO | TOOL_DEMO if given.get("tool") else DEMO) if demo else {}
     for layer in (DEMO_METHOD if demo else {}, PRESETS.get(given.get("preset", ""), {}), demo_sizes, given):
         values |= expand(layer)
+    if values["fast"]:  # beneath the preset too
+        chosen = {*PRESETS.get(given.get("preset", ""), {}), *given}
+        values |= {name: value for name, value in fast_options(values).items() if name not in chosen}
     if "seed" in parsed and parsed.get("rnd_seed") and list(parsed).index("seed") > list(parsed).index("rnd_seed"):
         values["rnd_seed"] = False
     kept = continuing.kept_from_stored_run(values, given)
+    _correct_carried_responses(values, given)
     values |= kept.values
     _derive(values, given)
     named = {*given, *(_ALIASES.get(name, name) for name in flags), *kept.given}
@@ -84,6 +90,17 @@ def _with_inherited(given: Values) -> Values:
     decided |= {other for name, other in _SETS_ANOTHER.items() if name in decided}
     inherited = _parse(oat.translate(inherited))
     return {name: value for name, value in inherited.items() if name not in decided} | given
+
+
+def _correct_carried_responses(values: Values, given: Values) -> None:
+    """A long response ends under newer weights than a short one, and only a weight for all of it undoes that bias.
+
+    Over many more tokens that weight would be mostly the sampler's rounding.
+    """
+    is_open = "sampler_correction" not in given and values["tis_c"] is not None and values["surrogate"] != "dppo"
+    is_short = values["generate_max_length"] <= _LONGEST_TO_CORRECT_WHOLE
+    if values["partial_rollouts"] and values["max_staleness"] and is_open and is_short:
+        values["sampler_correction"], values["tis_c"] = "sequence_truncate", given.get("tis_c", _CAP_OF_A_RESPONSE)
 
 
 def _derive(values: Values, given: Values) -> None:

@@ -257,7 +257,12 @@ class ObjectiveConfig:
     epsilon_high: float | None = flag(
         None, "And above 1 + epsilon_high; --epsilon if unset.", at_least=0, at_most=_HUGE
     )
-    tis_c: float | None = flag(2.0, "Cap on the learner/sampler correction; None turns it off.", above=0, at_most=_HUGE)
+    tis_c: float | None = flag(
+        2.0,
+        "Cap on the learner/sampler correction; 8 for short partial rollouts, and None turns it off.",
+        above=0,
+        at_most=_HUGE,
+    )
     beta: float = flag(0.1, "Weight of the KL term in the loss.", at_least=0)
     kl_estimator: Literal["k3", "k3_ratio"] = flag("k3", "The KL term: plain, or times the ratio.")
     kl_penalty_coef: float = flag(0.0, "Weight of the KL penalty on each token's reward.", at_least=0)
@@ -273,7 +278,9 @@ class ObjectiveConfig:
     max_logprob_gap: float | None = flag(
         None, "Stop above this mean sampler-learner gap; set by precision if unset.", above=0, on_resume=FREE
     )
-    sampler_correction: Correction = flag("token_truncate", "How learner/sampler ratios are capped or masked.")
+    sampler_correction: Correction = flag(
+        "token_truncate", "How learner/sampler ratios are bounded; sequence_truncate for short partial rollouts."
+    )
     correction_band: str | None = flag(
         None, "LOW,HIGH: 0.5,5 for token_mask and 0.99,1.01 for geometric_mask if unset."
     )

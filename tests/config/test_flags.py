@@ -339,3 +339,27 @@ def test_the_plan_estimates_the_hosts_memory_and_the_disk(flags, capsys):
 def test_outsized_flags(world, flags, changes, message):
     with pytest.raises(UserError, match=message):
         train(world, flags | changes)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_fast_works_with_every_preset_and_leaves_the_updates_alone(preset):
+    words = ["--preset", preset, *["--teacher=t"] * (preset == "distill")]
+    plain, fast = parse(*words), parse(*words, "--fast")
+    assert (fast.rollout.partial_rollouts, fast.optimiser) == (True, plain.optimiser)
+    assert not any("override" in note for note in notes(fast))
+
+
+@pytest.mark.parametrize(
+    ("words", "expected"),
+    [
+        ("--fast", {"prompt_selection": "history", "sampler_correction": "sequence_truncate", "tis_c": 8}),
+        (
+            "--fast --prompt_selection uniform --tis_c 3",
+            {"prompt_selection": "uniform", "tis_c": 3},
+        ),
+        ("--fast --tis_c None", {"partial_rollouts": False, "sampler_correction": "token_truncate"}),
+        ("--partial_rollouts --generate_max_length 4096", {"sampler_correction": "token_truncate", "tis_c": 2}),
+    ],
+)
+def test_fast_yields_to_other_flags(words, expected):
+    assert expected.items() <= parse(*words.split()).values().items()

@@ -153,7 +153,7 @@ class Replayed:
     decoding_steps: list = field(default_factory=list)  # of the busiest rank
 
 
-def replay(config, work, ranks, steps, keep):
+def replay(config, work, ranks, steps, keep, responses_in_flight=None):
     """`keep` takes from each step's number and batch what the caller needs."""
     barrier, board = threading.Barrier(ranks), [None] * ranks
 
@@ -161,7 +161,7 @@ def replay(config, work, ranks, steps, keep):
         rank = Rank(number, barrier, board, work)
         rank.history, replicas = History(config, work.problems), Replicas(rank, 1)
         stream = PromptStream(Problems(work.problems), seed=0)
-        scheduler = Scheduler(config, stream, rank.history, Labeller(1.0, None), replicas)
+        scheduler = Scheduler(config, stream, rank.history, Labeller(1.0, None), replicas, responses_in_flight)
         replayed = Replayed()
         for step in range(1, steps + 1):
             rank.clock = np.zeros(2)

@@ -62,6 +62,13 @@ def _blocks(length: int) -> int:
     return -(-length // BLOCK)
 
 
+def _zeros(like: Tensor, size: int) -> Tensor:
+    """numpy's are pages that the system supplies when they are first written, and most responses are short."""
+    if like.is_cpu:
+        return torch.from_numpy(np.zeros(size * like.itemsize, np.uint8)).view(like.dtype)
+    return like.new_zeros(size)
+
+
 class KVCache:
     """The keys and values of the rows being decoded. Those are always its first rows, so a step copies nothing."""
 
@@ -71,7 +78,7 @@ class KVCache:
         shapes = [torch.Size((rows, each.shape[1], _blocks(width), BLOCK, each.shape[2])) for each in like.states]
         sizes = [shape.numel() for shape in shapes]
         # One allocation, which leaves no holes when freed. Zeros, since a masked NaN would still spread.
-        parts = like.states[0].new_zeros(sum(sizes)).split(sizes)
+        parts = _zeros(like.states[0], sum(sizes)).split(sizes)
         self._stores = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
         self._stores[::2] = map(self._kernel.key_store, self._stores[::2])
         self._prompts: list[Prompt | None] = [None] * rows
