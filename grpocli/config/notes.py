@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from grpocli.config import oat
 from grpocli.config.config import FLAGS, Config
 from grpocli.config.flag import is_plugin
-from grpocli.config.presets import PRESETS, fast_options
+from grpocli.config.presets import PRESETS
 
 _IdleRow = tuple[bool, str, str]  # whether they are idle, flag names, why
 
@@ -62,7 +62,7 @@ def _idle_flags(config: Config) -> list[_IdleRow]:
         (not config.rollout.truncates, "renormalise", "neither --top_p nor --top_k removes a token"),
         (config.optimiser.lr_warmup_steps is not None, "lr_warmup_ratio", "--lr_warmup_steps is set"),
         (config.reward.process_reward is None, "process_reward_weight process_separator", "no --process_reward"),
-        (not any(fast_options(config.values()).values()), "fast", "the other flags allow none of its options"),
+        (not config.rollout.staleness_limit, "fast", "the other flags rule out partial rollouts"),
         (config.rollout.dynamic_sampling == "off", "resample_cap", "--dynamic_sampling is off"),
         (not config.rollout.partial_rollouts, "max_staleness rollouts_in_flight", "no --partial_rollouts"),
         (not config.rollout.max_staleness, "rollouts_in_flight", "--max_staleness is 0"),
@@ -172,7 +172,7 @@ def _surprises(config: Config) -> Iterator[str]:
         yield "A group of 1 has no advantage from its reward, so only the teacher is learned from."
     if rollout.renormalise and rollout.truncates and "top_k" not in config.given:
         yield f"--renormalise needs a bound on the tokens kept, so --top_k is {rollout.top_k}."
-    chooses_prompts = (rollout.prompt_selection == "history" and not rollout.fast) or rollout.retire_above is not None
+    chooses_prompts = rollout.prompt_selection == "history" or rollout.retire_above is not None
     if chooses_prompts and config.data.num_prompt_epoch == 1 and not config.mode.dry_run:
         yield "A prompt's history matters from its second visit, and --num_prompt_epoch is 1."
     if config.engine.zero_stage == 0 and config.dtype_name != "float32":

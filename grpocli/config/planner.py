@@ -89,7 +89,8 @@ def _with_batches_in_flight(config: Config, footprint: Footprint) -> Config:
         return config
     single, double = (config.with_pins(batches_in_flight=each) for each in (1, 2))
     rows = responses_per_replica(double, footprint)
-    if config.cluster.device == "cpu" or rows > _ROWS_TO_FILL_A_GPU or config.rollout.staleness_limit < 4:
+    may_double = config.rollout.fast and config.cluster.device == "cuda" and config.rollout.staleness_limit >= 4
+    if not may_double or rows > _ROWS_TO_FILL_A_GPU:
         return single
     cached = footprint.cached_tokens(plan_memory(double, footprint))
     return double if cached >= rows * config.rollout.generate_max_length / 2 else single

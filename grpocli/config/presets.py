@@ -95,10 +95,8 @@ def expand(layer: Values) -> Values:
     return {"steps_per_generation": None} | layer if "train_batch_size" in layer else layer
 
 
-def fast_options(values: Values) -> Values:
-    """What --fast stands for, less the options that the run's other `values` do not allow."""
+def allows_carrying(values: Values) -> bool:
+    """Whether --fast may turn on --partial_rollouts, which some flags would leave uncorrected."""
     is_uncorrected = values["tis_c"] is None and values["surrogate"] != "dppo"
     truncates = (values["top_p"] < 1 or values["top_k"] > 0) and not values["renormalise"]
-    carries = not (is_uncorrected or truncates or values["sync_params_every"] > 1)
-    learns_from_every_group = values["teacher"] or values["advantage"] == "gae" or values["num_samples"] == 1
-    return {"partial_rollouts": carries} | ({} if learns_from_every_group else {"prompt_selection": "history"})
+    return not (is_uncorrected or truncates or values["sync_params_every"] > 1)

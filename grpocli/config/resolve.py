@@ -1,4 +1,4 @@
-"""From the flags that a user gave to a checked Config. Precedence: default < --fast < inherited < preset < demo < flag.
+"""From the flags that a user gave to a checked Config. Precedence: default < inherited < preset < demo < flag.
 
 Where no flag is given, a stored run that is continued keeps the value that it began with.
 """
@@ -19,8 +19,8 @@ from grpocli.config.presets import (
     PRESETS,
     TOOL_DEMO,
     Values,
+    allows_carrying,
     expand,
-    fast_options,
 )
 from grpocli.errors import UserError
 from grpocli.redaction import remember_secrets
@@ -47,9 +47,8 @@ def resolve(flags: Mapping[str, Any]) -> Config:
     demo_sizes = (DEMO | TOOL_DEMO if given.get("tool") else DEMO) if demo else {}
     for layer in (DEMO_METHOD if demo else {}, PRESETS.get(given.get("preset", ""), {}), demo_sizes, given):
         values |= expand(layer)
-    if values["fast"]:  # beneath the preset too
-        chosen = {*PRESETS.get(given.get("preset", ""), {}), *given}
-        values |= {name: value for name, value in fast_options(values).items() if name not in chosen}
+    if values["fast"] and "partial_rollouts" not in given:
+        values["partial_rollouts"] = allows_carrying(values)
     if "seed" in parsed and parsed.get("rnd_seed") and list(parsed).index("seed") > list(parsed).index("rnd_seed"):
         values["rnd_seed"] = False
     kept = continuing.kept_from_stored_run(values, given)

@@ -58,21 +58,15 @@ class Advisor:
                 " repeats only on the same devices. Raise --sampler_cache_gib, or for vLLM on a GPU --vllm_gpu_ratio.",
             )
         elif idle > 0.5:
-            fix = (
-                "Raise --max_staleness"
-                if rollout.partial_rollouts
-                else "Add --partial_rollouts"
-                if rollout.fast
-                else "Add --fast"
-            )
+            fix = "Raise --max_staleness" if rollout.partial_rollouts else "Add --fast"
             yield "idle", f"{idle:.0%} of the sampler's slots wait for the longest responses. {fix} to fill them."
         dead = _lately(history, lambda metrics: metrics["dyn/frac_silent"] + metrics["dyn/frac_all_max"])
         learns_from_all = objective.teacher or objective.has_critic or rollout.num_samples == 1
-        if dead > 0.5 and rollout.prompt_selection == "uniform" and not learns_from_all:
+        if dead > 0.5 and rollout.dynamic_sampling == "off" and not learns_from_all:
             yield (
                 "dead",
-                f"{dead:.0%} of the sampled groups carry no signal. Over several epochs, --fast skips"
-                " most such prompts; problems.jsonl shows which they are.",
+                f"{dead:.0%} of the sampled groups carry no signal. --dynamic_sampling refill replaces them, and"
+                " problems.jsonl shows which they are.",
             )
 
     def _symptoms(self, history: Sequence[Metrics]) -> _Findings:

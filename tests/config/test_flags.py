@@ -352,7 +352,7 @@ def test_fast_works_with_every_preset_and_leaves_the_updates_alone(preset):
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        ("--fast", {"prompt_selection": "history", "sampler_correction": "sequence_truncate", "tis_c": 8}),
+        ("--fast", {"partial_rollouts": True, "sampler_correction": "sequence_truncate", "tis_c": 8}),
         (
             "--fast --prompt_selection uniform --tis_c 3",
             {"prompt_selection": "uniform", "tis_c": 3},

@@ -80,9 +80,7 @@ def test_packs_are_summed_on_each_rank_unless_a_stage_is_given():
 
 
 def test_more_is_in_flight_only_where_the_cache_holds_it():
-    chosen = [
-        plan_memory(asked(partial_rollouts=True), cards(model)).responses_in_flight(8) for model in ("1.5B", "8B")
-    ]
+    chosen = [plan_memory(asked(fast=True), cards(model)).responses_in_flight(8) for model in ("1.5B", "8B")]
     assert chosen == [2048, 1024]
     assert plan_memory(asked(partial_rollouts=True, rollouts_in_flight=200), cards("8B")).responses_in_flight(8) == 1600
 

@@ -188,7 +188,7 @@ def test_what_cannot_be_right_is_refused(flags, changes, reason):
 def test_waste_is_pointed_out_once_with_its_flag(world, flags, capsys):
     train(world, flags, partial_rollouts=False, max_steps=5, reward_fn=f"{REWARDS}:first_problem_only")
     output = capsys.readouterr().out
-    assert (output.count("Add --partial_rollouts"), output.count("--prompt_selection history")) == (1, 1)
+    assert (output.count("Add --fast"), output.count("--dynamic_sampling refill")) == (1, 1)
 
 
 def test_problems_jsonl_holds_each_problems_record_and_can_be_trained_on(world, flags, tmp_path):

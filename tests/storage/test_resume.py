@@ -25,6 +25,7 @@ from safetensors.torch import load_file
 from sweep import sampled
 from tiny import REWARDS, ROOT, write_problems
 
+from grpocli.config.planner import PLANNED
 from grpocli.config.resolve import resolve
 from grpocli.errors import AlreadyFinished, RunError, UserError
 
@@ -32,7 +33,7 @@ VARIANTS = {
     "plain": {},
     "dynamic": {"dynamic_sampling": "refill", "reward_fn": f"{REWARDS}:has_seven"},
     "in_flight": {
-        "partial_rollouts": True,
+        "fast": True,
         "prompt_selection": "history",
         "dynamic_sampling": "refill",
         "generate_max_length": 40,
@@ -238,7 +239,8 @@ def test_a_run_keeps_the_defaults_and_the_preset_that_it_began_with(world, tmp_p
     train(world, EARLIER_DEFAULTS[name])
     assert largest_difference(load_file(f"{name}.safetensors"), final_weights(name)) < 1e-6
     now = json.loads(Path(name, "config.json").read_text())["flags"]
-    unused = set() if began_with["eval_data"] else {"eval_generate_max_length"}
+    unused = PLANNED.keys() | {"train_batch_size_per_device"}
+    unused |= set() if began_with["eval_data"] else {"eval_generate_max_length"}
     assert {flag for flag, value in began_with.items() if now.get(flag, value) != value} <= unused
 
 
