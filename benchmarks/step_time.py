@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import slow_tool
 import workload
 
 from grpocli.cluster.resources import available_cores
@@ -58,6 +59,8 @@ def time_ours(job: Job, reward: str = "hashed", label: str = "grpo-train") -> Re
             "seed": job["seed"],
             "run_dir": folder,
         } | job.get("flags", {})
+        if job.get("tool"):
+            flags |= {"prompt_template": "chat", "tool": f"{HERE / 'slow_tool.py'}:look_up", "max_turns": 3}
         run(["-m", "grpocli", *(f"--{name}={value}" for name, value in flags.items()), *job.get("switches", [])])
         metrics = json.loads((Path(folder) / "metrics.jsonl").read_text().splitlines()[-1])
     result = {
@@ -67,6 +70,9 @@ def time_ours(job: Job, reward: str = "hashed", label: str = "grpo-train") -> Re
         "memory": metrics["perf/peak_memory_gib"],
     }
     show(label, result)
+    if job.get("tool"):
+        idle = metrics["tool/wait_time"] / metrics["perf/generate_time"]
+        print(f"    {metrics['tool/calls']:.2f} calls a response; decoding stood idle for {idle:.1%} of generation")
     return result
 
 
@@ -114,10 +120,12 @@ def compare(job: Job, options: argparse.Namespace) -> None:
     per_token = [
         ratio * result["tokens"] / theirs["tokens"] for ratio, (result, theirs) in zip(ratios, pairs, strict=True)
     ]
-    limit, rate = machine_limit(job, ours["tokens"])
     print(f"  Speed-up: {median(ratios):.2f}× (median of {', '.join(f'{ratio:.2f}' for ratio in ratios)})")
     print(f"  Per response token: {median(per_token):.2f}×")
     print(f"  Peak memory: {ours['memory']:.2f} GiB against {median(theirs['memory'] for _, theirs in pairs):.2f} GiB")
+    if job.get("tool"):
+        return
+    limit, rate = machine_limit(job, ours["tokens"])
     print(f"  Machine limit: {limit:.1f} s at {rate / 1e9:.0f} GFLOP/s; a step takes {ours['step'] / limit:.2f}× that")
     skipping = time_ours(job, "half_silent", "half the groups silent")
     print(f"  Gain from skipping those: {pairs[0][0]['step'] / skipping['step']:.2f}×")
@@ -132,7 +140,7 @@ def alone(job: Job, options: argparse.Namespace) -> None:
 def scale(job: Job, options: argparse.Namespace) -> None:
     job = job | {"flags": {"sampler_cache_gib": 0.25}}  # so that any growth in memory is the learner's
     small, large_job = time_ours(job), job | {"prompts": 10 * job["prompts"]}
-    workload.write_prompts(Path(job["data"]), large_job["prompts"], options.data)
+    workload.write_prompts(Path(job["data"]), workload.questions(large_job["prompts"], options.data))
     large = time_ours(large_job, label="ten times the responses")
     print(f"  Time grows {large['step'] / small['step']:.1f}×, peak memory {large['memory'] / small['memory']:.2f}×")
 
@@ -160,7 +168,11 @@ def main() -> None:
             job = common | workload.CASES[name] | {"seed": 0}
             job["prompts"] = options.prompts or job["prompts"]
             print(f"{name}: {job['prompts']} prompts × {job['samples']} samples × up to {job['tokens']} tokens")
-            workload.write_prompts(data, job["prompts"], options.data)
+            questions = workload.questions(job["prompts"], options.data)
+            if job.get("tool"):
+                slow_tool.write_model(job["model"], taught := Path(folder) / "taught")
+                job["model"], questions = str(taught), [slow_tool.question(10 + n) for n in range(job["prompts"])]
+            workload.write_prompts(data, questions)
             (scale if options.scaling else alone if options.alone else compare)(job, options)
 
 

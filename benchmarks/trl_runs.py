@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from running_sums import LIMIT
+from slow_tool import look_up
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workload import hashed
@@ -44,6 +45,8 @@ class Clock(TrainerCallback):
 def time_a_step(job: dict[str, Any]) -> None:
     rows = [json.loads(line) for line in Path(job["data"]).read_text().splitlines()]
     prompts = [{"prompt": TEMPLATES["qwen_math"].replace("{question}", row["problem"])} for row in rows]
+    if job.get("tool"):
+        prompts = [{"prompt": [{"role": "user", "content": row["problem"]}]} for row in rows]
     responses, on_gpu = job["prompts"] * job["samples"], job["device"] == "cuda"
     config = GRPOConfig(
         output_dir=job["folder"],
@@ -63,13 +66,16 @@ def time_a_step(job: dict[str, Any]) -> None:
         learning_rate=1e-6,
         lr_scheduler_type="constant",
         max_steps=2,
+        max_tool_calling_iterations=2,
         logging_steps=1,
         seed=job["seed"],
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
-    trainer = TimedTrainer(job["model"], hashed, config, Dataset.from_list(prompts))
+    trainer = TimedTrainer(
+        job["model"], hashed, config, Dataset.from_list(prompts), tools=[look_up] if job.get("tool") else None
+    )
     trainer.add_callback(clock := Clock())
     trainer.train()
     length = [entry for entry in trainer.state.log_history if "completions/mean_length" in entry][-1]

@@ -9,6 +9,7 @@ from typing import Any
 CASES = {
     "short": {"prompts": 8, "samples": 8, "tokens": 32},
     "long": {"prompts": 2, "samples": 8, "tokens": 256},
+    "tool": {"prompts": 2, "samples": 8, "tokens": 160, "tool": True},
 }
 RANDOM_MODEL = "random-1.5b"
 
@@ -42,13 +43,13 @@ def questions(count: int, data: str | None) -> list[str]:
     return [cell(row, question.require(first, data)) for row in first]
 
 
-def write_prompts(path: Path, count: int, data: str | None) -> None:
-    path.write_text("".join(json.dumps({"problem": text}) + "\n" for text in questions(count, data)))
+def write_prompts(path: Path, texts: list[str]) -> None:
+    path.write_text("".join(json.dumps({"problem": text}) + "\n" for text in texts))
 
 
-def hashed(completions: list[str], **_: Any) -> list[float]:
+def hashed(completions: list[Any], **_: Any) -> list[float]:
     """Differs within every group, so that no response can be skipped."""
-    return [zlib.crc32(text.encode()) / 2**32 for text in completions]
+    return [zlib.crc32(str(each).encode()) / 2**32 for each in completions]
 
 
 def half_silent(prompts: list[str], completions: list[str], **_: Any) -> list[float]:
