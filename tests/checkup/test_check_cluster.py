@@ -63,7 +63,7 @@ def test_two_cpu_ranks_pass(tmp_path):
 def test_ranks_that_srun_placed_pass(tmp_path):
     job = Job({"check_cluster": True, "device": "cpu", "compile": False, "save_path": tmp_path / "runs"}, tmp_path, 2)
     assert job.wait() == [0, 0], job.output
-    assert "Checks: 7 passed, 0 failed, 5 skipped" in job.output
+    assert "Checks: 8 passed, 0 failed, 5 skipped" in job.output
 
 
 @pytest.mark.vllm

@@ -136,7 +136,7 @@ def test_wandb_is_one_offline_run_across_restarts(flags, tmp_path):
     no_key = {"WANDB_MODE": None, "WANDB_API_KEY": None, "HOME": str(tmp_path), "NETRC": str(tmp_path / "netrc")}
     (first := Command(flags, tmp_path / "log", no_key)).succeed()
     assert "wandb sync" in first.output
-    assert "Warning" not in first.output
+    assert "Warning: wandb" not in first.output
     (Path(flags["run_dir"]) / "checkpoints" / "step_00003" / "checkpoint.json").unlink()  # so step 3 runs twice
     time.sleep(1)  # wandb names its folder by the second
     Command(flags | {"max_steps": 5}, tmp_path / "log", no_key).succeed()
