@@ -78,6 +78,8 @@ def _with_inherited(given: Values) -> Values:
     """Add the flags of an earlier run and a recipe's defaults, less what `given` or its preset decides."""
     given = runs.point_at_saved_models(given)
     inherited = runs.evaluation_flags(given["eval_run"]) if given.get("eval_run") else {}
+    if given.get("eval_only") and given.get("pretrain") and not {"eval_run", "prompt_template"} & given.keys():
+        inherited = runs.prompting_flags(given["pretrain"])
     if given.get("flags_from"):
         inherited |= runs.flags_to_repeat(runs.require_run("flags_from", given["flags_from"]))
     for default in given.get("default", ()):

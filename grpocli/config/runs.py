@@ -25,11 +25,13 @@ PLACE_FLAGS = frozenset(
 )
 RESULTS = ("rollouts", "eval_results", "saved_models", "checkpoints")
 _DEFAULTS_OF_VERSION_1 = {"prompt_template": "qwen_math", "eval_generate_max_length": 512}
-_PROMPT_AND_GRADING = """
-    prompt_template system_prompt system_key instruction_key continue_final_message
-    chat_template_kwargs stop thinking_budget trust_remote_code max_model_len encoding
-    tool tool_format max_turns tool_timeout max_tool_output env
-    answer_format reward_fn reward_inputs accuracy_from correct_reward incorrect_reward reward_scale
+_PROMPTING = """
+    prompt_template system_prompt chat_template_kwargs stop thinking_budget answer_format
+    tool tool_format max_turns tool_timeout max_tool_output
+""".split()
+_READING_AND_GRADING = """
+    system_key instruction_key continue_final_message trust_remote_code max_model_len encoding
+    env reward_fn reward_inputs accuracy_from correct_reward incorrect_reward reward_scale
 """.split()
 _VALIDATION = """
     val_size prompt_data train_split input_key output_key max_train dedup drop_unreliable_golds prompt_max_length
@@ -169,7 +171,11 @@ def evaluation_flags(folder: str) -> Values:
     """Those that the run prompted, graded and evaluated with."""
     run = require_run("eval_run", folder)
     flags = run.flags
-    names = [*_PROMPT_AND_GRADING, *(name for name, flag in FLAGS.items() if flag.section == "evaluation")]
+    names = [
+        *_PROMPTING,
+        *_READING_AND_GRADING,
+        *(name for name, flag in FLAGS.items() if flag.section == "evaluation"),
+    ]
     names += _VALIDATION if flags["val_size"] else []
     chosen = set(names) & (run.given | run.changed) | {"bf16", "fp16"} & run.given
     inherited = {name: flags[name] for name in chosen - {"eval_steps", "debug"}}
@@ -177,6 +183,13 @@ def evaluation_flags(folder: str) -> Values:
         limit = "eval_generate_max_length" if run.evaluates else "generate_max_length"
         inherited["eval_generate_max_length"] = flags[limit]
     return inherited
+
+
+def prompting_flags(model: str) -> Values:
+    """Those that a saved model was trained under, if it still lies in its run's folder."""
+    if (run := run_that_saved(model)) is None:
+        return {}
+    return {name: run.flags[name] for name in _PROMPTING if name in run.given | run.changed | {"prompt_template"}}
 
 
 def folder_stem(values: Mapping[str, Any]) -> Path:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from grpocli.answers.extraction import FORMATS
 from grpocli.config.config import Config
-from grpocli.config.runs import quoted, run_that_saved
+from grpocli.config.runs import run_that_saved
 from grpocli.errors import UserError
 from grpocli.prompts.chat_format import ChatFormat
 from grpocli.prompts.instructions import formats_asked_for
@@ -45,7 +45,7 @@ def _check_saved_step(config: Config, chat_format: ChatFormat) -> None:
     if trained != chat_format.template.name:
         log.warning(
             f"--pretrain was trained with --prompt_template {trained}, and this run uses {chat_format.template.name}."
-            f" --eval_only --pretrain {quoted(run.path)} evaluates its steps as it did."
+            " Name a template if that is not what you meant."
         )
 
 

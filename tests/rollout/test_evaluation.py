@@ -134,6 +134,17 @@ def test_evaluating_a_run_folder_repeats_its_own_evaluations(world, flags, tmp_p
     assert evaluated(tmp_path / "again", "4_validation.json")[0]["generator"].endswith("step_00004")
 
 
+def test_one_saved_model_is_evaluated_under_the_prompt_that_it_was_trained_with(world, flags, tmp_path):
+    (template := tmp_path / "template.txt").write_text("abc {question}")
+    train(world, flags, prompt_template=template, stop="7", answer_format="last_number", max_steps=1)
+    model = Path(flags["run_dir"], "saved_models", "step_00001")
+    evaluation = {"eval_only": True, "pretrain": model, "eval_data": flags["prompt_data"]}
+    trained = {"prompt_template": str(template), "stop": "7", "answer_format": "last_number"}
+    assert (trained | {"reward_fn": ()}).items() <= resolve(evaluation).values().items()
+    assert resolve(evaluation | {"answer_format": "hashes"}).reward.answer_format == "hashes"
+    assert resolve(evaluation | {"prompt_template": "plain"}).rollout.stop is None
+
+
 def test_flags_from_repeats_a_run_with_its_drawn_seed(world, flags, tmp_path):
     train(world, flags, rnd_seed=True, critic_type="grpo", train_batch_size=8)
     train(world, {"flags_from": flags["run_dir"], "run_dir": tmp_path / "again"})
