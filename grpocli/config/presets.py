@@ -83,7 +83,7 @@ TOOL_DEMO: Values = {
     "eval_data": TOOL_DEMO_SOURCE,
     "prompt_template": "tool_demo",
     "rollout_batch_size": 8,
-    "generate_max_length": 72,
+    "generate_max_length": 60,
     "max_turns": 2,
     "max_steps": 10,
     "eval_steps": 10,

@@ -9,11 +9,15 @@ from grpocli.prompts.columns import Row
 _LARGEST_OPERAND = 19
 _HELD_OUT = 128
 _EXAMPLE_SUM = (3, "+", 4)
+_REQUEST = "Use Python."
 
 # Without a worked example, a model this small does not box its answers, or call a tool.
 WORKED_EXAMPLES = {
     "demo": ("What is 3 + 4?", "3 + 4 = \\boxed{7}"),
-    "tool_demo": ("What is 312 times 45?", "```python\nprint(312 * 45)\n```\n```output\n14040\n```\n\\boxed{14040}"),
+    "tool_demo": (
+        f"What is 312 times 45? {_REQUEST}",
+        "```python\nprint(312 * 45)\n```\n```output\n14040\n```\n\\boxed{14040}",
+    ),
 }
 TEMPLATES = {
     name: f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n{answer}<|im_end|>\n"
@@ -21,12 +25,12 @@ TEMPLATES = {
     for name, (question, answer) in WORKED_EXAMPLES.items()
 }
 _STORIES = {
+    "What is {0} times {1}?": operator.mul,
     "{0} crates hold {1} nails each. How many nails is that?": operator.mul,
     "A hall is {0} cm long and {1} cm wide. What is its area?": operator.mul,
-    "{0} coins are shared evenly by {1} people. How many are left over?": operator.mod,
     "What is the remainder when {0} is divided by {1}?": operator.mod,
+    "What is {0} divided by {1}, rounded down?": operator.floordiv,
     "How many full boxes of {1} can be filled from {0} eggs?": operator.floordiv,
-    "A rope of {0} cm is cut into pieces of {1} cm. How many whole pieces are there?": operator.floordiv,
 }
 
 
@@ -55,5 +59,5 @@ def large_number_splits() -> dict[str, list[Row]]:
     rng, rows = random.Random(0), []
     for story, solve in islice(cycle(_STORIES.items()), 600):
         numbers = rng.randrange(10_000, 100_000), rng.randrange(101, 1000)
-        rows.append({"problem": story.format(*numbers), "answer": str(solve(*numbers))})
+        rows.append({"problem": f"{story.format(*numbers)} {_REQUEST}", "answer": str(solve(*numbers))})
     return {"train": rows[60:], "held_out": rows[:60]}
