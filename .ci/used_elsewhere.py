@@ -6,6 +6,7 @@ def names(used):
         used.__annotations__,
         used.__class__,
         used.__compatible_ops__,
+        used.__qualname__,
         used.__signature__,
         used._all_group_ranks_share_shm_group_name,
         used._use_compact_grad_partition_buffer,
@@ -15,13 +16,22 @@ def names(used):
         used.default_pg_timeout,
         used.do_not_compile,
         used.format_help,
+        used.get_next_output_text,
         used.inference_mode,
         used.is_fp16_supported,
         used.on_broken_pipe,
         used.parse_number,
+        used.stop_terminated,
         used.task_type,
     )
-    by_plugins = used.global_step, used.log_extra, used.num_train_epochs, used.one_box, used.second_opinion
+    by_plugins = (
+        used.global_step,
+        used.log_extra,
+        used.num_train_epochs,
+        used.one_box,
+        used.rewards_by_function,
+        used.second_opinion,
+    )
     by_templates = used.x_ticks, used.y_ticks
     as_strings = (
         used.steps_per_generation,
