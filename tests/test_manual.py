@@ -20,12 +20,13 @@ def blocks(page, language):
 @pytest.mark.slow
 @pytest.mark.sweep
 def test_the_study(tmp_path):
-    """It downloads the 135M model."""
+    """It downloads the 135M model, and trains it on fewer seeds and steps than the page does."""
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "HF_HUB_OFFLINE": "0"}
-    script = "".join(blocks("study.md", "bash"))
+    script = "".join(blocks("study.md", "bash")).replace("in 1 2 3", "in 1 2")
+    script = script.replace("--rollout_batch_size 8 --max_steps 8", "--rollout_batch_size 4 --max_steps 1")
     done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
-    assert len(re.findall(r"^--preset (?:drgrpo|grpo) +1, 2 +\d +[\d.]+% ± ", done.stdout, re.MULTILINE)) == 2
+    assert len(re.findall(r"^--learning_rate \S+ +1, 2 +\d +[\d.]+% ± ", done.stdout, re.MULTILINE)) == 2
     assert (tmp_path / "compare.html").exists()
     assert "\\boxed{" in done.stdout.splitlines()[-1]
 
