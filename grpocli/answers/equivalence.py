@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
-from grpocli.answers.chains import is_long_decimal
+from grpocli.answers.chains import is_arithmetic, is_long_decimal
 from grpocli.answers.claims import Claim, canonical, domains_agree, in_golds_letters, settle, vouched_words
 from grpocli.answers.estimate import plainly_differ
 from grpocli.answers.normalise import compact
@@ -13,7 +13,7 @@ from grpocli.answers.prose import Token
 from grpocli.answers.reading import Items, Value, readings
 from grpocli.answers.reals import Interval, Reals, Relation
 from grpocli.answers.syntax import VARIABLE, letters_of
-from grpocli.answers.units import Quantity
+from grpocli.answers.units import Quantity, split_unit
 
 Algebra = Callable[[str, str], bool]  # (answer, gold), both normalised
 
@@ -28,7 +28,8 @@ def matches_any(answer: str, golds: Sequence[str], algebra: Algebra) -> bool:
     alternatives = [canonical(gold) for gold in golds if len(gold) <= MAX_ANSWER_LENGTH]
     if not answer or answer in alternatives:
         return bool(answer)
-    return any(Comparison(algebra, answer, gold).equal(answer, gold) for gold in alternatives)
+    comparisons = ((Comparison(algebra, answer, gold), gold) for gold in alternatives)
+    return any(not each.is_unworked(answer, gold) and each.equal(answer, gold) for each, gold in comparisons)
 
 
 class Comparison:
@@ -39,6 +40,15 @@ class Comparison:
         vouched = vouched_words(answer, gold)
         self.settle = cache(lambda text, is_gold: settle(text, self.equal, None if is_gold else vouched))
         self.read = lambda text, is_gold: readings(text, None if is_gold else vouched)
+
+    def is_unworked(self, answer: str, gold: str) -> bool:
+        """Whether the answer stops short of the gold's number. Paid for that, a model learns to copy the question."""
+        if answer.isdecimal() or not is_arithmetic((ours := self.settle(answer, False)).value or ours.statement):
+            return False
+        if ours.rounded or any(split_unit(side.strip()).number is not None for side in ours.statement.split("=")):
+            return False
+        theirs = self.settle(gold, True)
+        return split_unit(theirs.value or theirs.statement, None).number is not None
 
     def equal(self, answer: str, gold: str) -> bool:
         if compact(answer) == compact(gold):

@@ -9,8 +9,11 @@ from grpocli.answers.claims import canonical
 from grpocli.answers.equivalence import MAX_ANSWER_LENGTH, Comparison, matches_any
 from grpocli.answers.extraction import extract_answer
 from grpocli.answers.pool import Judgement, WorkerPool
+from grpocli.answers.prose import Token
 from grpocli.answers.reading import describe
 from grpocli.answers.syntax import SIGNS, split
+from grpocli.answers.units import Quantity
+from grpocli.answers.vocabulary import words_of
 from grpocli.records import Reason
 
 _CACHE_SIZE = 2**16
@@ -94,6 +97,12 @@ class Grader(AbstractContextManager["Grader"]):
         ours, theirs = (comparison.read(claim.value or claim.statement, is_gold) for is_gold, claim in claims.items())
         if not claims[False].value and {*split(answer, SIGNS)[1]} in _CHAIN_SIGNS and not split(gold, SIGNS)[1]:
             return "the answer is an equation yet to be solved, or a link in its chain does not hold"
+        if comparison.is_unworked(answer, gold):
+            return "the answer is arithmetic that is yet to be worked out"
+        if any(isinstance(each, Quantity) for each in theirs):  # the gold is not in another base
+            ours = [each for each in ours if not (isinstance(each, Token) and each.kind == "numeral")]
+        if not ours and (words := set(words_of(answer)) - set(words_of(gold))):
+            return f"the answer has words that may change its value, among: {', '.join(sorted(words))}"
         if not (ours and theirs):
             return f"the {'gold' if ours else 'answer'} cannot be read as a value, and the texts differ"
         alike = ((a, b) for a in ours[::-1] for b in theirs[::-1] if type(a) is type(b))

@@ -10,10 +10,10 @@ _NOUNS = """
     battery bead bean bear bee berry bike bill bird biscuit block board boat bolt bone book bottle bouquet bowl box boy
     bracelet branch brick brownie bucket bug bundle burger bus butter button cake calorie camper can candidate candle
     candy car card carrot carton case cat cell certificate chair chapter cherry chicken child children chip chocolate
-    choice circle class coin color colour column computer cone container cookie copy cost cow cracker crate crayon cube
-    customer day deer degree delegate desk diagonal diameter dice digit dime dish distance divisor dog doll donut door
-    dress drink duck edge egg element email employee envelope episode eraser face factor family feather figure floor
-    flour flower food friend frog fruit function game geese gift girl glass goal goat graduate grape group guest
+    choice circle class clip coin color colour column computer cone container cookie copy cost cow cracker crate crayon
+    cube customer day deer degree delegate desk diagonal diameter dice digit dime dish distance divisor dog doll donut
+    door dress drink duck edge egg element email employee envelope episode eraser face factor family feather figure
+    floor flour flower food friend frog fruit function game geese gift girl glass goal goat graduate grape group guest
     handshake hat height helicopter hen hole home horse hotdog house insect integer item jar jelly jellybean juice key
     kid kitten lap leaves leg lemon length letter level line load loaves lollipop machine magazine mango marble marker
     marshmallow match meal member men mice milk move movie muffin nail necklace nickel night novel number nut object

@@ -95,7 +95,7 @@ EQUAL = pairs(r"""
     x < 1 \text{ or } x > 3 | (-\infty,1)\cup(3,\infty)
     \frac{1}{3} \approx 0.33 | \frac13
     \sqrt2 \approx 1.41 | 1.41
-    2(3) | 6
+    2(3) = 6 | 6
     2\binom{4}{2} | 12
     (1+i)^2 | 2i
     \mathrm{e}^{2} | e^2
@@ -613,6 +613,9 @@ def test_no_gold_of_the_suite_matches_once_a_value_in_it_changes(grader, suite_g
         ("(1, 2, 3)", "(1, 2, 3, 4)", "a tuple of 3, and the gold a tuple of 4"),
         ("5 \\text{ cm}", "5 \\text{ kg}", "the number 5 in cm, and the gold the number 5 in kg"),
         ("x + 1", "x + 2", "each is an expression"),
+        ("6 \\cdot 7", "42", "yet to be worked out"),
+        ("18 \\text{ widgets}", "18", "words that may change its value, among: widgets"),
+        ("3 or 4", "3", "a collection of 2, and the gold the number 3"),
     ],
 )
 def test_grade_file_says_why_two_answers_differ(tmp_path, capsys, answer, gold, why):
