@@ -63,8 +63,10 @@ class ZeroSignalMonitor:
         pairs = [(group.prompt, response) for group in groups for response in group.responses]
         found = [([pair for pair in pairs if test(*pair)], advice, weight) for test, advice, weight in self._causes()]
         affected, advice, _ = max(found, key=lambda cause: len(cause[0]) * cause[2])
-        if not uses_built_in(self._config):
-            advice = "got the same reward as the rest of their group: check --reward_fn"
+        is_mostly_cut_off = 2 * len(affected) > len(pairs) and affected[0][1].score.reason is Reason.TRUNCATED
+        if not (uses_built_in(self._config) or is_mostly_cut_off):
+            flag = "--reward_fn" if self._config.reward_fn else "--env, and that its question says how to answer"
+            advice = f"got the same reward as the rest of their group: check {flag}"
             affected = pairs
         elif len(affected) == len(pairs) and affected[0][1].score.reason is Reason.CORRECT:
             advice = "were correct (all correct: the data is too easy): choose harder --prompt_data"

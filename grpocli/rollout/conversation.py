@@ -33,14 +33,15 @@ class Conversation(Environment):
         self._states: dict[Key, _State] = {}
 
     def step(self, trajectory: Trajectory) -> NextTurn | Future[NextTurn]:
-        if trajectory.truncated:
+        if trajectory.truncated and self.env is None:
             return NextTurn()
         chat_format = self.turn_format.chat_format
         *earlier, text = map(chat_format.decode, trajectory.turns())
         calls = self.turn_format.calls_in(text)
-        if calls and len(earlier) + 1 >= self._config.max_turns:
+        is_cut_off = trajectory.truncated or bool(calls and len(earlier) + 1 >= self._config.max_turns)
+        if is_cut_off and self.env is None:
             return NextTurn(is_cut_off=True)
-        if not calls:
+        if not (calls or is_cut_off):
             has_ended = trajectory.token_ids[-1] in chat_format.stop_ids
             if not (has_ended or chat_format.ends_in_stop_string(trajectory.end_of_turn(chat_format.stop_reach))):
                 return NextTurn([])  # it paused at a fence that closes no Python block
@@ -48,6 +49,8 @@ class Conversation(Environment):
                 return NextTurn()
         if trajectory.key not in self._states:
             self._states[trajectory.key] = _State(self, trajectory)
+        if is_cut_off:
+            return self._threads.submit(self._charge, self._states[trajectory.key], earlier, text)
         return self._threads.submit(self._answer, self._states[trajectory.key], earlier, text, calls)
 
     def forget(self, trajectory: Trajectory) -> None:
@@ -71,6 +74,12 @@ class Conversation(Environment):
         if terminated or truncated or is_last:
             return NextTurn(None, reply, is_cut_off=not terminated)
         return NextTurn(self.turn_format.after_action(observation), reply)
+
+    def _charge(self, state: "_State", earlier: list[str], text: str) -> NextTurn:
+        """A turn that is cut off earns nothing, but bears its penalty, or running into the limit would pay."""
+        state.catch_up(earlier)
+        penalty = min(0.0, state.episode().step(text).reward)
+        return NextTurn(None, Reply(state.trajectory.length, "user", [], [], penalty), is_cut_off=True)
 
     def _shortened(self, text: str) -> str:
         """Both ends stay, since an error or a final value comes last."""

@@ -76,3 +76,13 @@ class Broken(Counting):
 
 def count_turns(turns, **_):
     return [float(len(each)) for each in turns]
+
+
+class Strict:
+    """Like GEM's games, it fines an action that it cannot read."""
+
+    def reset(self, seed=None):
+        return "1+1=", {}
+
+    def step(self, action):
+        return "", 1.0 if "7" in action else -0.1, True, False, {}

@@ -21,15 +21,16 @@ from harness import (
     wait_until,
     watch_rollouts,
 )
-from reciters import write_babbler
+from reciters import real_template, write_babbler, write_reciter
 from sweep import sampled
-from tiny import REWARDS
+from tiny import REWARDS, write_problems
 
 from grpocli.config.presets import PRESETS
 from grpocli.config.resolve import resolve
 from grpocli.errors import RunError, UserError
 from grpocli.inference.decoding import batches
 from grpocli.run import open_run
+from grpocli.startup.inputs import load_inputs
 
 TOOLS = REWARDS.with_name("tools.py")
 COUNTING = "```python\nn = globals().get('n', 0) + 1\nprint(n, nap())\n```"
@@ -139,6 +140,30 @@ def test_an_environments_rewards_are_summed_and_logged_by_name(world, flags, has
     assert any(not row["prompt"].startswith("0+") for row in rows) == has_rows
     metrics = metrics_of(flags["run_dir"])[-1]
     assert ("reward/Counting/mean" in metrics, "eval/held_out/score" in metrics) == (True, not has_rows)
+
+
+def test_a_turn_that_is_cut_off_bears_its_penalty_and_earns_nothing(world, flags):
+    flags |= {
+        "tool": [],
+        "reward_fn": [],
+        "env": f"{TOOLS}:Strict",
+        "generate_max_length": 3,
+        "max_steps": 1,
+        "num_samples": 16,
+    }
+    train(world, flags)
+    outcomes = {(row["truncated"], "7" in row["response"], row["reward"]) for row in rows_of(flags["run_dir"])}
+    assert outcomes == {(False, True, 1), (False, False, -0.1), (True, True, 0), (True, False, -0.1)}
+
+
+def test_the_default_prompt_leaves_the_format_to_an_environment(world, flags, tmp_path):
+    model = write_reciter(tmp_path / "model", ["7", "<|im_end|>"], real_template("qwen2_5"), "qwen2")
+    flags = {"pretrain": model, "env": f"{TOOLS}:Strict", "eval_only": True, "max_eval": 1, "save_path": tmp_path}
+    rows = write_problems(tmp_path / "rows.jsonl", 2)
+    for rewards in ([], ["math"]):
+        inputs = load_inputs(resolve(flags | {"reward_fn": rewards, "eval_data": rows}), 1, world)
+        inputs.close()
+        assert ("boxed" in inputs.template_text) == bool(rewards)
 
 
 @pytest.mark.parametrize(("name", "message"), [("Unseeded", "two questions for one seed"), ("Broken", "from step")])
