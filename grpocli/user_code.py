@@ -21,7 +21,7 @@ FAILURES = (Exception, SystemExit, asyncio.CancelledError, BaseExceptionGroup)  
 
 def load_function(described: str, spec: str) -> tuple[Callable[..., Any], bytes]:
     """The function, and the text of its file. `described` is the flag and its value, for messages."""
-    place, _, name = spec.rpartition(":")
+    place, _, name = (f"{spec}:" if spec.endswith(".py") else spec).rpartition(":")
     if place.endswith(".py"):
         module, source = _from_file(described, Path(place).expanduser().resolve())
     elif all(part.isidentifier() for part in place.split(".")):
@@ -30,7 +30,8 @@ def load_function(described: str, spec: str) -> tuple[Callable[..., Any], bytes]
         raise UserError(f"{described}: write it as file.py:function_name or package.module:function_name.")
     if not callable(function := getattr(module, name, None)):
         offered = ", ".join(each for each, value in vars(module).items() if inspect.isfunction(value)) or "none"
-        raise UserError(f"{described}: the file has no function {name!r}. Its functions: {offered}.")
+        fault = f"the file has no function {name!r}" if name else "write it as file.py:function_name"
+        raise UserError(f"{described}: {fault}. Its functions: {offered}.")
     return function, source
 
 
@@ -57,7 +58,8 @@ def _from_file(described: str, path: Path) -> tuple[ModuleType, bytes]:
         source = path.read_bytes()
         return _import_file(path, source), source
     except FAILURES as error:
-        raise UserError(f"{described}: importing the file raised {first_line(error)}. Fix the file.") from error
+        fix = "Install what it imports" if isinstance(error, ModuleNotFoundError) else "Fix the file"
+        raise UserError(f"{described}: importing the file raised {first_line(error)}. {fix}.") from error
 
 
 def _from_module(described: str, name: str) -> tuple[ModuleType, bytes]:

@@ -60,9 +60,12 @@ class Plugin:
         if self.flag == "reward_fn" and self.signature.style is Style.TRL:
             available.update(CALLBACKS)
         if missing := [name for name in self.signature.required if name not in available]:
+            may_be_a_factory = available.isdisjoint(self.signature.parameters)
             raise UserError(
                 f"{self.name} needs {missing[0]!r}, and {data} has no such column. Its columns:"
                 f" {', '.join(map(repr, list(columns)[:20]))}. Add the column, or give the argument a default."
+                + " If it makes a reward function, call it in a file and name the result."
+                * may_be_a_factory
             )
 
     def reads_column(self, column: str) -> bool:

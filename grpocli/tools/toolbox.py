@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -20,6 +21,7 @@ from grpocli.user_code import FAILURES, load_function
 WALL_SECONDS_PER_CPU_SECOND = 12
 _CHARACTERS_PER_TOKEN = 16  # an upper bound, for cutting output before it is tokenised
 _SESSIONS_PER_CORE = 8  # running at once; each may take its whole limit of memory
+_VERL = "verl.tools.function_tool"
 _PYTHON_SCHEMA = {
     "name": PYTHON,
     "description": "Run Python code, with sympy and numpy, and return what it prints. Variables last between calls.",
@@ -67,7 +69,7 @@ class Toolbox:
         if call.name not in self._functions:
             return Outcome(f"There is no tool {call.name[:64]!r}. The tools are: {', '.join(self.schemas)}.", "error")
         try:
-            return Outcome(_as_text(self._call_function(call.name, **call.arguments)), "ok")
+            return Outcome(str(self._call_function(call.name, **call.arguments)), "ok")
         except FAILURES as error:
             return Outcome(first_line(error), "timeout" if isinstance(error, TimeoutError) else "error")
 
@@ -80,7 +82,7 @@ class Toolbox:
         if spec != PYTHON:
             function, source = load_function(f"--tool {spec}", spec)
             try:
-                schema = get_json_schema(function)["function"]
+                schema = _verl_schema(function) or get_json_schema(function)["function"]
             except Exception as error:  # transformers raises its own kinds, and the hints' evaluation anything
                 raise UserError(
                     f"--tool {spec} cannot be described to the model ({first_line(error)}). Give it type hints, and a"
@@ -102,13 +104,22 @@ class Toolbox:
 
         future = event_loop.start(call())
         try:
-            return future.result(seconds)
+            return _for_the_model(function, future.result(seconds))
         finally:
             if future.cancel():
                 raise TimeoutError(f"{name} gave no result within {seconds:g} seconds.")
 
 
-def _as_text(returned: Any) -> str:
-    """verl's tools may return an object with `text`, alone or first in a tuple."""
+def _verl_schema(function: Callable[..., Any]) -> dict[str, Any] | None:
+    """verl's decorator leaves the function as it is, and files its name and schema in a registry."""
+    entries = sys.modules[_VERL].FUNCTION_TOOL_REGISTRY.values() if _VERL in sys.modules else ()
+    schemas = (entry.tool_schema for entry in entries if entry.fn is function)
+    return next((schema.model_dump(exclude_unset=True, exclude_none=True)["function"] for schema in schemas), None)
+
+
+def _for_the_model(function: Callable[..., Any], returned: Any) -> Any:
+    """verl's tools may return an object with `text`, alone or before a reward and metrics."""
+    if _verl_schema(function):
+        returned = sys.modules[_VERL].normalize_function_tool_return(returned)
     first = returned[0] if isinstance(returned, tuple) and returned else returned
-    return text if isinstance(text := getattr(first, "text", None), str) else str(returned)
+    return text if isinstance(text := getattr(first, "text", None), str) else returned
