@@ -1,5 +1,6 @@
 """The manual's worked examples, run as they are printed."""
 
+import json
 import os
 import re
 import subprocess
@@ -63,3 +64,14 @@ def test_the_example_tool_and_environment_load_and_play(world, flags, tmp_path):
 def test_the_manual_stays_short():
     pages = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.name != "flags.md")]
     assert sum(len(page.read_text().split()) for page in pages) < 12_000
+
+
+@pytest.mark.slow
+def test_a_program_can_launch_one_run_after_another(flags, tmp_path):
+    runs = [flags | {"run_dir": tmp_path / name, "max_steps": 1} for name in "ab"]
+    program = (
+        "import json, sys\nfrom grpocli.commands.launch import launch\nfrom grpocli.config.resolve import resolve\n"
+    )
+    program += "for flags in json.loads(sys.argv[1]):\n    assert launch(resolve(flags)) == 0"
+    subprocess.run([sys.executable, "-c", program, json.dumps(runs, default=str)], check=True)
+    assert metrics_of(tmp_path / "b")[-1]["step"] == 1

@@ -1,5 +1,6 @@
 """From a checked Config to an exit status: start or join the ranks, run, and end them all together."""
 
+import atexit
 import errno
 import multiprocessing
 import os
@@ -97,7 +98,10 @@ def run_rank(config: Config, device: str, placement: Placement, stop: StopReques
     if sampler_module := sys.modules.get("grpocli.inference.vllm_sampler"):
         sampler_module.shut_down_vllm()
     watchdog.close()
-    leave()
+    if world.size > 1:
+        leave()
+    else:
+        atexit.register(leave)  # DeepSpeed holds on to the process group, and a program may launch again
     return status
 
 

@@ -73,7 +73,10 @@ class Flag:
     def parse(self, value: Any) -> Any:
         """The checked value for command-line text, or for a value given from Python."""
         if self.repeatable:
-            return (value,) if isinstance(value, str) else tuple(value)
+            values = tuple(value) if isinstance(value, list | tuple) else (value,)
+            if any(map(callable, values)):
+                raise UserError(f"--{self.name} takes names and not functions. Write it as file.py:function_name.")
+            return values
         if self.optional and value in (None, "None", "none", ""):
             return None
         if self.takes_plugin and is_plugin(str(value)):
