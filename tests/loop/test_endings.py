@@ -76,6 +76,7 @@ def strike(kind):
 def inject(kind, phase):
     """At the first such phase after one step. A run that survives it is stopped at its next rollout but one."""
     enter, trained = Phases.__call__, []
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup, which a run would honour
 
     @contextmanager
     def entering(self, name):
@@ -246,8 +247,8 @@ def test_a_record_that_cannot_be_finished_leaves_a_checkpoint_to_finish_from(wor
 
 
 def ignore_hangups():
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     inject("SIGHUP", "wake")
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
 
 
 def test_under_nohup_a_hangup_ends_nothing(flags, tmp_path):
