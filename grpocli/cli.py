@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Sequence
+from itertools import takewhile
 from typing import Any
 
 import typer
@@ -27,15 +28,16 @@ class _Command(TyperCommand):
         if ctx.resilient_parsing:  # completing a command line that is half typed
             return super().parse_args(ctx, args)
         known = {spelling for each in self.params for spelling in (*each.opts, *each.secondary_opts)}
-        for word in (word for word in args if word.startswith("--")):
-            if "--" + word[2:].partition("=")[0].replace("-", "_") not in known and (answer := our_flag_for(word)):
-                ctx.fail(printable(answer))
-        args = args or ["--help"]
+        flags = (word for word in args if word.startswith("--"))
+        unknown = (word for word in flags if "--" + word[2:].partition("=")[0].replace("-", "_") not in known)
+        if answers := [printable(answer) for answer in map(our_flag_for, unknown) if answer]:
+            ctx.fail("\n".join(answers))
+        args = _with_runs_joined(args) or ["--help"]
         _, strays, order = self.make_parser(ctx).parse_args(args=list(args))
         if strays:
             before = args[args.index(strays[0]) - 1] if args.index(strays[0]) else ""
-            if "=" in strays[0] and (answer := our_flag_for(strays[0])):
-                ctx.fail(printable(answer))
+            if answers := [printable(answer) for word in strays if "=" in word and (answer := our_flag_for(word))]:
+                ctx.fail("\n".join(answers))
             if before.replace("-", "_") == "__use_wb":
                 ctx.fail("--use_wb takes no value. For the key, run wandb login or set WANDB_API_KEY.")
             ctx.fail(printable(f"Unexpected argument {strays[0]!r}. A switch takes no value; quote one with spaces."))
@@ -44,6 +46,13 @@ class _Command(TyperCommand):
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         formatter.write(help.everyday())
+
+
+def _with_runs_joined(args: list[str]) -> list[str]:
+    """A shell turns `--compare runs/*` into one word for each run."""
+    start = args.index("--compare") + 1 if "--compare" in args else len(args)
+    runs = list(takewhile(lambda word: not word.startswith("-"), args[start:]))
+    return [*args[:start], ",".join(runs), *args[start + len(runs) :]] if runs else args
 
 
 def _option(name: str, kind: Any, flag: Flag | None = None) -> inspect.Parameter:

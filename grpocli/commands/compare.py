@@ -30,9 +30,13 @@ def compare(config: Config) -> int:
             seeds = [result.run.record["seed"] for result in arm.results]
             if len(set(seeds)) < len(seeds):
                 log.warning(f"Runs of '{arm.label}' share a seed, so their spread is too small.")
+            if not arm.has_problems_of(arms[0]):
+                log.warning(
+                    f"'{arm.label}' was evaluated on other problems than the first row, so it has no difference."
+                )
         header, *rows = table = summary_table(arms)
         console.table(rows, header)
-        members = {arm.label: [str(result.run.path) for result in arm.results] for arm in arms}
+        members = {arm.flags: [str(result.run.path) for result in arm.results] for arm in arms}
         template = templates().get_template("compare.html")
         page = template.render(title="Comparison", caption=_CAPTION, rows=table, charts=curves(arms), members=members)
         path = _page_path(config.mode.compare_out)

@@ -32,11 +32,15 @@ def _missing(config: Config) -> Iterator[str]:
         return
     only_plans = mode.print_plan and not mode.strict
     if not config.model.pretrain and not only_plans:
-        yield "No model given. Pass --pretrain with a hub id or a folder, or try --demo."
+        other_way = "take a run's flags with --flags_from" if config.values()["resume_dir"] else "try --demo"
+        yield f"No model given. Pass --pretrain with a hub id or a folder, or {other_way}."
     if mode.eval_only and mode.dry_run:
         yield "--eval_only and --dry_run exclude each other. Remove one."
-    if mode.export_sft and not mode.eval_only:
-        yield "--export_sft writes the responses of an evaluation. Add --eval_only, with the problems in --eval_data."
+    if mode.export_sft and not (mode.eval_only and "eval_data" in config.given and not config.data.val_size):
+        yield (
+            "--export_sft writes the responses of an evaluation, which must not be to held-out problems. Pass"
+            " --eval_only and no --val_size, with training problems in --eval_data, such as a run's problems.jsonl."
+        )
     val_size = config.data.val_size
     if val_size and val_size > 1 and not val_size.is_integer():
         yield f"--val_size {val_size:g} is neither a count nor a share below 1. Give one of those."

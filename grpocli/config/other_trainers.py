@@ -21,7 +21,8 @@ COUNTERPARTS = [
     Counterpart("dataset_test_split", "data.val_files", "--eval_data", "It names files or a data set."),
     Counterpart("reward_funcs", "custom_reward_function.path", "--reward_fn", "Write it as file.py:name."),
     Counterpart("reward_weights", "", "--reward_fn", "A weight follows its function, as in file.py:name@0.5."),
-    Counterpart("tools", "multi_turn.tool_config_path", "--tool", "Name each function as file.py:name."),
+    Counterpart("tools", "multi_turn.function_tool_path", "--tool", "Name each function as file.py:name."),
+    Counterpart("environment_factory", "multi_turn.tool_config_path", "--env", "It takes a Gym-style class."),
     Counterpart(
         "max_tool_calling_iterations", "multi_turn.max_assistant_turns", "--max_turns", "The last turn counts."
     ),
@@ -61,6 +62,7 @@ COUNTERPARTS = [
         "vllm_gpu_memory_utilization", "rollout.gpu_memory_utilization", "--vllm_gpu_ratio", "It is planned if unset."
     ),
     Counterpart("vllm_tensor_parallel_size", "rollout.tensor_model_parallel_size", "--num_gpus_per_actor"),
+    Counterpart("use_peft", "", "--lora_rank", "A rank above 0 turns LoRA on."),
     Counterpart("lora_r", "model.lora_rank", "--lora_rank"),
     Counterpart("output_dir", "trainer.default_local_dir", "--run_dir"),
     Counterpart("resume_from_checkpoint", "trainer.resume_from_path", "--run_dir", "The same command resumes in it."),

@@ -28,6 +28,7 @@ from grpocli.redaction import remember_secrets
 _ALIASES = {flag.alias: name for name, flag in FLAGS.items() if flag.alias}
 _TOP_K_TO_RENORMALISE = 256  # the learner remembers this many ids for each token
 _LONGEST_TO_CORRECT_WHOLE, _CAP_OF_A_RESPONSE = 512, 8.0
+_HELD_OUT = ("eval_data", "max_eval", "val_size", "prompt_data")  # what says which problems a run was evaluated on
 _SETS_ANOTHER = {
     "steps_per_generation": "train_batch_size",
     "seed": "rnd_seed",
@@ -82,6 +83,8 @@ def _with_inherited(given: Values) -> Values:
         inherited = runs.prompting_flags(given["pretrain"])
     if given.get("flags_from"):
         inherited |= runs.flags_to_repeat(runs.require_run("flags_from", given["flags_from"]))
+    if given.get("export_sft"):
+        inherited = {name: value for name, value in inherited.items() if name not in _HELD_OUT}
     for default in given.get("default", ()):
         name, has_value, value = default.partition("=")
         if not has_value:

@@ -203,7 +203,8 @@ class Run(Session):
         step, evaluation = self.clock.step, self.config.evaluation
         if not self.config.evaluates or (step == 0 and evaluation.debug):
             return False
-        return self._is_last_step or step % evaluation.eval_steps == 0
+        begins_a_fork = step == (self.claim.record.get("origin") or {}).get("step") and not evaluation.debug
+        return self._is_last_step or begins_a_fork or step % evaluation.eval_steps == 0
 
     def _finish(self) -> None:
         self._swap_to_learner()

@@ -72,10 +72,13 @@ class Console(logging.Handler):
         logger = logging.getLogger("grpocli")
         logger.setLevel(logging.INFO)
         logger.addHandler(self)
+        logger.propagate = False  # some libraries, such as verl, give the root logger a handler as they are imported
         return self
 
     def __exit__(self, *_: object) -> None:
-        logging.getLogger("grpocli").removeHandler(self)
+        logger = logging.getLogger("grpocli")
+        logger.removeHandler(self)
+        logger.propagate = True
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix, style = ("Warning", "yellow") if record.levelno >= logging.WARNING else ("Note", "dim")

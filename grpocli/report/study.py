@@ -17,6 +17,7 @@ from grpocli.report.console import accuracies, duration
 from grpocli.uncertainty import difference_interval
 
 _TIME, _REWARD = "misc/elapse", "actor/rewards"
+_LONGEST_LABEL = 120
 _CURVES = {"Reward": _REWARD, "Response length": "actor/response_tok_len", "Entropy": "train/entropy"}
 _SHOWN = re.compile("|".join(["step", _TIME, *_CURVES.values(), "eval/.+/accuracy"]))
 
@@ -42,8 +43,14 @@ class Result:
 class Arm:
     """The seeds of one experiment."""
 
-    label: str
+    flags: str  # those that set it apart
+    label: str  # the same, or its first run's folder where they are too many to read
     results: list[Result]
+
+    def has_problems_of(self, other: "Arm") -> bool:
+        """Whether both were evaluated on the same problems, as far as they recorded them."""
+        digests = {arm.results[0].identity.contents.get("eval_data") for arm in (self, other)}
+        return len(digests - {None}) < 2 and _accuracy_keys([self]) == _accuracy_keys([other])
 
     def steps_with(self, key: str) -> list[int]:
         """Those at which all of its runs have that metric, so that a mean is always over the same runs."""
@@ -89,7 +96,11 @@ def arms_of(results: Sequence[Result]) -> list[Arm]:
     labels = [_label(each, [part for part in differing if part[0] in given]) for each in identities]
     if len(set(labels)) < len(labels):
         labels = [_label(each, differing) for each in identities]
-    return [Arm(label, members) for label, members in zip(labels, groups, strict=True)]
+    is_readable = max(map(len, labels)) <= _LONGEST_LABEL
+    return [
+        Arm(label, label if is_readable else str(members[0].run.path), members)
+        for label, members in zip(labels, groups, strict=True)
+    ]
 
 
 def _label(identity: Identity, parts: Sequence[tuple[str, bool]]) -> str:
@@ -118,7 +129,8 @@ def summary_table(arms: Sequence[Arm]) -> list[list[str]]:
     """With its header. The difference from the first arm is that of the average accuracy, or else of the reward."""
     benchmarks = _accuracy_keys(arms)
     main, scale, form = ("eval/average/accuracy", 100, "+.1f") if benchmarks else (_REWARD, 1, "+.3f")
-    rows = [["Flags", "Seeds", "Step", *benchmarks, "Reward", "Time", "Difference from the first (95% interval)"]]
+    first_column = "Flags" if arms[0].label == arms[0].flags else "First run"
+    rows = [[first_column, "Seeds", "Step", *benchmarks, "Reward", "Time", "Difference from the first (95% interval)"]]
     for arm in arms:
         is_finished = all(result.run.record["finished"] for result in arm.results)
         step = ("-" if arm.last_step is None else str(arm.last_step)) + ("" if is_finished else " (unfinished)")
@@ -133,9 +145,9 @@ def summary_table(arms: Sequence[Arm]) -> list[list[str]]:
 
 
 def _difference(arm: Arm, first: Arm, key: str) -> tuple[float, ...]:
-    """With its interval, if there are seeds enough. Averages over different benchmarks are not compared."""
+    """With its interval, if there are seeds enough. Accuracies on different problems are not compared."""
     ours, theirs = arm.last_values(key), first.last_values(key)
-    is_unlike = key == "eval/average/accuracy" and _accuracy_keys([arm]) != _accuracy_keys([first])
+    is_unlike = key.startswith("eval/") and not arm.has_problems_of(first)
     if arm is first or is_unlike or not (ours and theirs):
         return ()
     return fmean(ours) - fmean(theirs), *(difference_interval(ours, theirs) or ())
@@ -157,7 +169,7 @@ def csv_text(arms: Sequence[Arm]) -> str:
                 "",
                 "",
             )
-            writer.writerow([re.sub(r"^(?=[-=+@])", " ", arm.label), arm.seeds, arm.last_step, key, *figures[:5]])
+            writer.writerow([re.sub(r"^(?=[-=+@])", " ", arm.flags), arm.seeds, arm.last_step, key, *figures[:5]])
     return text.getvalue()
 
 

@@ -62,7 +62,9 @@ class RunFolder:
             kept_step = _last_step_evaluated(config.mode.eval_run, path, stored, record)
         elif stored:
             _check_own_history(config, path, stored, record, checkpoint)
-        elif config.mode.flags_from:
+        elif config.mode.flags_from and not (
+            checkpoint and same_path(checkpoint.path.parents[1], config.mode.flags_from)
+        ):
             warn_if_no_repeat(require_run("flags_from", config.mode.flags_from), record)
         has_new_data = False
         if checkpoint and not is_own:

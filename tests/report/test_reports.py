@@ -2,8 +2,10 @@
 
 import csv
 import json
+import logging
 import re
 import shutil
+import sys
 from itertools import pairwise
 from pathlib import Path
 
@@ -31,10 +33,10 @@ def flags(flags, tmp_path):
     return flags | {"eval_data": write_problems(tmp_path / "held.jsonl", 3, start=50), "eval_steps": 1}
 
 
-def compare(runs, capsys):
+def compare(runs, capsys, *more_runs):
     capsys.readouterr()
     with pytest.raises(SystemExit, match="0"):
-        cli.main(["--compare", runs])
+        cli.main(["--compare", runs, *more_runs])
     return [re.split(r"  +", line) for line in capsys.readouterr().out.splitlines()]
 
 
@@ -63,7 +65,9 @@ def test_the_report_stays_small_and_spans_the_run(tmp_path):
         (tmp_path / "eval_results" / name).write_text(json.dumps([row] * 12))
     write_long_run(tmp_path, 2000, text)
     page = (tmp_path / "report.html").read_text()
-    steps = sorted({int(step) for step in re.findall(r'data-origin="train".*\s*<td>(\d+)</td>', page)})
+    steps = sorted(
+        {int(step) for step in re.findall(r'data-origin="train".*\s*<td data-label="step">(\d+)</td>', page)}
+    )
     assert len(page.encode()) < 5e6
     assert (steps[0], steps[-1]) == (1, 2000)
     assert max(later - earlier for earlier, later in pairwise(steps)) <= 128
@@ -132,6 +136,37 @@ def test_comparing_groups_seeds_and_shows_only_what_differs(world, flags, tmp_pa
         assert {"Accuracy on held, by step", "Accuracy on held, by time in seconds"} <= set(titles)
         assert HOSTILE in page("document.body.innerText")
         assert_fits_a_phone(page)
+
+
+def test_a_fork_has_a_baseline_but_no_difference_on_other_problems(world, flags, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    train(world, flags, run_dir="old", max_steps=1, eval_steps=5)
+    other = write_problems(tmp_path / "held.jsonl", 3, start=70)
+    fork = {"flags_from": "old", "resume_dir": "old", "run_dir": "new", "max_steps": 2, "eval_data": other}
+    train(world, fork, stop="x" * 120)
+    assert "whatever the flags" not in capsys.readouterr().out
+    assert [each["step"] for each in metrics_of("new") if "eval/held/accuracy" in each] == [1, 2]
+    (warning,), header, *rows, _ = compare("old", capsys, "new")
+    assert "'new' was evaluated on other problems" in warning
+    assert [(row[0], row[-1]) for row in rows] == [("old", "-"), ("new", "-")]
+    assert header[0] == "First run"
+
+
+def test_a_runs_held_out_problems_are_never_exported(world, flags, tmp_path):
+    train(world, flags, max_steps=1, val_size=2, max_eval=1)
+    again = {"eval_only": True, "pretrain": flags["run_dir"], "export_sft": tmp_path / "sft", "run_dir": tmp_path / "e"}
+    with pytest.raises(UserError, match="must not be to held-out problems"):
+        train(world, again)
+    train(world, again, eval_data=(problems := Path(flags["run_dir"], "problems.jsonl")))
+    (results,) = (tmp_path / "e" / "eval_results").iterdir()
+    assert len(json.loads(results.read_text())) == len(read_jsonl(problems))
+
+
+def test_a_message_is_shown_once_though_a_library_has_set_up_logging(capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler(sys.stdout)])
+    with Console(enabled=True):
+        logging.getLogger("grpocli.any").warning("Once.")
+    assert capsys.readouterr().out == "Warning: Once.\n"
 
 
 def test_comparing_reads_the_first_releases_runs_and_refuses_what_is_no_run(tmp_path, monkeypatch, capsys):

@@ -368,8 +368,8 @@ def test_start_up_notices_that_no_reward_reads_the_golds(plugin, source, warns):
     assert warnings("math", plugin(source)) == warnings(plugin(source), prompt=replace(PROMPT, answers=())) == []
 
 
-def test_start_up_names_the_rewards_that_cannot_teach_the_answer(world, flags, caplog):
+def test_start_up_names_the_rewards_that_cannot_teach_the_answer(world, flags, capsys):
     train(world, flags, reward_fn=f"{ONE_BOX}@0.1", max_steps=1)
-    assert "Add --reward_fn math" in caplog.text
+    assert "Add --reward_fn math" in capsys.readouterr().out
     scorer = Scorer(RewardConfig(reward_fn=("math", ONE_BOX)), 10, 1, characters)
     assert "the reward of one_box is only logged" in next(reward_warnings(scorer, [PROMPT], "pass_at_k"))
