@@ -346,7 +346,7 @@ class EvalConfig:
     eval_input_key: str | None = flag(None, "Question column; detected if unset or absent.")
     eval_output_key: str | None = flag(None, "Answer column; detected if unset or absent.")
     max_eval: int | None = flag(None, "Use the first N rows of each benchmark.", at_least=1)
-    debug: bool = flag(False, "Skip the evaluation at step 0.")
+    debug: bool = flag(False, "Skip the evaluation before the first step.")
 
 
 @dataclass(frozen=True)
