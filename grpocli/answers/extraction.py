@@ -19,6 +19,8 @@ _JOINT = re.compile(
     r"|and(?: the (?!correct|final|answer|actual|real|right|true)[a-z ]{1,30} is)?)?"
     rf"{_SPACING}(?:[A-Za-z](?:_\{{?\w\}}?)? ?=)?{_SPACING}"
 )
+_EQUALS = re.compile(rf"{_SPACING}(=|≈|\\approx){_SPACING}")
+_AND = re.compile(rf"{_SPACING}(?:,? ?and|,){_SPACING}")
 _LONGEST_GAP = 200
 _SENTENCE_END = re.compile(r"[.!?][\s$*\\]|\n\n(?=\W*[A-Z])")
 _ALTERNATIVE = re.compile(
@@ -48,26 +50,33 @@ def _leaves_standing(gap: str) -> bool:
     return len(gap) <= _LONGEST_GAP and bool(_ALTERNATIVE.search(sentence) or not (ended or _CONCLUSION.search(gap)))
 
 
+def _last_boxes(text: str, *, with_nested: bool) -> list[tuple[re.Match[str], int | None]]:
+    """Each one's opening, and where it is closed. A nested box is part of what the outer one says."""
+    boxes, outer_end = [], 0
+    for opening in deque(BOX_OPENING.finditer(text), _MOST_BOXES):
+        if with_nested or opening.start() >= outer_end:
+            boxes.append((opening, end := group_end(text, opening.end())))
+            outer_end = end or 0
+    return boxes
+
+
 def closing_boxes(text: str, *, is_gold: bool = False) -> str | None:
     """The last box that holds anything, with those that stand together with it, as one answer.
 
     A gold's boxes stand together only in a plain list. That must not change, as golds are in a run's data fingerprint.
     """
-    boxes = [(each, group_end(text, each.end())) for each in deque(BOX_OPENING.finditer(text), _MOST_BOXES)]
     items: list[tuple[str, str]] = []  # names and contents, the last first
     joint, list_start, may_repeat = ", ", 0, False
-    for opening, end in reversed(boxes):
-        if not is_gold and any(outer.start() < opening.start() < (close or 0) for outer, close in boxes):
-            continue  # it is part of what the outer box says
+    for opening, end in reversed(_last_boxes(text, with_nested=is_gold)):
         gap = text[end + 1 : list_start] if end else ""
         stands = _JOINT.fullmatch(gap) or (not is_gold and _leaves_standing(gap))
         if end is None or (items and not (end < list_start and stands)):
             break
         if _ALTERNATIVE.search(gap) if not is_gold else re.search(r"\bor\b", gap):
             joint = " \\text{ or } "
-        elif sign := re.fullmatch(rf"{_SPACING}(=|≈|\\approx){_SPACING}", gap):
+        elif sign := _EQUALS.fullmatch(gap):
             joint = f" {sign[1]} "
-        may_repeat |= not is_gold and bool(re.fullmatch(rf"{_SPACING}(?:,? ?and|,){_SPACING}", gap))
+        may_repeat |= not is_gold and bool(_AND.fullmatch(gap))
         if content := text[opening.end() : end].strip():
             if not is_gold and is_denied(text, opening.start(), end + 1):
                 content = f"\\text{{not }} {content}"

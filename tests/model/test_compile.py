@@ -104,7 +104,7 @@ def test_a_cpu_decodes_plainly(world, models, eagerly, monkeypatch):
         cache.load(slice(0, 2), prompt)
         calls = []
         monkeypatch.setattr(compiler, "compiled", lambda function: calls.append(function) or function)
-        cache.decode([5, 6], [4, 4])
+        cache.decode(np.array([[5, 6], [4, 4]]))
     assert bool(calls) == (world.device.type != "cpu")
 
 

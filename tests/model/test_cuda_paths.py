@@ -7,6 +7,7 @@ from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -116,7 +117,7 @@ def test_masked_attention_gets_what_the_memory_efficient_kernel_needs(monkeypatc
             cache = KVCache(policy, prompt, rows=3, width=40)
             cache.load(slice(0, 3), prompt)
             cache.move([2], [0], 5)
-            assert cache.decode([7, 8], [5, 5]).shape == (2, 128)
+            assert cache.decode(np.array([[7, 8], [5, 5]])).shape == (2, 128)
     assert len(calls) == 2 * (2 + 1 + 1)
 
 

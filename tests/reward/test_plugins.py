@@ -121,7 +121,7 @@ def test_a_slow_reward_starts_while_generation_goes_on(world, flags, plugins, mo
 
     def watching(*arguments):
         during.append(sys.modules[plugins].started.wait(120 if whole_groups else 0))
-        extend(*arguments)
+        return extend(*arguments)
 
     def noting(*arguments):
         whole_groups.append(start_group(*arguments))

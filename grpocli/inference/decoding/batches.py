@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,6 +47,7 @@ class PackedBatch:
         self._graphs = graphs
         self._waiting: deque[Trajectory] = deque()
         self._active: list[Trajectory] = []  # in the order of the cache's rows
+        self._newest = np.zeros((2, 0), np.int64)  # each of those rows' last token, and its position
         self._ready: dict[_Context, Prefill] = {}  # contexts that are prefilled and may still have waiting rows
         self._cache: KVCache | None = None
         self._capacity = self._width = self._token_bytes = 0
@@ -63,15 +65,17 @@ class PackedBatch:
         while cache and (self._waiting or any(row.sampled < row.quota for row in active)) and not stop():
             hidden = []
             if active:
-                hidden.append(cache.decode([row.token_ids[-1] for row in active], [_position(row) for row in active]))
+                hidden.append(cache.decode(self._newest[:, : len(active)]))
             while self._waiting and len(active) < self._capacity:
                 hidden.append(self._admit(cache))
-            self._picker.extend(active, head(torch.cat(hidden)))
+            tokens, ended = self._picker.extend(active, head(torch.cat(hidden)))
+            self._newest[0, : len(active)] = tokens
+            self._newest[1, : len(active)] += 1
             self.usage.count(len(active))
-            done = [row for row in active if row.status is not Status.RUNNING]
-            if done:
-                self._save(done, cache)
-                _close_gaps(active, cache)
+            done = [active[place] for place in ended]
+            if ended:
+                self._save(ended, cache)
+                self._close_gaps(ended, cache)
             yield from done
 
     def close(self) -> None:
@@ -79,13 +83,27 @@ class PackedBatch:
         self._ready.clear()
         self._saved.clear()
 
-    def _save(self, rows: list[Trajectory], cache: KVCache) -> None:
+    def _save(self, places: list[int], cache: KVCache) -> None:
         """As far as there is room. The newest token has not been fed to the model yet."""
         self._saved = {row: states for row, states in self._saved.items() if row.status is not Status.DONE}
         room = self._saving_bytes - self._token_bytes * sum(len(states[0]) for states in self._saved.values())
-        for row in rows:
+        for place in places:
+            row = self._active[place]
             if (room := room - self._token_bytes * _position(row)) >= 0:
-                self._saved[row] = cache.save(self._active.index(row), _position(row))
+                self._saved[row] = cache.save(place, _position(row))
+
+    def _close_gaps(self, ended: list[int], cache: KVCache) -> None:
+        """Drop the rows in those places, and fill the places from the end of the batch."""
+        active = self._active
+        remaining = len(active) - len(ended)
+        gaps = [place for place in ended if place < remaining]
+        movers = [place for place in range(remaining, len(active)) if place not in ended]
+        if gaps:
+            cache.move(movers, gaps, int(self._newest[1, movers].max()))
+            self._newest[:, gaps] = self._newest[:, movers]
+        for gap, mover in zip(gaps, movers, strict=True):
+            active[gap] = active[mover]
+        del active[remaining:]
 
     def _longest(self, row: Trajectory) -> int:
         return (
@@ -111,6 +129,7 @@ class PackedBatch:
             self._cache = FlashCache(self._policy, shapes, self._capacity, self._width, graphs=self._graphs)
         else:
             self._cache = KVCache(self._policy, shapes, self._capacity, self._width)
+        self._newest = np.zeros((2, self._capacity), np.int64)
 
     def _admit(self, cache: KVCache) -> Tensor:
         """Move the next context's rows into the batch, as many as fit, and return their hidden states."""
@@ -122,6 +141,7 @@ class PackedBatch:
         while waiting and _context(waiting[0]) == context and len(active) < self._capacity:
             active.append(waiting.popleft())
         cache.load(slice(first, len(active)), self._ready[context], active[first].prompt)
+        self._newest[1, first : len(active)] = _position(active[first])
         return self._ready[context].hidden.expand(len(active) - first, -1)
 
     def _prefill_upcoming(self) -> None:
@@ -143,18 +163,6 @@ class PackedBatch:
             self._ready.update(
                 zip(map(_context, new), prefill(self._policy, [row.context for row in new]), strict=True)
             )
-
-
-def _close_gaps(active: list[Trajectory], cache: KVCache) -> None:
-    """Drop the finished rows, filling their places from the end of the batch."""
-    remaining = sum(row.status is Status.RUNNING for row in active)
-    gaps = [index for index in range(remaining) if active[index].status is not Status.RUNNING]
-    movers = [index for index in range(remaining, len(active)) if active[index].status is Status.RUNNING]
-    if gaps:
-        cache.move(movers, gaps, max(_position(active[index]) for index in movers))
-    for gap, mover in zip(gaps, movers, strict=True):
-        active[gap] = active[mover]
-    del active[remaining:]
 
 
 class StockBatch:

@@ -1,5 +1,6 @@
 """Decoding with flash attention: each row reads only its own keys, and no shape depends on a position."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,12 +24,12 @@ class FlashCache(KVCache):
     def most_rows(like: Prefill) -> int:
         return _MOST_SEQUENCES // max(states.shape[1] for states in like.states)
 
-    def decode(self, tokens: list[int], positions: list[int]) -> Tensor:
+    def decode(self, newest: np.ndarray) -> Tensor:
         """The next call may overwrite the result."""
-        count = len(tokens)
+        count = newest.shape[1]
         size = min(_rounded_up(count), self._inputs.shape[1])
-        padding = [0] * (size - count)  # those rows are free, so what they write is never read
-        self._inputs[:, :size] = torch.tensor([tokens + padding, positions + padding])
+        # The rows that pad it are free, so what they write is never read.
+        self._inputs[:, :size] = torch.from_numpy(np.pad(newest, [(0, 0), (0, size - count)]))
         hidden = self._graphs(self._step, size) if self._graphs else self._step(size)
         return hidden[:count]
 

@@ -81,7 +81,8 @@ class KVCache:
         parts = _zeros(like.states[0], sum(sizes)).split(sizes)
         self._stores = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
         self._stores[::2] = map(self._kernel.key_store, self._stores[::2])
-        self._prompts: list[Prompt | None] = [None] * rows
+        self._prompt_numbers: dict[Prompt | None, int] = {}
+        self._prompts = np.zeros((rows, 2), np.int64)  # each row's prompt by its number, and the blocks that it fills
 
     @staticmethod
     def row_bytes(like: Prefill, width: int) -> int:
@@ -89,7 +90,8 @@ class KVCache:
 
     def load(self, rows: slice, prompt: Prefill, opens_with: Prompt | None = None) -> None:
         """Rows that open with the same `Prompt` read its blocks from one of them."""
-        self._prompts[rows] = [opens_with] * len(self._prompts[rows])
+        number = self._prompt_numbers.setdefault(opens_with, len(self._prompt_numbers))
+        self._prompts[rows] = number, len(opens_with.token_ids) // BLOCK if opens_with else 0
         blocks = _blocks(len(prompt.slots))
         slots = F.pad(prompt.slots, (0, -len(prompt.slots) % BLOCK))  # what pads the last block stays masked
         for store, states in zip(self._stores, prompt.states, strict=True):
@@ -101,17 +103,19 @@ class KVCache:
         return [each[:, :length].transpose(0, 1).clone() for each in blocks]
 
     def move(self, sources: list[int], destinations: list[int], length: int) -> None:
-        for source, destination in zip(sources, destinations, strict=True):
-            self._prompts[destination] = self._prompts[source]
+        self._prompts[destinations] = self._prompts[sources]
         from_rows, to_rows = torch.tensor([sources, destinations], device=self._stores[0].device)
         for store in self._stores:
             store[to_rows, :, : _blocks(length)] = store[from_rows, :, : _blocks(length)]
 
-    def decode(self, tokens: list[int], positions: list[int]) -> Tensor:
-        """Feed one token to each of the first rows, and return their hidden states: [rows, dim]."""
-        count = len(tokens)
-        length = _blocks(max(positions) + 1) * BLOCK
-        token_ids, at = torch.tensor([tokens, positions], device=self._stores[0].device)
+    def decode(self, newest: np.ndarray) -> Tensor:
+        """Feed one token to each of the first rows, and return their hidden states: [rows, dim].
+
+        `newest` is [2, rows]: the tokens and their positions.
+        """
+        count = newest.shape[1]
+        length = _blocks(int(newest[1].max()) + 1) * BLOCK
+        token_ids, at = self._policy.tensor(newest)
         write = self._writer(at)
         attention = self._kernel(self._sources(count, length // BLOCK))
         masks: dict[int | None, Tensor] = {}
@@ -144,9 +148,7 @@ class KVCache:
 
     def _sources(self, count: int, blocks: int) -> Tensor:
         """[rows, blocks]: the first row with the same prompt for the blocks that it fills, else the row itself."""
-        prompts = self._prompts[:count]
-        firsts: dict[Prompt | None, int] = {}
-        leaders = [firsts.setdefault(prompt, row) for row, prompt in enumerate(prompts)]
-        filled = [len(prompt.token_ids) // BLOCK if prompt else 0 for prompt in prompts]
-        is_shared = torch.arange(blocks) < torch.tensor(filled)[:, None]
-        return torch.where(is_shared, torch.tensor(leaders)[:, None], torch.arange(count)[:, None])
+        numbers, filled = self._prompts[:count].T
+        _, firsts, prompt_of = np.unique(numbers, return_index=True, return_inverse=True)
+        is_shared = np.arange(blocks) < filled[:, None]
+        return torch.from_numpy(np.where(is_shared, firsts[prompt_of, None], np.arange(count)[:, None]))

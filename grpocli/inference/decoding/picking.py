@@ -22,21 +22,25 @@ class Picker:
         self.sampling, self._stops = sampling, stops
         self._streams: dict[Trajectory, np.random.Generator] = {}
 
-    def extend(self, rows: Sequence[Trajectory], logits: Tensor) -> None:
-        stops, version = self._stops, self.sampling.policy_version
-        tokens, logprobs = pick(logits, self.sampling, [self._stream(row) for row in rows])
-        for row, token, logprob in zip(rows, tokens, logprobs, strict=True):
+    def extend(self, rows: Sequence[Trajectory], logits: Tensor) -> tuple[list[int], list[int]]:
+        """Returns the tokens, and the places of the rows whose turn has ended."""
+        stops, version, running = self._stops, self.sampling.policy_version, Status.RUNNING
+        streams = [self._streams.get(row) or self._new_stream(row) for row in rows]
+        tokens, logprobs = pick(logits, self.sampling, streams)
+        ended = []
+        for place, (row, token, logprob) in enumerate(zip(rows, tokens, logprobs, strict=True)):
             row.append(token, logprob, version)
             if token in stops.stop_ids or (
                 token in stops.may_end_stop_string and stops.ends_in_stop_string(row.end_of_turn(stops.stop_reach))
             ):
                 row.stop()
-            if row.status is not Status.RUNNING:
+            if row.status is not running:
+                ended.append(place)
                 del self._streams[row]
+        return tokens, ended
 
-    def _stream(self, row: Trajectory) -> np.random.Generator:
-        if row not in self._streams:
-            self._streams[row] = np.random.default_rng(self.sampling.seed_for(row))
+    def _new_stream(self, row: Trajectory) -> np.random.Generator:
+        self._streams[row] = np.random.default_rng(self.sampling.seed_for(row))
         return self._streams[row]
 
 
@@ -81,7 +85,9 @@ def _draw(weights: Tensor, streams: Sequence[np.random.Generator]) -> Tensor:
     rows, size = weights.shape
     width = 2 ** (size.bit_length() // 2)
     blocks = (F.pad(weights, (0, -size % width)) if size % width else weights).view(rows, -1, width)
-    times = np.stack([stream.standard_exponential(blocks.shape[1] + width) for stream in streams])
+    times = np.empty((rows, blocks.shape[1] + width))
+    for stream, own_times in zip(streams, times, strict=True):
+        stream.standard_exponential(out=own_times)
     noise = torch.from_numpy(times).to(weights.device, torch.float32).clamp_(min=1e-30)
     block = (blocks.sum(dim=-1) / noise[:, width:]).argmax(dim=-1)
     winners = blocks[torch.arange(rows, device=weights.device), block]
