@@ -2,6 +2,7 @@
 
 import json
 import threading
+from array import array
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -115,7 +116,7 @@ class Rank:
                 (each.loss_mask, 1),
                 (each.policy_versions, self._policy_version),
             ):
-                values.extend([value] * gain)
+                values.extend(array(values.typecode, [value]) * gain)
             each.sampled += gain
             each.stopped = each.sampled == length
             each.status = Status.WAITING if each.stopped or each.sampled == each.turn_limit else Status.RUNNING
