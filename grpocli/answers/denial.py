@@ -23,10 +23,7 @@ _AFTER = re.compile(
 
 
 def is_denied(text: str, start: int, end: int) -> bool:
-    """No denial reaches across another box."""
-    first = max(0, start - _REACH)
-    before = _plain(text[max(first, text.rfind("\\boxed", first, start)) : start])
-    after = _plain(text[end : end + _REACH].partition("\\boxed")[0])
+    before, after = _plain(text[max(0, start - _REACH) : start]), _plain(text[end : end + _REACH])
     return bool((_BEFORE.search(before) and not _DOUBLE_NEGATIVE.search(before)) or _AFTER.match(after))
 
 

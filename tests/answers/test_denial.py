@@ -90,3 +90,8 @@ def test_a_box_that_is_not_denied_is_right(grader, response):
 )
 def test_a_denial_holds_in_the_other_formats_that_read_boxes(answer_format, response):
     assert extract_answer(boxed(response), answer_format) == r"\text{not } 23"
+
+
+@pytest.mark.parametrize("response", [r"\not\boxed{}\boxed{3}", r"\not\boxed{\boxed{3}"])
+def test_an_empty_or_unclosed_box_does_not_shield_a_value_from_a_denial(response):
+    assert extract_answer(response) == r"\text{not } 3"
