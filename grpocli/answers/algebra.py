@@ -30,13 +30,8 @@ _REWRITES = {
 }
 _DIGITS = 1500  # to which two values must agree before algebra is asked
 
-
-def _exact_number(_parser: Any, text: str) -> Any:
-    return sympy.Rational(Fraction(text.replace(",", "")))
-
-
 # The stock reader makes floats, which math-verify rounds to six places, and makes them with sympify.
-_Latex2Sympy.parse_number = _exact_number
+_Latex2Sympy.parse_number = lambda _, text: sympy.Rational(Fraction(text.replace(",", "")))
 # It warns that its own alarm is off; the worker's CPU limit replaces that.
 logging.getLogger("math_verify").setLevel(logging.ERROR)
 
@@ -45,7 +40,7 @@ def symbolically_equal(answer: str, gold: str) -> bool:
     """Of two expressions, or of two relations with one sign."""
     try:
         ours, theirs = _parse(answer), _parse(gold)
-        if _is_scalar(ours) and _is_scalar(theirs):
+        if all(isinstance(each, sympy.Expr) and not each.is_Matrix for each in (ours, theirs)):
             return _same_expression(ours, theirs)
         if isinstance(ours, sympy.Rel) and type(ours) is type(theirs):
             factor = sympy.simplify((ours.lhs - ours.rhs) / (theirs.lhs - theirs.rhs))
@@ -69,10 +64,6 @@ def _parse(latex: str) -> Any:
         return parsed.xreplace({old: new for old, new in unified.items() if old != new})
 
 
-def _is_scalar(parsed: Any) -> bool:
-    return isinstance(parsed, sympy.Expr) and not parsed.is_Matrix
-
-
 def _same_expression(ours: Any, theirs: Any) -> bool:
     if ours.has(sympy.zoo, sympy.nan):
         return False
@@ -92,15 +83,12 @@ def _same_expression(ours: Any, theirs: Any) -> bool:
 
 def _differ_numerically(first: Any, second: Any) -> bool:
     """Whether two expressions provably differ at one point, which is far quicker than failing to simplify."""
-    symbols = first.free_symbols | second.free_symbols
-    names = sorted({str(symbol) for symbol in symbols})
     if any(each.has(sympy.Sum, sympy.Product, sympy.Integral, sympy.Limit) for each in (first, second)):
         return False
-    point = {symbol: sympy.Rational(37 + 11 * names.index(str(symbol)), 29) for symbol in symbols}
+    symbols = sorted(first.free_symbols | second.free_symbols, key=str)
+    point = {symbol: sympy.Rational(37 + 11 * index, 29) for index, symbol in enumerate(symbols)}
     try:
-        gap = sympy.Add(first, -second, evaluate=False).evalf(
-            20, subs=point, maxn=100 if symbols else _DIGITS, strict=True
-        )
+        gap = sympy.Add(first, -second, evaluate=False).evalf(20, point, 100 if point else _DIGITS, strict=True)
     except (ArithmeticError, TypeError, ValueError):
         return False  # indistinguishable from zero, or not a number there: algebra decides
     return any(part.is_Float and part != 0 and part._prec > 50 for part in gap.as_real_imag())

@@ -3,15 +3,13 @@
 import re
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
 
 from grpocli.answers.chains import is_arithmetic, is_long_decimal
 from grpocli.answers.claims import Claim, canonical, domains_agree, in_golds_letters, settle, vouched_words
-from grpocli.answers.estimate import plainly_differ
 from grpocli.answers.normalise import compact
 from grpocli.answers.prose import Token
 from grpocli.answers.reading import Items, Value, readings
-from grpocli.answers.reals import Interval, Reals, Relation
+from grpocli.answers.reals import Interval, Relation
 from grpocli.answers.syntax import VARIABLE, letters_of
 from grpocli.answers.units import Quantity, split_unit
 
@@ -30,6 +28,18 @@ def matches_any(answer: str, golds: Sequence[str], algebra: Algebra) -> bool:
         return bool(answer)
     comparisons = ((Comparison(algebra, answer, gold), gold) for gold in alternatives)
     return any(not each.is_unworked(answer, gold) and each.equal(answer, gold) for each, gold in comparisons)
+
+
+def exact_match(answer: str, golds: Sequence[str]) -> bool | None:
+    """The verdict of the exact rules alone; None where it takes algebra."""
+
+    def no_algebra(answer: str, gold: str) -> bool:
+        raise NotImplementedError
+
+    try:
+        return matches_any(answer, golds, no_algebra)
+    except NotImplementedError:
+        return None
 
 
 class Comparison:
@@ -77,7 +87,7 @@ class Comparison:
             return True
         return bool(ours.rounded) and is_long_decimal(forms[0]) and self.equal(ours.rounded, forms[0])
 
-    def _same(self, ours: Value, theirs: Value) -> bool:
+    def _same(self, ours: Value | Interval | str, theirs: Value | Interval | str) -> bool:
         match ours, theirs:
             case Token(), Token():
                 return ours.kind == theirs.kind and bool(ours.meanings & theirs.meanings)
@@ -85,14 +95,13 @@ class Comparison:
                 return self._same_quantity(ours, theirs)
             case Relation(), Relation():
                 return ours.signs == theirs.signs and self._same_relation(ours, theirs)
-            case Reals(), Reals():
-                is_one_variable = len({ours.variable, theirs.variable} - {None}) < 2
-                has_same_pieces = is_one_variable and _paired(ours.pieces, theirs.pieces, self._same_interval)
-                return has_same_pieces and _paired(ours.holes, theirs.holes, self.equal)
-            case Items(), Items() if ours.kind == theirs.kind == "collection":
-                return _paired(ours.items, theirs.items, self.equal)
-            case Items(), Items():
-                return ours.kind == theirs.kind and self._in_order(ours.items, theirs.items)
+            case Interval(), Interval():
+                is_alike = ours.brackets == theirs.brackets and len({ours.variable, theirs.variable} - {""}) < 2
+                return is_alike and self.equal(ours.low, theirs.low) and self.equal(ours.high, theirs.high)
+            case Items(), Items() if ours.kind == theirs.kind and len(ours.items) == len(theirs.items):
+                return all(map(self._same, ours.items, theirs.items)) if ours.is_ordered else self._paired(ours, theirs)
+            case str(), str():
+                return self.equal(ours, theirs)
         return False
 
     def _same_quantity(self, ours: Quantity, theirs: Quantity) -> bool:
@@ -107,10 +116,10 @@ class Comparison:
         texts = [each.amount if each.scale == 1 else f"{each.scale} \\cdot ({each.amount})" for each in both]
         if converts:
             texts[in_radians[0]] = f"\\frac{{({texts[in_radians[0]]}) \\pi}}{{180}}"
-        return compact(texts[0]) == compact(texts[1]) or (not plainly_differ(*texts) and self._algebra(*texts))
+        return compact(texts[0]) == compact(texts[1]) or self._algebra(*texts)
 
     def _same_relation(self, ours: Relation, theirs: Relation) -> bool:
-        if self._in_order(ours.sides, theirs.sides):
+        if all(map(self.equal, ours.sides, theirs.sides)):
             return True
         # 3x = 21 is still the question, where the gold is x = 7.
         is_solved = len(letters_of(" ".join(theirs.sides))) < 2 and any(re.fullmatch(VARIABLE, s) for s in theirs.sides)
@@ -119,21 +128,12 @@ class Comparison:
             return False
         return self._algebra(*(f"{each.sides[0]} {each.signs[0]} {each.sides[1]}" for each in (ours, theirs)))
 
-    def _same_interval(self, ours: Interval, theirs: Interval) -> bool:
-        return ours.brackets == theirs.brackets and self._in_order((ours.low, ours.high), (theirs.low, theirs.high))
-
-    def _in_order(self, ours: Sequence[str], theirs: Sequence[str]) -> bool:
-        return len(ours) == len(theirs) and all(map(self.equal, ours, theirs))
-
-
-def _paired(ours: Sequence[Any], theirs: Sequence[Any], same: Callable[[Any, Any], bool]) -> bool:
-    """Whether each has a partner of its own, in any order."""
-    unmatched = list(ours)
-    if len(ours) != len(theirs):
-        return False
-    for item in theirs:
-        partner = item if item in unmatched else next((each for each in unmatched if same(each, item)), None)
-        if partner is None:
-            return False
-        unmatched.remove(partner)
-    return True
+    def _paired(self, ours: Items, theirs: Items) -> bool:
+        """Whether each item has a partner of its own, in any order."""
+        unmatched = list(ours.items)
+        for item in theirs.items:
+            partner = item if item in unmatched else next((each for each in unmatched if self._same(each, item)), None)
+            if partner is None:
+                return False
+            unmatched.remove(partner)
+        return True

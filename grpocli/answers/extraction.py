@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from grpocli.answers.denial import is_denied
 from grpocli.answers.syntax import group_end
@@ -31,7 +32,6 @@ _CONCLUSION = re.compile(
     r"(?i)\b(?:so|thus|hence|therefore|then|which|gives|get|final|answer|correct|wait|actually|implies|rightarrow)\b"
 )
 _HIDDEN = re.compile(r"\\(?:[hv]?phantom|[bx]?cancel|sout|textcolor\{white\})(?![a-z])\s*(?:\\[A-Za-z]+|.)?")
-_ANSWER_LABEL = re.compile(r"\banswer\*{0,2} ?:\*{0,2}", re.IGNORECASE)
 _NUMBER = re.compile(r"(?:(?<![\w)])[-−])?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|[eE][-+]?\d+)?")
 
 
@@ -88,37 +88,22 @@ def closing_boxes(text: str, *, is_gold: bool = False) -> str | None:
     return joint.join(name + content for name, content in reversed(items)) or None
 
 
-def _unboxed(text: str, *, is_gold: bool = False) -> str | None:
-    return closing_boxes(text, is_gold=is_gold) if BOX_OPENING.search(text) else text
+def _after_last(marker: str, statement: str, text: str, *, is_gold: bool = False) -> str | None:
+    """What the `statement` pattern captures right after the last marker, or the boxes in that."""
+    *before, rest = re.split(marker, text)
+    if not (stated := before and re.match(statement, rest)):
+        return None
+    return closing_boxes(stated[1], is_gold=is_gold) if BOX_OPENING.search(stated[1]) else stated[1]
 
 
-def _answer_tags(text: str) -> str | None:
-    _, opened, rest = text.rpartition("<answer>")
-    content, closed, _ = rest.partition("</answer>")
-    return _unboxed(content) if opened and closed else None
-
-
-def after_hashes(text: str, *, is_gold: bool = False) -> str | None:
-    _, hashes, rest = text.rpartition("####")
-    return _unboxed(rest.lstrip().partition("\n")[0], is_gold=is_gold) if hashes else None
-
-
-def _answer_line(text: str) -> str | None:
-    *before, rest = _ANSWER_LABEL.split(text)
-    return _unboxed(rest.lstrip().partition("\n")[0]) if before else None
-
-
-def _last_number(text: str) -> str | None:
-    return next(reversed(_NUMBER.findall(text)), None)
-
-
+after_hashes = partial(_after_last, "#{4,}", r"\s*(.*)")
 # For each --answer_format: its reader, and how a perfect response states an answer.
 FORMATS: dict[str, tuple[Callable[[str], str | None], str]] = {
     "boxed": (closing_boxes, "\\boxed{%s}"),
-    "answer_tags": (_answer_tags, "<answer>%s</answer>"),
+    "answer_tags": (partial(_after_last, "<answer>", "(?s)(.*?)</answer>"), "<answer>%s</answer>"),
     "hashes": (after_hashes, "#### %s"),
-    "answer_line": (_answer_line, "Answer: %s"),
-    "last_number": (_last_number, "%s"),
+    "answer_line": (partial(_after_last, r"(?i)\banswer\*{0,2} ?:\*{0,2}", r"\s*(.*)"), "Answer: %s"),
+    "last_number": (lambda text: next(reversed(_NUMBER.findall(text)), None), "%s"),
 }
 
 

@@ -33,9 +33,9 @@ def gold_answers(cell: Any) -> tuple[str, ...]:
     """The alternatives in a string, a number or a list of those; a worked solution gives its final answer."""
     if isinstance(cell, str) and _LIST_OF_TEXTS.fullmatch(cell.strip()):
         # A list as a CSV export spells it.
-        cell = [re.sub(r"\\(\\|n(?![a-z]))", _unescape, item[1:-1]) for item in re.findall(_QUOTED, cell)]
-    golds = []
-    problem = UnusableGold("empty answer")
+        cell = re.sub(r"\\(\\|n(?![a-z]))", lambda escape: escape[1].replace("n", "\n"), cell)
+        cell = [item[1:-1] for item in re.findall(_QUOTED, cell)]
+    golds, problem = [], UnusableGold("empty answer")
     for alternative in cell if isinstance(cell, list | tuple) else [cell]:
         try:
             golds.append(_gold(alternative))
@@ -67,10 +67,6 @@ def _repaired(text: str) -> str:
     return re.sub("</su[bp]>", "}", text).replace("<sup>", "^{").replace("<sub>", "_{")
 
 
-def _unescape(escape: re.Match[str]) -> str:
-    return "\n" if escape[1] == "n" else "\\"
-
-
 def _gold(value: Any) -> str:
     if isinstance(value, dict | list | bytes):
         raise UnusableGold("answer is nested; name its field with a dotted --output_key")
@@ -78,10 +74,9 @@ def _gold(value: Any) -> str:
     if "####" in text:
         text = after_hashes(text, is_gold=True) or ""
     elif "\\boxed" in text or "\\fbox" in text:
-        boxed = closing_boxes(_BRACELESS_BOX.sub(r"\\boxed{\1}", text), is_gold=True)
-        if boxed is None:
+        text = closing_boxes(_BRACELESS_BOX.sub(r"\\boxed{\1}", text), is_gold=True) or ""
+        if not text:
             raise UnusableGold("unclosed or empty box")
-        text = boxed
     text = text.strip()
     if text.lower() in _PLACEHOLDERS or not re.search(r"[^\W_]|[∅∞<>=≤≥≠]|\\\{", text):
         raise UnusableGold("empty answer")

@@ -1,23 +1,15 @@
 """The built-in grader: extract, compare exactly where possible, and leave algebra to the workers."""
 
-from collections import OrderedDict
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-from grpocli.answers.claims import canonical
-from grpocli.answers.equivalence import MAX_ANSWER_LENGTH, Comparison, matches_any
-from grpocli.answers.extraction import extract_answer
-from grpocli.answers.pool import Judgement, WorkerPool
-from grpocli.answers.prose import Token
-from grpocli.answers.reading import describe
-from grpocli.answers.syntax import SIGNS, split
-from grpocli.answers.units import Quantity
-from grpocli.answers.vocabulary import words_of
-from grpocli.records import Reason
+from cachetools import LRUCache
 
-_CACHE_SIZE = 2**16
-_CHAIN_SIGNS = ({"="}, {"\\approx"}, {"=", "\\approx"})
+from grpocli.answers.equivalence import exact_match
+from grpocli.answers.extraction import extract_answer
+from grpocli.answers.worker import Worker
+from grpocli.records import Reason
 
 
 @dataclass(frozen=True)
@@ -26,46 +18,17 @@ class Verdict:
 
     reason: Reason
     extracted: str | None
-    detail: str = ""
+    detail: str = ""  # what went wrong, when the grader itself failed
 
     @property
     def correct(self) -> bool:
         return self.reason is Reason.CORRECT
 
 
-@dataclass(frozen=True)
-class PendingVerdict:
-    """A verdict that a worker may still be reaching."""
-
-    extracted: str | None
-    judgement: Judgement | Future[Judgement]
-
-    def result(self) -> Verdict:
-        reason, detail = self.judgement.result() if isinstance(self.judgement, Future) else self.judgement
-        return Verdict(reason, self.extracted, detail)
-
-
-class _NeedsAlgebra(Exception):
-    """The exact rules cannot decide."""
-
-
-def _defer(answer: str, gold: str) -> bool:
-    raise _NeedsAlgebra
-
-
-def exact_match(answer: str, golds: tuple[str, ...]) -> bool | None:
-    """The verdict of the exact rules alone; None where they cannot tell."""
-    try:
-        return matches_any(answer, golds, _defer)
-    except _NeedsAlgebra:
-        return None
-
-
-def _has_failed(judgement: Judgement | Future[Judgement]) -> bool:
-    """A worker that was killed or frozen says nothing about the answer, so that is never remembered."""
-    if not isinstance(judgement, Future) or not judgement.done():
-        return False
-    return judgement.exception() is not None or bool(judgement.result()[1])
+def reached(verdict: Verdict) -> Future[Verdict]:
+    future: Future[Verdict] = Future()
+    future.set_result(verdict)
+    return future
 
 
 class Grader(AbstractContextManager["Grader"]):
@@ -73,61 +36,46 @@ class Grader(AbstractContextManager["Grader"]):
 
     def __init__(self, answer_format: str = "boxed", workers: int = 1, cpu_seconds: float = 2.0) -> None:
         self.answer_format = answer_format
-        self._pool = WorkerPool(workers, cpu_seconds)
-        self._cache: OrderedDict[tuple[str, tuple[str, ...]], Judgement | Future[Judgement]] = OrderedDict()
+        self._workers = [Worker(cpu_seconds) for _ in range(workers)]
+        # Last in, first out: a light load keeps reusing one warm worker and never starts the others.
+        self._idle = list(self._workers)
+        self._threads = ThreadPoolExecutor(workers, thread_name_prefix="grader")
+        self._verdicts: LRUCache[tuple[str, tuple[str, ...]], Future[Verdict]] = LRUCache(2**14)
 
-    def submit(self, response: str, golds: tuple[str, ...]) -> PendingVerdict:
+    def submit(self, response: str, golds: tuple[str, ...]) -> Future[Verdict]:
         """Start grading and return at once, so that generation can go on meanwhile."""
         answer = extract_answer(response, self.answer_format)
-        return PendingVerdict(answer, (Reason.NO_ANSWER, "") if answer is None else self._judge(answer, golds))
+        return reached(Verdict(Reason.NO_ANSWER, None)) if answer is None else self._compare(answer, golds)
 
     def grade(self, response: str, golds: tuple[str, ...]) -> Verdict:
         return self.submit(response, golds).result()
 
     def same(self, answer: str, other: str) -> bool:
-        return PendingVerdict(answer, self._judge(answer, (other,))).result().correct
-
-    def explain(self, answer: str, gold: str) -> str:
-        """Why two answers that differ do."""
-        if len(answer) > MAX_ANSWER_LENGTH:
-            return f"the answer has over {MAX_ANSWER_LENGTH:,} characters"
-        answer, gold = canonical(answer), canonical(gold)
-        comparison = Comparison(self.same, answer, gold)
-        claims = {False: comparison.settle(answer, False), True: comparison.settle(gold, True)}
-        ours, theirs = (comparison.read(claim.value or claim.statement, is_gold) for is_gold, claim in claims.items())
-        if not claims[False].value and {*split(answer, SIGNS)[1]} in _CHAIN_SIGNS and not split(gold, SIGNS)[1]:
-            return "the answer is an equation yet to be solved, or a link in its chain does not hold"
-        if comparison.is_unworked(answer, gold):
-            return "the answer is arithmetic that is yet to be worked out"
-        if any(isinstance(each, Quantity) for each in theirs):  # the gold is not in another base
-            ours = [each for each in ours if not (isinstance(each, Token) and each.kind == "numeral")]
-        if not ours and (words := set(words_of(answer)) - set(words_of(gold))):
-            return f"the answer has words that may change its value, among: {', '.join(sorted(words))}"
-        if not (ours and theirs):
-            return f"the {'gold' if ours else 'answer'} cannot be read as a value, and the texts differ"
-        alike = ((a, b) for a in ours[::-1] for b in theirs[::-1] if type(a) is type(b))
-        mine, yours = next(alike, (ours[-1], theirs[-1]))
-        if describe(mine) == describe(yours):
-            return f"each is {describe(mine)}, and they differ"
-        return f"the answer is {describe(mine)}, and the gold {describe(yours)}"
+        return self._compare(answer, (other,)).result().correct
 
     def close(self) -> None:
-        self._pool.close()
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self._workers:
+            worker.kill()
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _judge(self, answer: str, golds: tuple[str, ...]) -> Judgement | Future[Judgement]:
-        judgement = self._cache.pop((answer, golds), None)
-        if judgement is None or _has_failed(judgement):
-            judgement = self._judge_afresh(answer, golds)
-        self._cache[answer, golds] = judgement
-        if len(self._cache) > _CACHE_SIZE:
-            self._cache.popitem(last=False)
-        return judgement
+    def _compare(self, answer: str, golds: tuple[str, ...]) -> Future[Verdict]:
+        verdict = self._verdicts.get((answer, golds))
+        # A worker that was killed or frozen says nothing about the answer, so that is asked again.
+        if verdict is None or (verdict.done() and (verdict.exception() or verdict.result().detail)):
+            if (is_correct := exact_match(answer, golds)) is None:
+                verdict = self._threads.submit(self._ask_a_worker, answer, golds)
+            else:
+                verdict = reached(Verdict(Reason.CORRECT if is_correct else Reason.WRONG, answer))
+            self._verdicts[answer, golds] = verdict
+        return verdict
 
-    def _judge_afresh(self, answer: str, golds: tuple[str, ...]) -> Judgement | Future[Judgement]:
-        correct = exact_match(answer, golds)
-        if correct is None:
-            return self._pool.submit(answer, golds)
-        return Reason.CORRECT if correct else Reason.WRONG, ""
+    def _ask_a_worker(self, answer: str, golds: tuple[str, ...]) -> Verdict:
+        worker = self._idle.pop()  # there are as many workers as threads
+        try:
+            reason, detail = worker.judge(answer, golds)
+        finally:
+            self._idle.append(worker)
+        return Verdict(reason, answer, detail)

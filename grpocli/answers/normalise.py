@@ -2,31 +2,23 @@
 
 import re
 import unicodedata
+from functools import partial
 
 from grpocli.answers.syntax import group_end
 
-_SYMBOLS = str.maketrans(
-    {
-        **dict.fromkeys("−–—‐", "-"),
-        **dict.fromkeys("·⋅∙", "\\cdot "),
-        **dict.fromkeys("°º", "^\\circ "),
-        **dict.fromkeys("≤⩽", "\\le "),
-        **dict.fromkeys("≥⩾", "\\ge "),
-        **dict.fromkeys("\u200b\ufeff"),
-        "×": "\\times ",
-        "÷": "\\div ",
-        "±": "\\pm ",
-        "≠": "\\ne ",
-        "≈": "\\approx ",
-        "π": "\\pi ",
-        "∞": "\\infty ",
-        "∪": "\\cup ",
-        "∩": "\\cap ",
-        "∈": "\\in ",
-        "∅": "\\emptyset ",
-        "√": "\\sqrt ",
-        "⁄": "/",
-    }
+# Each group is one spelling of the dialect, and then those that it replaces.
+_SYNONYMS = r"""
+    -,−,–,—,‐ /,⁄ \cdot,·,⋅,∙ \times,× \div,÷ \pm,± \sqrt,√ \pi,π \infty,∞ ^\circ,°,º,\degree \approx,≈ \ne,≠,\neq
+    \le,≤,⩽,\leq,\leqslant \ge,≥,⩾,\geq,\geqslant <,\lt >,\gt \cup,∪ \cap,∩ \in,∈ \emptyset,∅,\varnothing
+    \{,\lbrace \},\rbrace \frac,\dfrac,\tfrac,\cfrac \binom,\dbinom,\tbinom
+    \text,\textbf,\textit,\textrm,\textsf,\texttt,\textnormal,\mathrm,\mbox
+"""
+_LAYOUT = r"$ \( \) \[ \] \! \left \right \left. \right. \displaystyle \textstyle \rm \bf".split()
+_LAYOUT += r"\big \Big \bigg \Bigg \bigl \bigr \Bigl \Bigr \biggl \biggr".split()
+_RESPELLED = {other: group.split(",")[0] for group in _SYNONYMS.split() for other in group.split(",")[1:]}
+_SYMBOLS = {ord(sign): name + " " * name[-1].isalpha() for sign, name in _RESPELLED.items() if len(sign) == 1}
+_RESPELLED |= (
+    {"%": r"\%"} | dict.fromkeys(_LAYOUT, "") | dict.fromkeys([*r"~ \, \; \: \quad \qquad".split(), "\\ "], " ")
 )
 _SCRIPTS = re.compile("(?P<raised>[⁰¹²³⁴-⁹⁺⁻ⁿ]+)|[₀-₉]+")
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
@@ -38,38 +30,20 @@ _BARE_FRACTION = re.compile(r"\\frac ?(\d|\{[^{}]{1,40}\}) ?([\dA-Za-z]|\{[^{}]{
 _RAISED_ORDINAL = re.compile(r"(?<=\d)\^(?:\{\\text\{(?:st|nd|rd|th)\}\}|(?:\\text)?\{(?:st|nd|rd|th)\})")
 _LAST_WORD_JOINS = re.compile(r"(?<=[a-z]),? (and|or) ?\}")  # as in 7 \text{ goats and } 4
 _IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
-
-_RESPELLED = {
-    **dict.fromkeys(r"$ \( \) \[ \] \! \left \right \left. \right. \displaystyle \textstyle \rm \bf".split(), ""),
-    **dict.fromkeys(r"\big \Big \bigg \Bigg \bigl \bigr \Bigl \Bigr \biggl \biggr".split(), ""),
-    **dict.fromkeys([*r"~ \, \; \: \quad \qquad".split(), "\\ "], " "),
-    **dict.fromkeys(r"\dfrac \tfrac \cfrac".split(), r"\frac"),
-    **dict.fromkeys(r"\dbinom \tbinom".split(), r"\binom"),
-    **dict.fromkeys(r"\textbf \textit \textrm \textsf \texttt \textnormal \mathrm \mbox".split(), r"\text"),
-    "%": r"\%",
-    **dict.fromkeys(r"\leq \leqslant".split(), r"\le"),
-    **dict.fromkeys(r"\geq \geqslant".split(), r"\ge"),
-    r"\neq": r"\ne",
-    r"\lt": "<",
-    r"\gt": ">",
-    r"\degree": r"^\circ",
-    r"\varnothing": r"\emptyset",
-    r"\lbrace": r"\{",
-    r"\rbrace": r"\}",
-}
 _DECORATIONS = {r"\mathbf", r"\mathit", r"\mathsf", r"\boldsymbol", r"\bm", r"\underline", r"\boxed", r"\fbox"}
 _MOST_OUTER_BRACES = 8  # a bound keeps the time linear
+_fold = partial(unicodedata.normalize, "NFKC")
 
 
 def normalise(answer: str) -> str:
-    text = _UPRIGHT_NAME.sub(
-        lambda match: f" {match[1] or ''}" + (f"\\{match[2]} " if match[2] else ""), _from_unicode(answer)
-    )
+    text = _UPRIGHT_NAME.sub(lambda name: f" {name[1]}" if name[1] else f" \\{name[2]} ", _from_unicode(answer))
     text = _respell(_TIGHT_COMMA.sub(",", text)).replace("<=", "\\le ").replace(">=", "\\ge ")
     text = " ".join(_RAISED_ORDINAL.sub("", text).replace("{,}", ",").replace("^{\\circ}", "^\\circ ").split())
     text = _BARE_FRACTION.sub(lambda match: "\\frac{%s}{%s}" % tuple(g.strip("{}") for g in match.groups()), text)  # noqa: UP031
     text = _LAST_WORD_JOINS.sub(r"}\\text{ \1 }", text)
-    text = _strip_outer_braces(text.strip("*` ").removesuffix(".").strip("*` "))
+    text = text.strip("*` ").removesuffix(".").strip("*` ")
+    for _ in range(_MOST_OUTER_BRACES):
+        text = text[1:-1].strip() if text.startswith("{") and group_end(text, 1) == len(text) - 1 else text
     # A number set wholly as text, such as \text{19 marbles}, reads like a bare one.
     whole_text = re.fullmatch(r"\\text\{ ?((?:\\\$|[-+\d€£¥])[^{}]*)\}", text)
     return whole_text[1].strip() if whole_text else text
@@ -85,17 +59,11 @@ def unwrap_text(text: str) -> str:
 
 
 def _from_unicode(text: str) -> str:
-    if text.isascii():
-        return text
     # Before NFKC, which would flatten 2³ to 23 and 1½ to 11/2.
     text = _SCRIPTS.sub(lambda match: ("^{" if match["raised"] else "_{") + _fold(match[0]) + "}", text)
     text = _VULGAR_FRACTION.sub(lambda match: "\\frac{" + _fold(match[0]).replace("⁄", "}{") + "}", text)
     text = _RADICAL.sub(lambda match: "\\sqrt{" + (match[1] or match[2]) + "}", text)
-    return _fold(text.translate(_SYMBOLS)).translate(_SYMBOLS)
-
-
-def _fold(text: str) -> str:
-    return unicodedata.normalize("NFKC", text)
+    return _fold(re.sub("[\u200b\ufeff]", "", text).translate(_SYMBOLS)).translate(_SYMBOLS)
 
 
 def _respell(text: str) -> str:
@@ -115,10 +83,3 @@ def _respell(text: str) -> str:
             pieces.append(_RESPELLED.get(token, token))
         decorating = token in _DECORATIONS
     return "".join(pieces)
-
-
-def _strip_outer_braces(text: str) -> str:
-    for _ in range(_MOST_OUTER_BRACES):
-        if text.startswith("{") and group_end(text, 1) == len(text) - 1:
-            text = text[1:-1]
-    return text.strip()

@@ -3,9 +3,7 @@
 import re
 from fractions import Fraction
 
-# Larger powers go to a worker that can be killed.
-_MAX_BITS = 20_000
-
+_MAX_BITS = 20_000  # larger powers go to a worker that can be killed
 _INTEGER = r"\d{1,3}(?:,\d{3})+|\d{1,3}(?: \d{3})+|\d+"
 _DECIMAL = re.compile(rf"(?!0,)({_INTEGER})?(?:\.(\d*)(?:\\(?:overline|bar|dot)(?:\{{(\d+)\}}|(\d)))?)?")
 _POWER = re.compile(r"([\d.]+)\^(?:\{([-+]?\d+)\}|\(([-+]?\d+)\)|([-+]?\d+))")
@@ -14,28 +12,22 @@ _MIXED = re.compile(r"(\d+)(?:\\frac\{(\d+)\}\{(\d+)\}| (\d+)/(\d+))")
 _ARGUMENT = r"((?:[^{}]|\{[^{}]*\})+)"
 _QUOTIENT = re.compile(rf"\\frac\{{{_ARGUMENT}\}}\{{{_ARGUMENT}\}}|([^/]+)/(-?[\d.,]+)")
 
-_SMALL_WORDS = "zero one two three four five six seven eight nine ten eleven twelve"
-_SMALL_WORDS += " thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
-_TENS_WORDS = "twenty thirty forty fifty sixty seventy eighty ninety"
-_TENS = {word: 20 + 10 * index for index, word in enumerate(_TENS_WORDS.split())}
-NUMBER_WORDS = {word: index for index, word in enumerate(_SMALL_WORDS.split())} | _TENS
+_ONES = "zero one two three four five six seven eight nine".split()
+_TEENS = "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen".split()
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()
+NUMBER_WORDS = [*_ONES, *_TEENS, *(f"{tens} {one}".removesuffix(" zero") for tens in _TENS for one in _ONES)]
 
 
 def exact_value(text: str) -> Fraction | None:
     """The value of compact text that is one number, in any notation; None for anything else."""
-    digits = text[1:] if text.startswith(("-", "+")) else text
-    value = _unsigned(digits)
+    value = _unsigned(text[1:] if text.startswith(("-", "+")) else text)
     return -value if value and text.startswith("-") else value
 
 
 def word_value(text: str) -> Fraction | None:
     """The value of a number below one hundred that is spelled out."""
-    match text.lower().replace("-", " ").split():
-        case [word] if word in NUMBER_WORDS:
-            return Fraction(NUMBER_WORDS[word])
-        case [tens, unit] if tens in _TENS and 0 < NUMBER_WORDS.get(unit, 0) < 10:
-            return Fraction(_TENS[tens] + NUMBER_WORDS[unit])
-    return None
+    words = " ".join(text.lower().replace("-", " ").split())
+    return Fraction(NUMBER_WORDS.index(words)) if words in NUMBER_WORDS else None
 
 
 def _unsigned(text: str) -> Fraction | None:
@@ -59,10 +51,5 @@ def _decimal(text: str) -> Fraction | None:
     match = _DECIMAL.fullmatch(text)
     if not match or not any(match.groups()):
         return None
-    whole = re.sub("[, ]", "", match[1] or "0")
-    places = match[2] or ""
-    repeating = match[3] or match[4]
-    value = Fraction(int(whole + places), 10 ** len(places))
-    if repeating:
-        value += Fraction(int(repeating), (10 ** len(repeating) - 1) * 10 ** len(places))
-    return value
+    whole, places, repeating = re.sub("[, ]", "", match[1] or "0"), match[2] or "", match[3] or match[4] or "0"
+    return (int(whole + places) + Fraction(int(repeating), 10 ** len(repeating) - 1)) / 10 ** len(places)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from grpocli.answers.normalise import compact, unwrap_text
 from grpocli.answers.numbers import exact_value, word_value
@@ -48,8 +48,7 @@ _NOTE = re.compile(
 _CHANGES_THE_GOLD = re.compile(r"permut|cycl|symmetr|exc(?:ept|lud)|inclu|integer|odd|even|^\W*(?:and|or)\b(?! equiv)")
 
 
-@dataclass(frozen=True)
-class Token:
+class Token(NamedTuple):
     """A verdict, a choice, a time of day, a numeral in some base, or words. Equal ones share a meaning."""
 
     kind: str
@@ -98,18 +97,22 @@ def read_tokens(text: str, *, is_gold: bool) -> Iterator[Token]:
         spelling = words[1].replace("-", " ")
         yield Token("words", {spelling.casefold() if is_prose(text) or spelling.istitle() else spelling})
     if verdicts := _verdicts(plain.rstrip(". "), is_gold):
-        yield Token("verdict", verdicts)
+        yield Token("a verdict", verdicts)
     choice = re.fullmatch(r"\(?([A-Ja-e])[).]?", plain)
     if choice and (choice[1].isupper() or plain != text or ")" in text or not is_gold):
-        yield Token("choice", {choice[1].upper()})
+        yield Token("a choice", {choice[1].upper()})
     time = _TIME.fullmatch(re.sub(" ?: ?", ":", plain))
     if time and (time[2] or time[4]):
         hour, minutes = int(time[1]), f":{time[2] or '00'}{time[3] or ':00'}"
         of_the_day = hour % 12 + 12 * (time[4].lower() == "p") if time[4] else hour
         # Where only one side says a.m. or p.m., the other may mean either.
         hours = {str(of_the_day), f"half named by the {'gold' if is_gold == bool(time[4]) else 'answer'}: {hour}"}
-        yield Token("time", {each + minutes for each in hours})
-    yield from _numerals(compact(plain), is_gold)
+        yield Token("a time", {each + minutes for each in hours})
+    if numeral := _IN_BASE.fullmatch(tight := compact(plain)):  # an answer may leave out the gold's base
+        digits, base = numeral[1].lstrip("0").upper(), exact_value(numeral[2]) or word_value(numeral[2]) or numeral[2]
+        yield Token("a numeral", {f"{digits} in {base}", *([digits] if is_gold else [])})
+    elif tight.isalnum() and (tight.isdecimal() or not is_gold):
+        yield Token("a numeral", {tight.lstrip("0").upper() + " in 10" * is_gold})
 
 
 def _verdicts(text: str, is_gold: bool) -> set[str]:
@@ -124,13 +127,3 @@ def _verdicts(text: str, is_gold: bool) -> set[str]:
         return set() if re.search(r"(?i)\d|\b(?:yes|true|false|unless|but|or)\b", reason) else {word}
     denials = len(re.findall(r"(?i)not\b|impossible", reason))
     return {word} if not reason or (_RESTATEMENT.fullmatch(reason) and denials == (word in ("no", "false"))) else set()
-
-
-def _numerals(text: str, is_gold: bool) -> Iterator[Token]:
-    """An answer may leave out the gold's base."""
-    if numeral := _IN_BASE.fullmatch(text):
-        digits = numeral[1].lstrip("0").upper()
-        base = exact_value(numeral[2]) or word_value(numeral[2]) or numeral[2]
-        yield Token("numeral", {f"{digits} in {base}", *([digits] if is_gold else [])})
-    elif text.isalnum() and (text.isdecimal() or not is_gold):
-        yield Token("numeral", {text.lstrip("0").upper() + " in 10" * is_gold})

@@ -1,15 +1,14 @@
 """Read a statement's notation as a value. What is not understood has no reading, and equals only its own text."""
 
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import product
-from typing import Literal
+from typing import Any, NamedTuple
 
 from grpocli.answers.numbers import exact_value
 from grpocli.answers.prose import Token, is_prose, read_tokens
-from grpocli.answers.reals import Reals, Relation, read_reals, read_relation
+from grpocli.answers.reals import Relation, read_reals, read_relation
 from grpocli.answers.syntax import SEPARATORS, enclosed, is_expression, items_of, split, without_commas
 from grpocli.answers.units import Quantity, split_unit
 
@@ -17,27 +16,15 @@ _MATRIX = re.compile(r"\\begin\{[pb]matrix\}(.*)\\end\{[pb]matrix\}")
 _MOST_SIGN_CHOICES = 4
 
 
-@dataclass(frozen=True)
-class Items:
-    """Several values. Those of a collection are in any order, and a ratio's are each term over the first."""
+class Items(NamedTuple):
+    """Several texts, or the intervals of a set of reals. A ratio's are each term over the first."""
 
-    kind: Literal["tuple", "collection", "ratio"]
-    items: tuple[str, ...]
-
-
-Value = Quantity | Relation | Reals | Items | Token
+    kind: str  # in words, such as "a tuple of 3"
+    items: Sequence[Any]
+    is_ordered: bool = True
 
 
-def describe(value: Value) -> str:
-    match value:
-        case Quantity():
-            what = "an expression" if value.number is None else f"the number {value.amount}"
-            return " in ".join([what, *sorted(value.units)])
-        case Items():
-            return "a ratio" if value.kind == "ratio" else f"a {value.kind} of {len(value.items)}"
-        case Token():
-            return value.kind if value.kind == "words" else f"a {value.kind}"
-    return "a relation" if isinstance(value, Relation) else "a set of reals"
+Value = Quantity | Relation | Items | Token
 
 
 @lru_cache(maxsize=4096)
@@ -45,8 +32,9 @@ def readings(text: str, vouched: frozenset[str] | None) -> list[Value]:
     """At most one of each kind, so there are several only where notation has two meanings. A gold has no `vouched`."""
     is_gold = vouched is None
     found: list[Value] = [*read_tokens(text, is_gold=is_gold)]
-    is_time = is_gold and any(isinstance(each, Token) and each.kind == "time" for each in found)
-    found += [each for each in (read_reals(text), read_relation(text), *_lists(text, is_gold)) if each]
+    is_time = is_gold and any(each.kind == "a time" for each in found)
+    reals = Items("a set of reals", intervals, is_ordered=False) if (intervals := read_reals(text)) else None
+    found += [each for each in (reals, read_relation(text), *_lists(text, is_gold)) if each]
     quantity = split_unit(text, vouched)
     if quantity.number is not None:
         found.append(quantity)
@@ -54,7 +42,7 @@ def readings(text: str, vouched: frozenset[str] | None) -> list[Value]:
         found.append(Quantity(amount, quantity.units, quantity.scale))
     terms = items_of(text, ":")
     if len(terms) > 1 and not is_time and all(is_expression(term) and exact_value(term) != 0 for term in terms):
-        found.append(Items("ratio", tuple(f"\\frac{{{term}}}{{{terms[0]}}}" for term in terms[1:])))
+        found.append(Items("a ratio", [f"\\frac{{{term}}}{{{terms[0]}}}" for term in terms[1:]]))
         found += [Quantity(f"\\frac{{{terms[0]}}}{{{terms[1]}}}")] * (len(terms) == 2)
     return found
 
@@ -63,7 +51,8 @@ def _lists(text: str, is_gold: bool) -> Iterator[Value]:
     if matrix := _MATRIX.fullmatch(text):
         rows = [items_of(row, "&") for row in items_of(matrix[1], r"\\\\")]
         is_vector = len(rows) == 1 or all(len(row) == 1 for row in rows)
-        yield Items("tuple", tuple(cell for row in rows for cell in (row if is_vector else [f"({', '.join(row)})"])))
+        cells = [cell for row in rows for cell in (row if is_vector else [f"({', '.join(row)})"])]
+        yield Items(f"a tuple of {len(cells)}", cells)
         return
     if is_gold and ", " not in text and split_unit(text, None).number is not None:
         return  # its commas separate thousands
@@ -72,10 +61,13 @@ def _lists(text: str, is_gold: bool) -> Iterator[Value]:
     items = [part for part in parts if part and text != "\\emptyset"]
     members = [each for item in (items if brackets in ("", "{}") else [text]) for each in _with_each_sign(item)]
     if len(members) > 1 or text in ("\\emptyset", "\\{\\}", "\\{ \\}"):
-        yield Items("collection", tuple(members))
+        yield Items(f"a collection of {len(members)}", members, is_ordered=False)
     is_ordered = brackets in ("", "()") or (brackets == "[]" and len(items) > 2)
     if is_ordered and len(items) > 1 and not any("or" in each for each in separators):
-        yield Items("tuple", _by_name(items))
+        # `y = 2, x = 1` is the point (1, 2). Letters that are not neighbours give no order.
+        names = "".join(sorted(item[0] for item in items if re.match("[a-z] ?=", item)))
+        is_named = len(names) == len(items) and names in "abcdefghijklmnopqrstuv xyz"
+        yield Items(f"a tuple of {len(items)}", sorted(items) if is_named else items)
 
 
 def _with_each_sign(text: str) -> list[str]:
@@ -84,13 +76,6 @@ def _with_each_sign(text: str) -> list[str]:
     kinds, tails = rest[::2], rest[1::2]
     if len(kinds) > _MOST_SIGN_CHOICES:
         return [text]
-    choices = list(product("+-", repeat=len(kinds)))
-    if "mp" in kinds:
-        choices = [tuple(pair[kind == "mp"] for kind in kinds) for pair in ("+-", "-+")]
+    tied = ([pair[kind == "mp"] for kind in kinds] for pair in ("+-", "-+"))
+    choices = tied if "mp" in kinds else product("+-", repeat=len(kinds))
     return [first + "".join(sign + tail for sign, tail in zip(signs, tails, strict=True)) for signs in choices]
-
-
-def _by_name(items: list[str]) -> tuple[str, ...]:
-    """`y = 2, x = 1` is the point (1, 2). Letters that are not neighbours give no order."""
-    names = "".join(sorted(item[0] for item in items if re.match("[a-z] ?=", item)))
-    return tuple(sorted(items) if len(names) == len(items) and names in "abcdefghijklmnopqrstuv xyz" else items)

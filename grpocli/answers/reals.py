@@ -7,33 +7,26 @@ from typing import NamedTuple
 from grpocli.answers.normalise import compact
 from grpocli.answers.syntax import OR, SIGNS, VARIABLE, enclosed, items_of, split
 
+_TURNED = {">": "<", "\\ge": "\\le"}
+_BUILDER = re.compile(rf"({VARIABLE})(?: ?\\in ?\\mathbb\{{R\}})? ?(?:\||\\mid|:)(.+)")
+_LOWEST, _HIGHEST, _HOLE = "-\\infty", "\\infty", ")("
+
 
 class Relation(NamedTuple):
     """An equation or inequality, turned round if it was written with > or ≥."""
 
     sides: list[str]
     signs: list[str]
+    kind: str = "a relation"
 
 
 class Interval(NamedTuple):
-    """Two ends with their brackets, such as "(]". A point has equal ends."""
+    """Two ends with their brackets, such as "(]". A point has equal ends, and ")(" makes it a hole in the set."""
 
-    low: str = "-\\infty"
-    high: str = "\\infty"
-    brackets: str = "()"
-
-
-class Reals(NamedTuple):
-    """A union of intervals, less some points."""
-
-    pieces: list[Interval]
-    holes: tuple[str, ...] = ()
-    variable: str | None = None
-
-
-_LINE = Interval()
-_TURNED = {">": "<", "\\ge": "\\le"}
-_BUILDER = re.compile(rf"({VARIABLE})(?: ?\\in ?\\mathbb\{{R\}})? ?(?:\||\\mid|:)(.+)")
+    low: str
+    high: str
+    brackets: str
+    variable: str = ""
 
 
 def read_relation(text: str) -> Relation | None:
@@ -44,74 +37,70 @@ def read_relation(text: str) -> Relation | None:
     return Relation(sides, signs) if is_plain and len(items_of(text)) == 1 else None
 
 
-def read_reals(text: str) -> Reals | None:
+def read_reals(text: str) -> list[Interval]:
+    """The intervals of a union, and its holes. There are none if the text is no such set."""
     (whole, *removed), _ = split(text, r"\\setminus|\\backslash|-(?= ?\\\{)")
-    holes = [enclosed(part) for part in removed]
     brackets, inside = enclosed(whole)
     builder = _BUILDER.fullmatch(inside) if brackets == "{}" else None
     parts = [_intersection(part) for part in items_of(builder[2] if builder else whole, rf"\\cup|{OR}")]
-    found = [part for part in parts if part]
-    variables = {part.variable for part in found} - {None}
-    if not found or len(found) < len(parts) or len(variables) > 1 or any(kind != "{}" for kind, _ in holes):
-        return None
-    if len(found) > 1 and any(part.holes for part in found):
-        return None  # another part may fill the hole
-    pieces = [piece for part in found for piece in part.pieces]
-    points = [*found[0].holes, *(point for _, listed in holes for point in items_of(listed))]
+    pieces = [piece for part in parts for piece in part]
+    variables = {piece.variable for piece in pieces} - {""}
+    if not pieces or not all(parts) or len(variables) > 1 or any(enclosed(part)[0] != "{}" for part in removed):
+        return []
+    if len(parts) > 1 and any(piece.brackets == _HOLE for piece in pieces):
+        return []  # another part may fill the hole
+    holes = [piece for piece in pieces if piece.brackets == _HOLE]
+    holes += [Interval(point, point, _HOLE) for part in removed for point in items_of(enclosed(part)[1])]
+    pieces = [piece for piece in pieces if piece not in holes]
     # Pieces that touch become one, with a hole where neither holds the point between them.
     while touching := next(((a, b) for a, b in permutations(pieces, 2) if a.high == b.low), None):
         left, right = touching
-        points += [left.high] if left.brackets[1] + right.brackets[0] == ")(" else []
+        holes += [Interval(left.high, left.high, _HOLE)] * (left.brackets[1] + right.brackets[0] == _HOLE)
         pieces = [each for each in pieces if each not in touching] + [_spanning(left, right)]
-    return Reals(pieces, tuple(points), None if builder else next(iter(variables), None))
+    return [piece._replace(variable="" if builder else "".join(variables)) for piece in pieces + holes]
 
 
 def _spanning(left: Interval, right: Interval) -> Interval:
-    return Interval(left.low, right.high, left.brackets[0] + right.brackets[1])
+    return Interval(left.low, right.high, left.brackets[0] + right.brackets[1], left.variable)
 
 
-def _intersection(text: str) -> Reals | None:
+def _intersection(text: str) -> list[Interval]:
     """Of bounds from either side and excluded points, as in `x > 1 and x < 3` or `x > 0, x \\ne 1`."""
     parts = [_condition(part) for part in items_of(text, r",|\\text\{ ?and ?\}| and ")]
     if len(parts) == 1:
         return parts[0]
-    found = [part for part in parts if part and len(part.pieces) == 1]
-    lows = [part.pieces[0] for part in found if part.pieces[0].low != _LINE.low] or [_LINE]
-    highs = [part.pieces[0] for part in found if part.pieces[0].high != _LINE.high] or [_LINE]
-    if len(found) < len(parts) or len({part.variable for part in found}) != 1 or len(lows + highs) > 2:
-        return None
-    return Reals([_spanning(*lows, *highs)], tuple(hole for part in found for hole in part.holes), found[0].variable)
+    spans = [part[0] for part in parts if part and all(piece.brackets == _HOLE for piece in part[1:])]
+    lows, highs = [each for each in spans if each.low != _LOWEST], [each for each in spans if each.high != _HIGHEST]
+    if len(spans) < len(parts) or len({each.variable for each in spans}) != 1 or max(len(lows), len(highs)) > 1:
+        return []
+    return [_spanning((lows or spans)[0], (highs or spans)[0]), *(hole for part in parts for hole in part[1:])]
 
 
-def _condition(text: str) -> Reals | None:
-    if member := re.fullmatch(rf"({VARIABLE}) ?\\in(?![a-z])(.+)", text):
-        inner = _condition(member[2].strip()) if "\\in " not in member[2] else None
-        return inner and inner._replace(variable=member[1])
-    if text == "\\mathbb{R}":
-        return Reals([_LINE])
-    brackets, inside = enclosed(text)
+def _condition(text: str) -> list[Interval]:
+    if (member := re.fullmatch(rf"({VARIABLE}) ?\\in(?![a-z])(.+)", text)) and "\\in " not in member[2]:
+        return [piece._replace(variable=member[1]) for piece in _condition(member[2].strip())]
+    brackets, inside = enclosed(f"({_LOWEST}, {_HIGHEST})" if text == "\\mathbb{R}" else text)
     ends = items_of(inside, ",")
     if brackets == "{}":
-        return Reals([Interval(point, point, "[]") for point in ends])
+        return [Interval(point, point, "[]") for point in ends]
     if brackets and len(ends) == 2 and "=" not in inside:
-        return Reals([_interval(ends[0], ends[1], brackets)])
-    relation = read_relation(text)
-    return relation and _solved(*relation)
+        return [Interval(compact(ends[0]), compact(ends[1]).removeprefix("+"), brackets)]
+    relation = None if member else read_relation(text)
+    return _solved(relation.sides, relation.signs) if relation else []
 
 
-def _solved(sides: list[str], signs: list[str]) -> Reals | None:
-    places = [1] if len(sides) == 3 else [0, 1] if len(sides) == 2 else []
-    at = next((place for place in places if re.fullmatch(VARIABLE, sides[place])), None)
+def _solved(sides: list[str], signs: list[str]) -> list[Interval]:
+    at = next(
+        (place for place in {2: [0, 1], 3: [1]}.get(len(sides), []) if re.fullmatch(VARIABLE, sides[place])), None
+    )
     if at is None or (len(signs) > 1 and not set(signs) <= {"<", "\\le"}):
-        return None
+        return []
     if signs == ["\\ne"]:
-        return Reals([_LINE], (sides[1 - at],), sides[at])
+        return [Interval(_LOWEST, _HIGHEST, "()", sides[at]), Interval(sides[1 - at], sides[1 - at], _HOLE, sides[at])]
     if signs == ["="]:
-        return Reals([Interval(sides[1 - at], sides[1 - at], "[]")], (), sides[at])
-    low, before = (sides[0], signs[0]) if at else (_LINE.low, "<")
-    high, after = (sides[-1], signs[-1]) if at < len(signs) else (_LINE.high, "<")
-    return Reals([_interval(low, high, "(["[before != "<"] + ")]"[after != "<"])], (), sides[at])
-
-
-def _interval(low: str, high: str, brackets: str) -> Interval:
-    return Interval(compact(low), compact(high).removeprefix("+"), brackets)
+        return [Interval(sides[1 - at], sides[1 - at], "[]", sides[at])]
+    low, before = (sides[0], signs[0]) if at else (_LOWEST, "<")
+    high, after = (sides[-1], signs[-1]) if at < len(signs) else (_HIGHEST, "<")
+    return [
+        Interval(compact(low), compact(high).removeprefix("+"), "(["[before != "<"] + ")]"[after != "<"], sides[at])
+    ]

@@ -51,6 +51,12 @@ class Quantity:
         return None if value is None else value * self.scale
 
     @property
+    def kind(self) -> str:
+        return " in ".join(
+            ["an expression" if self.number is None else f"the number {self.amount}", *sorted(self.units)]
+        )
+
+    @property
     def share(self) -> Fraction:
         return Fraction(1, 100 if "percent" in self.units else 1)
 
@@ -90,9 +96,8 @@ def _may_follow(amount: str, tail: str, is_gold: bool) -> bool:
 
 
 def _unit(word: str) -> str | None:
-    if len(word) == 1:  # M may be a million, and is no metre
-        return _CANONICAL.get(word)
-    return _CANONICAL.get(word.lower()) or _CANONICAL.get(re.sub("(?<=..)s$", "", word.lower()))
+    spelled = word if len(word) == 1 else word.lower()  # M may be a million, and is no metre
+    return _CANONICAL.get(spelled) or _CANONICAL.get(re.sub("(?<=..)s$", "", spelled))
 
 
 def _read_tail(amount: str, tail: str, currency: str, vouched: frozenset[str] | None) -> Quantity | None:
@@ -122,10 +127,8 @@ def _read_tail(amount: str, tail: str, currency: str, vouched: frozenset[str] | 
                 measure += ("/" if is_dividing else " ") + unit
         elif word in vocabulary.FILLERS:
             continue
-        elif power or exponent or len(word) == 1 or vocabulary.is_qualifier(word) or word in _POWERS:
+        elif power or exponent or word in _POWERS or not vocabulary.is_noun(word, vouched):
             return None
-        elif vouched is None or vocabulary.is_noun(word, vouched):
-            noun = noun if is_dividing else re.sub("(?:ie|e|y)?s?$", "", word)  # the last is what is counted
-        else:
-            return None
+        elif not is_dividing:
+            noun = re.sub("(?:ie|e|y)?s?$", "", word)  # the last is what is counted
     return Quantity(amount.strip(), frozenset({measure.strip(), noun, *adjectives} - {""}), scale)

@@ -65,9 +65,10 @@ def is_qualifier(word: str) -> bool:
     return bool(_QUALIFIER.fullmatch(word))
 
 
-def is_noun(word: str, vouched: frozenset[str]) -> bool:
-    """Whether it is a known noun, or one of the `vouched` words, which the gold has too."""
-    return any(each in _NOUN_SET or each in vouched for each in singulars(word)) or bool(_PLURAL_NOUN.fullmatch(word))
+def is_noun(word: str, vouched: frozenset[str] | None) -> bool:
+    """Whether it is a known noun, or one of the `vouched` words, which the gold has too. A gold has no `vouched`."""
+    is_known = vouched is None or singulars(word) & (_NOUN_SET | vouched) or _PLURAL_NOUN.fullmatch(word)
+    return bool(is_known) and len(word) > 1 and not is_qualifier(word)
 
 
 def only_introduces(text: str, vouched: frozenset[str]) -> bool:

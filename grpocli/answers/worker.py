@@ -1,58 +1,103 @@
-"""A grading process: receives `(answer, golds)` and sends `(reason, detail)` on the connection that is its input.
+"""A grading process that can be killed, from both ends of its connection.
 
-The parent imports sympy once and forks a child to do the work. The kernel kills a child that overruns its CPU
-time, even inside C code, and a warm one takes its place at once. Both end when their input closes.
+The process imports sympy once and forks a child to do the work. The kernel kills a child that overruns its CPU
+time, even inside C code, and a warm one takes its place at once. Both end when the connection closes.
 """
 
 import os
 import resource
 import signal
+import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 
-from grpocli.answers.algebra import symbolically_equal
-from grpocli.answers.equivalence import matches_any
+from grpocli.answers.equivalence import Algebra, matches_any
 from grpocli.cluster.signals import STOP_SIGNALS
-from grpocli.errors import first_line
+from grpocli.errors import RunError, first_line
+from grpocli.records import Reason
 
-MEMORY_CAP_BYTES = 2 * 2**30
+_MEMORY_CAP_BYTES = 2 * 2**30
+_START_SECONDS = 300
+_WALL_SECONDS_PER_CPU_SECOND = 15  # a process that hangs without using the CPU never meets its own limit
+_LONGEST_WAIT_SECONDS = 2**31 // 1000  # poll(2) counts milliseconds in 32 bits
 
 
-def _serve(run: Connection, cpu_seconds: float) -> None:
-    while True:
-        answer, golds = run.recv()
-        # CPU time rather than wall time, so that a busy machine gives the same rewards as an idle one.
-        signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+class Worker:
+    """The run's handle on one process, which starts when it is first needed."""
+
+    def __init__(self, cpu_seconds: float) -> None:
+        self._cpu_seconds = cpu_seconds
+        self.process: subprocess.Popen[bytes] | None = None
+
+    def judge(self, answer: str, golds: Sequence[str]) -> tuple[Reason, str]:
+        """The reason, and what went wrong if the grader itself failed."""
+        if self.process is None or self.process.poll() is not None:
+            self._start()
         try:
-            verdict = ("correct" if matches_any(answer, golds, symbolically_equal) else "wrong", "")
-        except (MemoryError, OverflowError, RecursionError):
-            verdict = ("timeout", "")
-        except Exception as error:  # reported to the run, which counts errors apart from wrong answers
-            verdict = ("error", first_line(error))
+            self._connection.send((answer, golds, self._cpu_seconds))
+            if self._connection.poll(min(self._cpu_seconds * _WALL_SECONDS_PER_CPU_SECOND, _LONGEST_WAIT_SECONDS)):
+                return self._connection.recv()
+            failure = Reason.TIMEOUT, "the grading process did not answer"
+        except (EOFError, ConnectionError):
+            failure = Reason.ERROR, "the grading process died"
+        self.kill()
+        return failure
+
+    def kill(self) -> None:
+        process, self.process = self.process, None
+        if process is not None:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+    def _start(self) -> None:
+        self.kill()
+        self._connection, theirs = Pipe()
+        command = [sys.executable, "-m", __name__]
+        variables = os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTHONHASHSEED": "0"}
+        with theirs:
+            self.process = subprocess.Popen(command, stdin=theirs.fileno(), env=variables, start_new_session=True)
+        with suppress(EOFError):  # it died, which is reported below
+            if self._connection.poll(_START_SECONDS) and self._connection.recv() == "ready":
+                return
+        self.kill()
+        raise RunError("The grading process did not start; its error is above. Check that math-verify imports.")
+
+
+def _judge(algebra: Algebra, answer: str, golds: Sequence[str], cpu_seconds: float) -> tuple[Reason, str]:
+    # CPU time rather than wall time, so that a busy machine gives the same rewards as an idle one.
+    signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
+    try:
+        return Reason.CORRECT if matches_any(answer, golds, algebra) else Reason.WRONG, ""
+    except (MemoryError, OverflowError, RecursionError):
+        return Reason.TIMEOUT, ""
+    except Exception as error:  # reported to the run, which counts errors apart from wrong answers
+        return Reason.ERROR, first_line(error)
+    finally:
         signal.setitimer(signal.ITIMER_PROF, 0)
-        run.send(verdict)
 
 
-def main(run: Connection, cpu_seconds: float) -> None:
+def _serve(run: Connection) -> None:
+    from grpocli.answers.algebra import symbolically_equal
+
     # Slurm signals every process of a job, and the run still needs its graders while it stops.
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     symbolically_equal("\\frac{x^2-1}{\\sqrt{4}}", "0.5(x-1)(x+1)")  # pays for the lazy imports off the clock
     if sys.platform == "linux" and resource.getrlimit(resource.RLIMIT_AS)[1] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY_CAP_BYTES, MEMORY_CAP_BYTES))
+        resource.setrlimit(resource.RLIMIT_AS, (_MEMORY_CAP_BYTES, _MEMORY_CAP_BYTES))
     run.send("ready")
-    while True:
-        if os.fork() == 0:
-            with suppress(EOFError):
-                _serve(run, cpu_seconds)  # any other exception ends the child with status 1, which the parent reports
-            os._exit(0)
-        status = os.waitstatus_to_exitcode(os.wait()[1])
-        if status == 0:
+    while os.fork():
+        if (status := os.waitstatus_to_exitcode(os.wait()[1])) == 0:
             return
-        crash = ("error", f"the grading process ended with status {status}")
-        run.send(("timeout", "") if status == -signal.SIGPROF else crash)
+        crash = Reason.ERROR, f"the grading process ended with status {status}"
+        run.send((Reason.TIMEOUT, "") if status == -signal.SIGPROF else crash)
+    with suppress(EOFError):  # any other exception ends the child with status 1, which its parent reports
+        while True:
+            run.send(_judge(symbolically_equal, *run.recv()))
 
 
 if __name__ == "__main__":
-    main(Connection(sys.stdin.fileno()), float(sys.argv[1]))
+    _serve(Connection(sys.stdin.fileno()))

@@ -3,10 +3,12 @@
 import json
 import sys
 from collections import Counter
+from concurrent.futures import Future
 from itertools import chain
 
+from grpocli.answers.explanation import explain
 from grpocli.answers.golds import UnusableGold, gold_answers
-from grpocli.answers.grader import Grader, PendingVerdict, Verdict
+from grpocli.answers.grader import Grader, Verdict, reached
 from grpocli.cluster.resources import available_cores
 from grpocli.config.config import Config
 from grpocli.config.notes import notes
@@ -49,7 +51,7 @@ def grade_file(config: Config) -> int:
 
 def _why(grader: Grader, verdict: Verdict, answer: object, answer_format: str) -> str | None:
     if verdict.reason is Reason.WRONG:
-        return grader.explain(verdict.extracted or "", gold_answers(answer)[0])
+        return explain(verdict.extracted or "", gold_answers(answer)[0], grader.same)
     others = {
         Reason.NO_ANSWER: f"no answer is stated in the {answer_format} format",
         Reason.TIMEOUT: "comparing them ran out of time or memory",
@@ -58,10 +60,10 @@ def _why(grader: Grader, verdict: Verdict, answer: object, answer_format: str) -
     return others.get(verdict.reason)
 
 
-def _submit(grader: Grader, response: object, answer: object) -> PendingVerdict:
+def _submit(grader: Grader, response: object, answer: object) -> Future[Verdict]:
     if response is None or isinstance(response, list | dict):
-        return PendingVerdict(None, (Reason.ERROR, "the response is not text"))
+        return reached(Verdict(Reason.ERROR, None, "the response is not text"))
     try:
         return grader.submit(str(response), gold_answers(answer))
     except UnusableGold as problem:
-        return PendingVerdict(None, (Reason.ERROR, f"unusable gold: {problem}"))
+        return reached(Verdict(Reason.ERROR, None, f"unusable gold: {problem}"))

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from grpocli.answers.equivalence import exact_match
 from grpocli.answers.extraction import FORMATS, extract_answer
-from grpocli.answers.grader import exact_match
 from grpocli.config.sections import RewardConfig
 from grpocli.errors import RunError
 from grpocli.records import Prompt, Reason

@@ -4,7 +4,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-from grpocli.answers.grader import PendingVerdict, Verdict
+from grpocli.answers.grader import Verdict
 from grpocli.records import Prompt, Reason
 from grpocli.trajectory import Trajectory, Turns
 
@@ -26,7 +26,7 @@ class PendingScore:
     trajectory: Trajectory
     text: str
     final_text: str  # the text after the model's thinking, where its answer is looked for
-    verdict: PendingVerdict | None
+    verdict: Future[Verdict] | None
     trainer_state: TrainerState = field(default_factory=TrainerState)
     turns: Turns = ()  # with tools or an environment
     # By reward function: the background call that covers this response, which gives a result for each that it covers.

@@ -15,16 +15,16 @@ import psutil
 import pytest
 import sympy
 from harness import all_gone, read_jsonl, wait_until
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import SHARED_DATA
 
 from grpocli import cli
-from grpocli.answers import pool
-from grpocli.answers.estimate import estimate, plainly_differ
+from grpocli.answers import worker
+from grpocli.answers.equivalence import exact_match
 from grpocli.answers.extraction import FORMATS, extract_answer
 from grpocli.answers.golds import UnusableGold, gold_answers
-from grpocli.answers.grader import Grader, exact_match
+from grpocli.answers.grader import Grader
 from grpocli.answers.normalise import normalise
 from grpocli.records import Reason
 
@@ -363,7 +363,7 @@ def test_different(grader, answer, gold):
 @pytest.mark.parametrize("case", [case for case in CASES if case["kind"] == "blowup"], ids=lambda case: case["answer"])
 def test_a_blow_up_is_cheap_and_harms_no_later_grade(grader, case):
     assert is_correct(grader, "x+x", "2x")
-    workers = [psutil.Process(worker.process.pid) for worker in grader._pool._workers]
+    workers = [psutil.Process(each.process.pid) for each in grader._workers]
 
     def cpu_seconds():
         return sum(sum(each.cpu_times()[:4]) for worker in workers for each in (worker, *worker.children()))
@@ -375,10 +375,10 @@ def test_a_blow_up_is_cheap_and_harms_no_later_grade(grader, case):
 
 
 def test_a_frozen_or_killed_worker_is_replaced(monkeypatch):
-    monkeypatch.setattr(pool, "_WALL_SECONDS_PER_CPU_SECOND", 1)
+    monkeypatch.setattr(worker, "_WALL_SECONDS_PER_CPU_SECOND", 1)
     with Grader() as grader:
         assert is_correct(grader, "a+a", "2a")
-        group = grader._pool._workers[0].process.pid
+        group = grader._workers[0].process.pid
         os.killpg(group, signal.SIGSTOP)
         assert grader.grade("\\boxed{b+b}", ("2b",)).reason is Reason.TIMEOUT
         assert is_correct(grader, "c+c", "2c")
@@ -652,31 +652,16 @@ EXPRESSIONS = st.recursive(
 )
 
 
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(EXPRESSIONS)
-def test_the_estimate_is_right_or_declines(expression):
-    point = {symbol: estimate(symbol.name) for symbol in expression.free_symbols}
-    for form in (expression, expression.expand(), expression.together()):
-        if (value := estimate(normalise(sympy.latex(form)))) is not None:
-            assert value == pytest.approx(complex(expression.subs(point)), rel=1e-6)
+def test_an_expression_matches_its_other_forms_and_not_its_successor(grader, expression):
+    for form in (expression.expand(), expression.together()):
+        assert grader.same(sympy.latex(form), sympy.latex(expression))
+        assert not grader.same(sympy.latex(form + 1), sympy.latex(expression))
 
 
-@given(st.lists(st.sampled_from([*"{}^+-092x.²٣ ", "\\frac", "\\sqrt", "\\pi", "99999999"]), max_size=14).map("".join))
-def test_the_estimate_never_raises_or_rejects_a_text_against_itself(text):
-    assert not plainly_differ(text, text)
-
-
-@pytest.mark.parametrize(
-    "text", [r"2\frac{1}{2}", "2 3", "x^23", r"\sqrt12", "2e", "xy", "x(2)", "1/2x", r"\sqrt{-4}", "10^{20}+1-10^{20}"]
-)
-def test_the_estimate_declines_what_is_ambiguous_or_inexact(text):
-    assert estimate(text) is None
-
-
-@pytest.mark.parametrize(
-    ("answer", "gold"), [(r"3\sqrt{5}", r"\frac{7\pi}{2}"), ("x^2+1", "6-5i"), (r"\sqrt{2}", r"(1,2)\cup(3,4)")]
-)
-def test_plainly_wrong_answers_need_no_worker(answer, gold):
-    assert exact_match(answer, (gold,)) is False
+def test_values_of_different_kinds_need_no_worker():
+    assert exact_match(r"\sqrt{2}", (r"(1,2)\cup(3,4)",)) is False
 
 
 def test_thousands_in_a_formula_are_not_a_list(grader):

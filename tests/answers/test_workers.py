@@ -13,9 +13,7 @@ from grpocli.records import Reason
 def test_a_killed_graders_failure_is_not_remembered_and_a_long_timeout_works():
     with Grader(cpu_seconds=1e6) as grader:
         assert grader.grade("\\boxed{a+a}", ("2a",)).correct
-        (child,) = psutil.Process(grader._pool._workers[0].process.pid).children()
+        (child,) = psutil.Process(grader._workers[0].process.pid).children()
         child.send_signal(signal.SIGKILL)
         assert grader.grade("\\boxed{b+b}", ("2b",)).reason is Reason.ERROR
-        grader.close()
-        grader._pool = Grader()._pool
         assert grader.grade("\\boxed{b+b}", ("2b",)).correct
