@@ -1,7 +1,6 @@
 """Symbolic comparison through math-verify. It can run for ever, so only worker processes import this."""
 
 import logging
-import re
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import sympy
 from latex2sympy2_extended.latex2sympy2 import ConversionConfig, NormalizationConfig, _Latex2Sympy, latex2sympy
 from math_verify import verify
+
+from grpocli.answers.syntax import rewritten
 
 # Unit stripping is off, since it reads 5m as 5 and 2ab as 2.
 _SPELLING = NormalizationConfig(units=False, malformed_operators=True, nits=True, boxed="none")
@@ -55,9 +56,7 @@ def symbolically_equal(answer: str, gold: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _parse(latex: str) -> Any:
-    for pattern, replacement in _REWRITES.items():
-        latex = re.sub(pattern, replacement, latex)
-    parsed = latex2sympy(latex, normalization_config=_SPELLING, conversion_config=_READING)
+    parsed = latex2sympy(rewritten(latex, _REWRITES), normalization_config=_SPELLING, conversion_config=_READING)
     # The parser leaves i a mere letter.
     unified = {s: sympy.I if str(s) == "i" else sympy.Symbol(str(s), real=True) for s in parsed.free_symbols}
     with sympy.evaluate(False):

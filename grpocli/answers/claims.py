@@ -5,14 +5,14 @@ else the text holds, such as further links of a chain, can make it wrong and is 
 """
 
 import re
-from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import NamedTuple
 
 from grpocli.answers import chains, clauses
 from grpocli.answers.extraction import without_hidden
 from grpocli.answers.normalise import compact, normalise, unwrap_text
 from grpocli.answers.prose import without_wording
-from grpocli.answers.syntax import OR, SIGNS, enclosed, items_of, letters_of, split, without_commas
+from grpocli.answers.syntax import OR, SIGNS, enclosed, items_of, letters_of, rewritten, split, without_commas
 from grpocli.answers.units import split_unit
 from grpocli.answers.vocabulary import is_qualifier, singulars, words_of
 
@@ -34,8 +34,7 @@ _LABEL = re.compile(r"([A-Za-z]{3,}(?: [A-Za-z]+){0,3}) ?: ?(.+)")
 _MOST_LAYERS = 4  # of words around a value
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(NamedTuple):
     """What a text states, less the words around it."""
 
     statement: str
@@ -52,9 +51,7 @@ def canonical(text: str) -> str:
     text = normalise(_STYLE.sub(r"\\mathbf\1 ", without_hidden(text)))
     text = _ROWS.sub(lambda rows: _listed(rows[2]) if rows[0] == text else f"({_listed(rows[2])})", text)
     text = _listed(text) if "\\\\" in text and "\\begin" not in text else text
-    for pattern, replacement in _RESPELLINGS.items():
-        text = re.sub(pattern, replacement, text)
-    return " ".join(text.split())
+    return " ".join(rewritten(text, _RESPELLINGS).split())
 
 
 def _listed(rows: str) -> str:
@@ -75,7 +72,7 @@ def settle(text: str, same: chains.Same, vouched: frozenset[str] | None) -> Clai
     clause = ""
     for _ in range(_MOST_LAYERS):
         if choice := _choice(text, vouched):
-            return replace(choice, clause=clause)
+            return choice._replace(clause=clause)
         statement, clause = (text, clause) if clause else clauses.split_clause(text)
         statement = without_wording(statement, vouched)
         if statement == text:
@@ -87,7 +84,7 @@ def settle(text: str, same: chains.Same, vouched: frozenset[str] | None) -> Clai
         return Claim(text, value=inside, clause=clause)
     if label and chains.is_name(f"\\text{{{label[1]}}}", label[2], vouched):
         return Claim(text, compact(label[1]), label[2], clause=clause)
-    return replace(_chain(_alternatives_as_links(text, same), same, vouched), clause=clause)
+    return _chain(_alternatives_as_links(text, same), same, vouched)._replace(clause=clause)
 
 
 def _choice(text: str, vouched: frozenset[str] | None) -> Claim | None:
@@ -104,9 +101,8 @@ def _alternatives_as_links(text: str, same: chains.Same) -> str:
     """`1/2 or 0.5` is one value in two forms. Any other alternatives stay a list."""
     first, *others = items_of(text, OR) or [text]
     value = split(first, "=")[0][-1]
-    if not others or not all(map(chains.is_constant, [value, *others])):
-        return text
-    is_one_value = all(same(chains.in_full(other), chains.in_full(value)) for other in others)
+    are_constants = others and all(map(chains.is_constant, [value, *others]))
+    is_one_value = are_constants and all(same(chains.in_full(other), chains.in_full(value)) for other in others)
     return " = ".join([first, *others]) if is_one_value else text
 
 
@@ -145,14 +141,6 @@ def _point(text: str, names: list[str], value: str) -> Claim:
     if brackets == "()" and len(names) == len(cells := items_of(inside)):
         return Claim(f"({', '.join(map(' = '.join, zip(names, cells, strict=True)))})")
     return Claim(text, value=value if brackets == "{}" and names == sorted(names) else "")
-
-
-def domains_agree(ours: Claim, theirs: Claim) -> bool:
-    mine, yours = clauses.domain_of(ours.clause), clauses.domain_of(theirs.clause)
-    if bool(mine) == bool(yours):
-        return mine == yours
-    said, other = (ours, theirs) if mine else (theirs, ours)
-    return clauses.goes_without_saying(said.statement, said.clause, other.statement)
 
 
 def in_golds_letters(ours: Claim, theirs: Claim) -> Claim:

@@ -34,10 +34,8 @@ _COUNTERS = set("kmn")  # the letters that stand for whole numbers unless it is 
 def without_clause(text: str) -> str:
     """Less a closing `for all real x` or `where k is an integer`. One that says any more stays."""
     start = _CLAUSE_START.search(text, 1)
-    if not start or not _CLAUSE.fullmatch(text, start.start()):
-        return text
-    before = text[: start.start()]
-    return before.strip() if before.count("{") == before.count("}") else text
+    before = text[: start.start()].strip() if start and _CLAUSE.fullmatch(text, start.start()) else text
+    return before if before.count("{") == before.count("}") else text
 
 
 def split_clause(text: str) -> tuple[str, str]:
@@ -49,17 +47,16 @@ def split_clause(text: str) -> tuple[str, str]:
     return statement, unwrap_text(text[len(statement) :])
 
 
-def domain_of(clause: str) -> set[str]:
-    return {name for name, pattern in _DOMAINS.items() if re.search(pattern, clause)}
-
-
 def declared_in(clause: str) -> set[str]:
     """The letters that a clause speaks of."""
     return set(re.findall(r"(?<![\\\w{])[A-Za-z]\b", re.sub(r"\b(?:is|for|be) a\b", "", clause)))
 
 
-def goes_without_saying(statement: str, clause: str, other: str) -> bool:
-    """Whether a clause says only what a reader would assume of the `other` statement, which has none."""
+def domains_agree(statement: str, clause: str, other: str, its_clause: str) -> bool:
+    """Whether two statements' clauses say the same, or the only one says what a reader would assume of the other."""
+    domain, its_domain = ({name for name in _DOMAINS if re.search(_DOMAINS[name], c)} for c in (clause, its_clause))
+    if its_domain or not domain:
+        return domain == its_domain or (not domain and domains_agree(other, its_clause, statement, clause))
     counts = bool(declared_in(clause) & _COUNTERS)
     if re.search(rf"{INEQUALITY}|\\infty|^\[|\]$", statement) or re.search(INEQUALITY, other):
         usual = {"integer", "positive"} if counts and declared_in(clause) <= set(letters_of(other)) else {"real"}
@@ -68,4 +65,4 @@ def goes_without_saying(statement: str, clause: str, other: str) -> bool:
     else:
         usual = {"real", "integer"}
     is_identity = re.search("for (?:all|any|every|each)|forall", clause) and re.match(r"\(?\w[(_].*=", statement)
-    return domain_of(clause) <= (_DOMAINS.keys() - {"bounded", "not all"} if is_identity else usual)
+    return domain <= (_DOMAINS.keys() - {"bounded", "not all"} if is_identity else usual)

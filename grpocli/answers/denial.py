@@ -26,9 +26,6 @@ _AFTER = regex.compile(
 
 
 def is_denied(text: str, start: int, end: int) -> bool:
-    before, after = _plain(text[max(0, start - _REACH) : start]), _plain(text[end : end + _REACH])
+    sides = text[max(0, start - _REACH) : start], text[end : end + _REACH]
+    before, after = (" ".join(_LAYOUT.sub(" ", _MARKUP.sub(" ", side)).split()) for side in sides)
     return bool((_BEFORE.match(before) and not _DOUBLE_NEGATIVE.search(before)) or _AFTER.match(after))
-
-
-def _plain(text: str) -> str:
-    return " ".join(_LAYOUT.sub(" ", _MARKUP.sub(" ", text)).split())

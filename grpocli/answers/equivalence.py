@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import cache
 
 from grpocli.answers.chains import is_arithmetic, is_long_decimal
-from grpocli.answers.claims import Claim, canonical, domains_agree, in_golds_letters, settle, vouched_words
+from grpocli.answers.claims import Claim, canonical, in_golds_letters, settle, vouched_words
+from grpocli.answers.clauses import domains_agree
 from grpocli.answers.normalise import compact
 from grpocli.answers.prose import Token
 from grpocli.answers.reading import Items, Value, readings
-from grpocli.answers.reals import Interval, Relation
+from grpocli.answers.reals import Interval
 from grpocli.answers.syntax import VARIABLE, letters_of
 from grpocli.answers.units import Quantity, split_unit
 
@@ -20,14 +21,10 @@ _DEEPEST = 12  # values within values
 
 
 def matches_any(answer: str, golds: Sequence[str], algebra: Algebra) -> bool:
-    if len(answer) > MAX_ANSWER_LENGTH:
+    if len(answer) > MAX_ANSWER_LENGTH or not (answer := canonical(answer)):
         return False
-    answer = canonical(answer)
     alternatives = [canonical(gold) for gold in golds if len(gold) <= MAX_ANSWER_LENGTH]
-    if not answer or answer in alternatives:
-        return bool(answer)
-    comparisons = ((Comparison(algebra, answer, gold), gold) for gold in alternatives)
-    return any(not each.is_unworked(answer, gold) and each.equal(answer, gold) for each, gold in comparisons)
+    return answer in alternatives or any(Comparison(algebra, answer, gold).holds() for gold in alternatives)
 
 
 def exact_match(answer: str, golds: Sequence[str]) -> bool | None:
@@ -46,19 +43,21 @@ class Comparison:
     """Compares one answer with one gold, and in turn the values within them."""
 
     def __init__(self, algebra: Algebra, answer: str, gold: str) -> None:
-        self._algebra, self._depth = algebra, 0
+        self._algebra, self._answer, self._gold, self._depth = algebra, answer, gold, 0
         vouched = vouched_words(answer, gold)
         self.settle = cache(lambda text, is_gold: settle(text, self.equal, None if is_gold else vouched))
         self.read = lambda text, is_gold: readings(text, None if is_gold else vouched)
 
-    def is_unworked(self, answer: str, gold: str) -> bool:
+    def holds(self) -> bool:
+        return not self.is_unworked() and self.equal(self._answer, self._gold)
+
+    def is_unworked(self) -> bool:
         """Whether the answer stops short of the gold's number. Paid for that, a model learns to copy the question."""
-        if answer.isdecimal() or not is_arithmetic((ours := self.settle(answer, False)).value or ours.statement):
+        ours, theirs = self.settle(self._answer, False), self.settle(self._gold, True)
+        if not is_arithmetic(ours.value or ours.statement) or ours.rounded:
             return False
-        if ours.rounded or any(split_unit(side.strip()).number is not None for side in ours.statement.split("=")):
-            return False
-        theirs = self.settle(gold, True)
-        return split_unit(theirs.value or theirs.statement, None).number is not None
+        is_worked = any(split_unit(side.strip()).number is not None for side in ours.statement.split("="))
+        return not is_worked and split_unit(theirs.value or theirs.statement, None).number is not None
 
     def equal(self, answer: str, gold: str) -> bool:
         if compact(answer) == compact(gold):
@@ -74,7 +73,7 @@ class Comparison:
         return is_equal
 
     def _same_claim(self, ours: Claim, theirs: Claim) -> bool:
-        if not domains_agree(ours, theirs):
+        if not domains_agree(ours.statement, ours.clause, theirs.statement, theirs.clause):
             return False
         if not ours.name or ours.name != theirs.name:
             pairs = [(a, b) for a in self.read(ours.statement, False) for b in self.read(theirs.statement, True)]
@@ -93,13 +92,12 @@ class Comparison:
                 return ours.kind == theirs.kind and bool(ours.meanings & theirs.meanings)
             case Quantity(), Quantity():
                 return self._same_quantity(ours, theirs)
-            case Relation(), Relation():
-                return ours.signs == theirs.signs and self._same_relation(ours, theirs)
             case Interval(), Interval():
                 is_alike = ours.brackets == theirs.brackets and len({ours.variable, theirs.variable} - {""}) < 2
                 return is_alike and self.equal(ours.low, theirs.low) and self.equal(ours.high, theirs.high)
-            case Items(), Items() if ours.kind == theirs.kind and len(ours.items) == len(theirs.items):
-                return all(map(self._same, ours.items, theirs.items)) if ours.is_ordered else self._paired(ours, theirs)
+            case Items(), Items() if (ours.kind, ours.signs) == (theirs.kind, theirs.signs):
+                is_paired = len(ours.items) == len(theirs.items) and self._same_items(ours, theirs)
+                return is_paired or (len(ours.signs) == 1 and self._same_relation(ours, theirs))
             case str(), str():
                 return self.equal(ours, theirs)
         return False
@@ -118,22 +116,19 @@ class Comparison:
             texts[in_radians[0]] = f"\\frac{{({texts[in_radians[0]]}) \\pi}}{{180}}"
         return compact(texts[0]) == compact(texts[1]) or self._algebra(*texts)
 
-    def _same_relation(self, ours: Relation, theirs: Relation) -> bool:
-        if all(map(self.equal, ours.sides, theirs.sides)):
-            return True
-        # 3x = 21 is still the question, where the gold is x = 7.
-        is_solved = len(letters_of(" ".join(theirs.sides))) < 2 and any(re.fullmatch(VARIABLE, s) for s in theirs.sides)
-        is_formula = all(any(isinstance(each, Quantity) for each in self.read(side, False)) for side in ours.sides)
-        if is_solved or len(ours.signs) > 1 or not is_formula:
-            return False
-        return self._algebra(*(f"{each.sides[0]} {each.signs[0]} {each.sides[1]}" for each in (ours, theirs)))
-
-    def _paired(self, ours: Items, theirs: Items) -> bool:
-        """Whether each item has a partner of its own, in any order."""
+    def _same_items(self, ours: Items, theirs: Items) -> bool:
+        """Whether each item has a partner of its own, which in an ordered value is the next in line."""
         unmatched = list(ours.items)
         for item in theirs.items:
-            partner = item if item in unmatched else next((each for each in unmatched if self._same(each, item)), None)
-            if partner is None:
+            candidates = unmatched[:1] if ours.is_ordered else sorted(unmatched, key=lambda each: each != item)
+            if (partner := next((each for each in candidates if self._same(each, item)), None)) is None:
                 return False
             unmatched.remove(partner)
         return True
+
+    def _same_relation(self, ours: Items, theirs: Items) -> bool:
+        # 3x = 21 is still the question, where the gold is x = 7.
+        is_solved = len(letters_of(" ".join(theirs.items))) < 2 and any(re.fullmatch(VARIABLE, s) for s in theirs.items)
+        is_formula = all(any(isinstance(each, Quantity) for each in self.read(side, False)) for side in ours.items)
+        relations = (f" {each.signs[0]} ".join(each.items) for each in (ours, theirs))
+        return is_formula and not is_solved and self._algebra(*relations)

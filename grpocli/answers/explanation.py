@@ -16,7 +16,7 @@ def explain(answer: str, gold: str, algebra: Algebra) -> str:
     signs = set(split(answer, SIGNS)[1])
     if signs and signs <= {"=", "\\approx"} and not claims[False].value and not split(gold, SIGNS)[1]:
         return "the answer is an equation yet to be solved, or a link in its chain does not hold"
-    if comparison.is_unworked(answer, gold):
+    if comparison.is_unworked():
         return "the answer is arithmetic that is yet to be worked out"
     if theirs and theirs[-1].kind != "a numeral":  # the gold is not in another base
         ours = [each for each in ours if each.kind != "a numeral"]

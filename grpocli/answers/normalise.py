@@ -2,9 +2,8 @@
 
 import re
 import unicodedata
-from functools import partial
 
-from grpocli.answers.syntax import group_end
+from grpocli.answers.syntax import group_end, rewritten
 
 # Each group is one spelling of the dialect, and then those that it replaces.
 _SYNONYMS = r"""
@@ -13,57 +12,48 @@ _SYNONYMS = r"""
     \{,\lbrace \},\rbrace \frac,\dfrac,\tfrac,\cfrac \binom,\dbinom,\tbinom
     \text,\textbf,\textit,\textrm,\textsf,\texttt,\textnormal,\mathrm,\mbox
 """
-_LAYOUT = r"$ \( \) \[ \] \! \left \right \left. \right. \displaystyle \textstyle \rm \bf".split()
-_LAYOUT += r"\big \Big \bigg \Bigg \bigl \bigr \Bigl \Bigr \biggl \biggr".split()
 _RESPELLED = {other: group.split(",")[0] for group in _SYNONYMS.split() for other in group.split(",")[1:]}
 _SYMBOLS = {ord(sign): name + " " * name[-1].isalpha() for sign, name in _RESPELLED.items() if len(sign) == 1}
-_RESPELLED |= (
-    {"%": r"\%"} | dict.fromkeys(_LAYOUT, "") | dict.fromkeys([*r"~ \, \; \: \quad \qquad".split(), "\\ "], " ")
-)
-_SCRIPTS = re.compile("(?P<raised>[⁰¹²³⁴-⁹⁺⁻ⁿ]+)|[₀-₉]+")
-_VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
-_RADICAL = re.compile(r"√ ?(?:(\d+(?:\.\d+)?)|\(([^()]*)\))")
-_TOKEN = re.compile(r"\\(?:left|right)\.|\\[a-zA-Z]+|\\.|[{}$%~]|[^\\{}$%~]+|\\", re.DOTALL)
+_RESPELLED |= dict.fromkeys(r"$ \( \) \[ \] \! \left \right \left. \right. \displaystyle \textstyle".split(), "")
+_RESPELLED |= dict.fromkeys(r"\rm \bf \big \Big \bigg \Bigg \bigl \bigr \Bigl \Bigr \biggl \biggr".split(), "")
+_RESPELLED |= dict.fromkeys([*r"~ \, \; \: \quad \qquad".split(), "\\ "], " ") | {"%": r"\%"}
+_UNICODE_FORMS = {  # NFKC alone would flatten 2³ to 23 and 1½ to 11/2
+    "[⁰¹²³⁴-⁹⁺⁻ⁿ]+": r"^{\g<0>}",
+    "[₀-₉]+": r"_{\g<0>}",
+    "[¼-¾⅐-⅞]": lambda match: "\\frac{" + unicodedata.normalize("NFKC", match[0]).replace("⁄", "}{") + "}",
+    r"√ ?(?:(\d+(?:\.\d+)?)|\(([^()]*)\))": r"\\sqrt{\1\2}",
+    "[\u200b\ufeff]": "",
+}
 _UPRIGHT_NAME = re.compile(r"\\(?:mathrm|text|operatorname)\{(?:([eid])|((?:arc)?(?:sin|cos|tan|cot)|log|ln|exp))\}")
-_TIGHT_COMMA = re.compile(r",\\! ?")
-_BARE_FRACTION = re.compile(r"\\frac ?(\d|\{[^{}]{1,40}\}) ?([\dA-Za-z]|\{[^{}]{1,40}\})")
+_TOKEN = re.compile(r"\\(?:left|right)\.|\\[a-zA-Z]+|\\.|[{}$%~]|[^\\{}$%~]+|\\", re.DOTALL)
 _RAISED_ORDINAL = re.compile(r"(?<=\d)\^(?:\{\\text\{(?:st|nd|rd|th)\}\}|(?:\\text)?\{(?:st|nd|rd|th)\})")
-_LAST_WORD_JOINS = re.compile(r"(?<=[a-z]),? (and|or) ?\}")  # as in 7 \text{ goats and } 4
-_IDLE_SPACE = re.compile(r"(?<!\d) | (?!\d)")
+_GROUPINGS = {
+    r"\\frac ?(?:(\d)|\{([^{}]{1,40})\}) ?(?:([\dA-Za-z])|\{([^{}]{1,40})\})": r"\\frac{\1\2}{\3\4}",
+    r"(?<=[a-z]),? (and|or) ?\}": r"}\\text{ \1 }",  # as in 7 \text{ goats and } 4
+}
 _DECORATIONS = {r"\mathbf", r"\mathit", r"\mathsf", r"\boldsymbol", r"\bm", r"\underline", r"\boxed", r"\fbox"}
 _MOST_OUTER_BRACES = 8  # a bound keeps the time linear
-_fold = partial(unicodedata.normalize, "NFKC")
 
 
 def normalise(answer: str) -> str:
-    text = _UPRIGHT_NAME.sub(lambda name: f" {name[1]}" if name[1] else f" \\{name[2]} ", _from_unicode(answer))
-    text = _respell(_TIGHT_COMMA.sub(",", text)).replace("<=", "\\le ").replace(">=", "\\ge ")
+    text = unicodedata.normalize("NFKC", rewritten(answer, _UNICODE_FORMS).translate(_SYMBOLS)).translate(_SYMBOLS)
+    text = _UPRIGHT_NAME.sub(lambda name: f" {name[1]}" if name[1] else f" \\{name[2]} ", text)
+    text = _respell(re.sub(r",\\! ?", ",", text)).replace("<=", "\\le ").replace(">=", "\\ge ")
     text = " ".join(_RAISED_ORDINAL.sub("", text).replace("{,}", ",").replace("^{\\circ}", "^\\circ ").split())
-    text = _BARE_FRACTION.sub(lambda match: "\\frac{%s}{%s}" % tuple(g.strip("{}") for g in match.groups()), text)  # noqa: UP031
-    text = _LAST_WORD_JOINS.sub(r"}\\text{ \1 }", text)
-    text = text.strip("*` ").removesuffix(".").strip("*` ")
+    text = rewritten(text, _GROUPINGS).strip("*` ").removesuffix(".").strip("*` ")
     for _ in range(_MOST_OUTER_BRACES):
-        text = text[1:-1].strip() if text.startswith("{") and group_end(text, 1) == len(text) - 1 else text
+        text = text[1:-1] if text.startswith("{") and group_end(text, 1) == len(text) - 1 else text
     # A number set wholly as text, such as \text{19 marbles}, reads like a bare one.
-    whole_text = re.fullmatch(r"\\text\{ ?((?:\\\$|[-+\d€£¥])[^{}]*)\}", text)
-    return whole_text[1].strip() if whole_text else text
+    return re.sub(r"^\\text\{ ?((?:\\\$|[-+\d€£¥])[^{}]*)\}$", r"\1", text.strip()).strip()
 
 
 def compact(text: str) -> str:
     """Without the spaces that carry no meaning: all but those between digits."""
-    return _IDLE_SPACE.sub("", text)
+    return re.sub(r"(?<!\d) | (?!\d)", "", text)
 
 
 def unwrap_text(text: str) -> str:
     return " ".join(re.sub(r"\\text ?\{([^{}]*)\}", r" \1", text).split())
-
-
-def _from_unicode(text: str) -> str:
-    # Before NFKC, which would flatten 2³ to 23 and 1½ to 11/2.
-    text = _SCRIPTS.sub(lambda match: ("^{" if match["raised"] else "_{") + _fold(match[0]) + "}", text)
-    text = _VULGAR_FRACTION.sub(lambda match: "\\frac{" + _fold(match[0]).replace("⁄", "}{") + "}", text)
-    text = _RADICAL.sub(lambda match: "\\sqrt{" + (match[1] or match[2]) + "}", text)
-    return _fold(re.sub("[\u200b\ufeff]", "", text).translate(_SYMBOLS)).translate(_SYMBOLS)
 
 
 def _respell(text: str) -> str:

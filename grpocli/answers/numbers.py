@@ -12,22 +12,11 @@ _MIXED = re.compile(r"(\d+)(?:\\frac\{(\d+)\}\{(\d+)\}| (\d+)/(\d+))")
 _ARGUMENT = r"((?:[^{}]|\{[^{}]*\})+)"
 _QUOTIENT = re.compile(rf"\\frac\{{{_ARGUMENT}\}}\{{{_ARGUMENT}\}}|([^/]+)/(-?[\d.,]+)")
 
-_ONES = "zero one two three four five six seven eight nine".split()
-_TEENS = "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen".split()
-_TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()
-NUMBER_WORDS = [*_ONES, *_TEENS, *(f"{tens} {one}".removesuffix(" zero") for tens in _TENS for one in _ONES)]
-
 
 def exact_value(text: str) -> Fraction | None:
     """The value of compact text that is one number, in any notation; None for anything else."""
     value = _unsigned(text[1:] if text.startswith(("-", "+")) else text)
     return -value if value and text.startswith("-") else value
-
-
-def word_value(text: str) -> Fraction | None:
-    """The value of a number below one hundred that is spelled out."""
-    words = " ".join(text.lower().replace("-", " ").split())
-    return Fraction(NUMBER_WORDS.index(words)) if words in NUMBER_WORDS else None
 
 
 def _unsigned(text: str) -> Fraction | None:

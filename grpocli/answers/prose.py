@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from grpocli.answers.normalise import compact, unwrap_text
-from grpocli.answers.numbers import exact_value, word_value
 from grpocli.answers.units import split_unit
 from grpocli.answers.vocabulary import only_introduces
 
@@ -109,7 +108,7 @@ def read_tokens(text: str, *, is_gold: bool) -> Iterator[Token]:
         hours = {str(of_the_day), f"half named by the {'gold' if is_gold == bool(time[4]) else 'answer'}: {hour}"}
         yield Token("a time", {each + minutes for each in hours})
     if numeral := _IN_BASE.fullmatch(tight := compact(plain)):  # an answer may leave out the gold's base
-        digits, base = numeral[1].lstrip("0").upper(), exact_value(numeral[2]) or word_value(numeral[2]) or numeral[2]
+        digits, base = numeral[1].lstrip("0").upper(), split_unit(numeral[2]).number or numeral[2]
         yield Token("a numeral", {f"{digits} in {base}", *([digits] if is_gold else [])})
     elif tight.isalnum() and (tight.isdecimal() or not is_gold):
         yield Token("a numeral", {tight.lstrip("0").upper() + " in 10" * is_gold})

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from grpocli.answers.numbers import exact_value
 from grpocli.answers.prose import Token, is_prose, read_tokens
-from grpocli.answers.reals import Relation, read_reals, read_relation
+from grpocli.answers.reals import read_reals, read_relation
 from grpocli.answers.syntax import SEPARATORS, enclosed, is_expression, items_of, split, without_commas
 from grpocli.answers.units import Quantity, split_unit
 
@@ -22,9 +22,10 @@ class Items(NamedTuple):
     kind: str  # in words, such as "a tuple of 3"
     items: Sequence[Any]
     is_ordered: bool = True
+    signs: Sequence[str] = ()  # between the sides of a relation
 
 
-Value = Quantity | Relation | Items | Token
+Value = Quantity | Items | Token
 
 
 @lru_cache(maxsize=4096)
@@ -33,8 +34,9 @@ def readings(text: str, vouched: frozenset[str] | None) -> list[Value]:
     is_gold = vouched is None
     found: list[Value] = [*read_tokens(text, is_gold=is_gold)]
     is_time = is_gold and any(each.kind == "a time" for each in found)
-    reals = Items("a set of reals", intervals, is_ordered=False) if (intervals := read_reals(text)) else None
-    found += [each for each in (reals, read_relation(text), *_lists(text, is_gold)) if each]
+    sides, signs = read_relation(text)
+    several = Items("a set of reals", read_reals(text), is_ordered=False), Items("a relation", sides, signs=signs)
+    found += [*(each for each in several if each.items), *_lists(text, is_gold)]
     quantity = split_unit(text, vouched)
     if quantity.number is not None:
         found.append(quantity)

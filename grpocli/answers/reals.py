@@ -12,14 +12,6 @@ _BUILDER = re.compile(rf"({VARIABLE})(?: ?\\in ?\\mathbb\{{R\}})? ?(?:\||\\mid|:
 _LOWEST, _HIGHEST, _HOLE = "-\\infty", "\\infty", ")("
 
 
-class Relation(NamedTuple):
-    """An equation or inequality, turned round if it was written with > or ≥."""
-
-    sides: list[str]
-    signs: list[str]
-    kind: str = "a relation"
-
-
 class Interval(NamedTuple):
     """Two ends with their brackets, such as "(]". A point has equal ends, and ")(" makes it a hole in the set."""
 
@@ -29,12 +21,13 @@ class Interval(NamedTuple):
     variable: str = ""
 
 
-def read_relation(text: str) -> Relation | None:
+def read_relation(text: str) -> tuple[list[str], list[str]]:
+    """The sides and signs of an equation or inequality, turned round if it has > or ≥. Other text has none."""
     sides, signs = split(text, SIGNS)
     if signs and set(signs) <= _TURNED.keys():
         sides, signs = sides[::-1], [_TURNED[sign] for sign in reversed(signs)]
     is_plain = signs and all(sides) and set(signs) <= {"=", "<", "\\le", "\\ne"}
-    return Relation(sides, signs) if is_plain and len(items_of(text)) == 1 else None
+    return (sides, signs) if is_plain and len(items_of(text)) == 1 else ([], [])
 
 
 def read_reals(text: str) -> list[Interval]:
@@ -85,8 +78,7 @@ def _condition(text: str) -> list[Interval]:
         return [Interval(point, point, "[]") for point in ends]
     if brackets and len(ends) == 2 and "=" not in inside:
         return [Interval(compact(ends[0]), compact(ends[1]).removeprefix("+"), brackets)]
-    relation = None if member else read_relation(text)
-    return _solved(relation.sides, relation.signs) if relation else []
+    return [] if member else _solved(*read_relation(text))
 
 
 def _solved(sides: list[str], signs: list[str]) -> list[Interval]:

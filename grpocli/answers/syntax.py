@@ -1,7 +1,9 @@
 """The shape of normalised text: its brackets, and the separators that none of them encloses."""
 
 import re
+from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
 SEPARATORS = r"[,;]|\\text\{ ?,? ?(?:or|and) ?\}| (?:or|and) "
 OR = r"\\text\{ ?or ?\}| or "
@@ -44,6 +46,12 @@ def group_end(text: str, start: int) -> int | None:
         if depth == 0:
             return brace.start()
     return None
+
+
+def rewritten(text: str, rules: Mapping[str, Any]) -> str:
+    for pattern, replacement in rules.items():
+        text = re.sub(pattern, replacement, text)
+    return text
 
 
 def items_of(text: str, separators: str = SEPARATORS) -> list[str]:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, lru_cache
 
-from grpocli.answers import vocabulary
 from grpocli.answers.normalise import compact, unwrap_text
-from grpocli.answers.numbers import exact_value, word_value
+from grpocli.answers.numbers import exact_value
+from grpocli.answers.syntax import rewritten
+from grpocli.answers.vocabulary import ADJECTIVES, FILLERS, NUMBER_WORDS, is_noun
 
 # Each group spells one unit. Plurals are found by rule.
 _UNITS = """
@@ -46,8 +47,8 @@ class Quantity:
         """Its exact value, if the amount is one number in digits or words."""
         if re.search(r"e [-+]", self.amount):
             return None  # 2e - 1 is Euler's number, not 0.2
-        value = exact_value(compact(self.amount))
-        value = word_value(unwrap_text(self.amount)) if value is None else value
+        words = " ".join(unwrap_text(self.amount).lower().replace("-", " ").split())
+        value = Fraction(NUMBER_WORDS.index(words)) if words in NUMBER_WORDS else exact_value(compact(self.amount))
         return None if value is None else value * self.scale
 
     @property
@@ -102,10 +103,7 @@ def _unit(word: str) -> str | None:
 
 def _read_tail(amount: str, tail: str, currency: str, vouched: frozenset[str] | None) -> Quantity | None:
     """The amount with what its tail says of it; None if a word there might deny, bound or change it."""
-    tail = unwrap_text(tail)
-    for pattern, spelling in _SPELLINGS.items():
-        tail = re.sub(pattern, spelling, tail)
-    tail = " ".join(tail.split())
+    tail = " ".join(rewritten(unwrap_text(tail), _SPELLINGS).split())
     if not tail or _WORD.sub("", tail):
         return None
     words, scale = _WORD.findall(tail), 1
@@ -117,7 +115,7 @@ def _read_tail(amount: str, tail: str, currency: str, vouched: frozenset[str] | 
         word, unit = spelled.lower(), _unit(spelled)
         if word == "per":
             is_dividing = True
-        elif unit in ("celsius", "fahrenheit") or word in _DIRECTIONS or word in vocabulary.ADJECTIVES:
+        elif unit in ("celsius", "fahrenheit") or word in _DIRECTIONS or word in ADJECTIVES:
             adjectives.add(unit or word)
         elif unit:
             unit += f"^{exponent}" if exponent else _POWERS.get(power, "")
@@ -125,9 +123,9 @@ def _read_tail(amount: str, tail: str, currency: str, vouched: frozenset[str] | 
                 adjectives.add(f"per {unit}")
             elif unit != currency:
                 measure += ("/" if is_dividing else " ") + unit
-        elif word in vocabulary.FILLERS:
+        elif word in FILLERS:
             continue
-        elif power or exponent or word in _POWERS or not vocabulary.is_noun(word, vouched):
+        elif power or exponent or word in _POWERS or not is_noun(word, vouched):
             return None
         elif not is_dividing:
             noun = re.sub("(?:ie|e|y)?s?$", "", word)  # the last is what is counted

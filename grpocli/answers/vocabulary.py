@@ -2,8 +2,10 @@
 
 import re
 
-from grpocli.answers.numbers import NUMBER_WORDS
-
+_ONES = "zero one two three four five six seven eight nine".split()
+_TEENS = "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen".split()
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()
+NUMBER_WORDS = [*_ONES, *_TEENS, *(f"{tens} {one}".removesuffix(" zero") for tens in _TENS for one in _ONES)]
 # Things that are counted or measured. None is also an amount, like "score", or a verb of denial, like "break".
 _NOUNS = """
     adult age angle animal answer ant apple area arrangement bag ball balloon banana bar barrel base basket batch
