@@ -32,7 +32,7 @@ class Conversation(Environment):
         self._threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="tool")
         self._states: dict[Key, _State] = {}
 
-    def step(self, trajectory: Trajectory) -> NextTurn | Future[NextTurn]:
+    def step(self, trajectory: Trajectory, room: int) -> NextTurn | Future[NextTurn]:
         if trajectory.truncated and self.env is None:
             return NextTurn()
         chat_format = self.turn_format.chat_format
@@ -51,7 +51,7 @@ class Conversation(Environment):
             self._states[trajectory.key] = _State(self, trajectory)
         if is_cut_off:
             return self._threads.submit(self._charge, self._states[trajectory.key], earlier, text)
-        return self._threads.submit(self._answer, self._states[trajectory.key], earlier, text, calls)
+        return self._threads.submit(self._answer, self._states[trajectory.key], earlier, text, calls, room)
 
     def forget(self, trajectory: Trajectory) -> None:
         if state := self._states.pop(trajectory.key, None):
@@ -61,14 +61,17 @@ class Conversation(Environment):
         self._threads.shutdown(wait=False, cancel_futures=True)
         self.toolbox.close()
 
-    def _answer(self, state: "_State", earlier: list[str], text: str, calls: list[Call]) -> NextTurn:
+    def _answer(self, state: "_State", earlier: list[str], text: str, calls: list[Call], room: int) -> NextTurn:
         state.catch_up(earlier)
         end, is_last = state.trajectory.length, len(earlier) + 1 >= self._config.max_turns
         if calls:
             outcomes = [self.toolbox.run(call, state.session) for call in calls]
             results = [self._shortened(each.text) for each in outcomes]
             reply = Reply(end, "tool", results, [each.status for each in outcomes])
-            return NextTurn(self.turn_format.after_calls(text, calls, results), reply)
+            inserted = self.turn_format.after_calls(text, calls, results)
+            if self.env and len(inserted) >= room:
+                return NextTurn(None, reply._replace(reward=state.penalty(text)), is_cut_off=True)
+            return NextTurn(inserted, reply)
         observation, reward, terminated, truncated = state.episode().step(text)
         reply = Reply(end, "user", [observation], [], reward)
         if terminated or truncated or is_last:
@@ -76,10 +79,8 @@ class Conversation(Environment):
         return NextTurn(self.turn_format.after_action(observation), reply)
 
     def _charge(self, state: "_State", earlier: list[str], text: str) -> NextTurn:
-        """A turn that is cut off earns nothing, but bears its penalty, or running into the limit would pay."""
         state.catch_up(earlier)
-        penalty = min(0.0, state.episode().step(text).reward)
-        return NextTurn(None, Reply(state.trajectory.length, "user", [], [], penalty), is_cut_off=True)
+        return NextTurn(None, Reply(state.trajectory.length, "user", [], [], state.penalty(text)), is_cut_off=True)
 
     def _shortened(self, text: str) -> str:
         """Both ends stay, since an error or a final value comes last."""
@@ -107,6 +108,10 @@ class _State:
             assert self._conversation.env is not None
             self._episode = Episode(self._conversation.env, self.trajectory.prompt.columns)
         return self._episode
+
+    def penalty(self, text: str) -> float:
+        """A turn that is cut off earns nothing, but bears its penalty, or running into the limit would pay."""
+        return min(0.0, self.episode().step(text).reward)
 
     def catch_up(self, earlier: list[str]) -> None:
         """Replays the turns of earlier steps. What they gave is in the trajectory already, so this drops it."""

@@ -29,8 +29,8 @@ class Environment:
         """The number of sampled tokens at which the coming turn ends, unless the model stops sooner."""
         return sys.maxsize
 
-    def step(self, trajectory: Trajectory) -> NextTurn | Future[NextTurn]:
-        """It must follow from the trajectory alone, so that a resumed run repeats it."""
+    def step(self, trajectory: Trajectory, room: int) -> NextTurn | Future[NextTurn]:
+        """`room` is the tokens left to the response. The result must follow from these alone, for a run to resume."""
         return NextTurn()
 
     def forget(self, trajectory: Trajectory) -> None:
@@ -51,7 +51,7 @@ class ThinkingBudget(Environment):
     def turn_limit(self, trajectory: Trajectory) -> int:
         return self._budget if trajectory.sampled < self._budget else sys.maxsize
 
-    def step(self, trajectory: Trajectory) -> NextTurn:
+    def step(self, trajectory: Trajectory, room: int) -> NextTurn:
         if trajectory.stopped:
             return NextTurn()
         text = self._chat_format.decode(trajectory.token_ids)

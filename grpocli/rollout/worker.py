@@ -102,7 +102,7 @@ class RolloutWorker:
                 self._ask_environment(trajectory)
 
     def _ask_environment(self, trajectory: Trajectory) -> None:
-        following = self._environment.step(trajectory)
+        following = self._environment.step(trajectory, self._room(trajectory))
         if isinstance(following, Future):
             self._replies[trajectory] = self._decoded + self._environment.delay, following
         else:

@@ -156,6 +156,14 @@ def test_a_turn_that_is_cut_off_bears_its_penalty_and_earns_nothing(world, flags
     assert outcomes == {(False, True, 1), (False, False, -0.1), (True, True, 0), (True, False, -0.1)}
 
 
+def test_a_call_whose_result_leaves_no_room_bears_the_penalty_too(world, flags):
+    flags |= {"reward_fn": [], "env": f"{TOOLS}:Strict", "generate_max_length": 4, "max_steps": 1, "num_samples": 16}
+    train(world, flags)
+    rows = [row for row in rows_of(flags["run_dir"]) if "7" not in row["turns"][0]["text"]]
+    assert any(row["turns"][-1]["role"] == "tool" for row in rows)
+    assert {row["reward"] for row in rows} == {-0.1}
+
+
 def test_the_default_prompt_leaves_the_format_to_an_environment(world, flags, tmp_path):
     model = write_reciter(tmp_path / "model", ["7", "<|im_end|>"], real_template("qwen2_5"), "qwen2")
     flags = {"pretrain": model, "env": f"{TOOLS}:Strict", "eval_only": True, "max_eval": 1, "save_path": tmp_path}

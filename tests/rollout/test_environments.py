@@ -28,7 +28,7 @@ class Interrupting(Environment):
     def turn_limit(self, trajectory):
         return trajectory.sampled // 3 * 3 + 3
 
-    def step(self, trajectory):
+    def step(self, trajectory, room):
         return NextTurn(None if trajectory.stopped else [20, 21])
 
 
