@@ -72,10 +72,10 @@ def chart(title: str, series: Mapping[str, Sequence[Reading]]) -> Chart | None:
 
 
 def _span(values: list[float]) -> tuple[float, float]:
-    """An axis ends where its data do. A single value stands in the middle of one."""
+    """An axis ends where its data do. A single value stands in the middle of one, or at its foot if it is 0."""
     low, high = min(values), max(values)
     margin = (abs(low) or 1) * (high - low <= 1e-9 * abs(low))
-    return low - margin, high + margin
+    return low - margin * bool(low), high + margin
 
 
 def _ticks(low: float, high: float) -> list[float]:

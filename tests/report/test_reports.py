@@ -57,6 +57,11 @@ def write_long_run(folder, steps, text):
     sink.close()
 
 
+def test_a_series_of_zeros_has_no_negative_axis():
+    drawn = chart("Clipped share", {"run": [Reading(step, 0.0, 0.0, 0.0) for step in (1, 2)]})
+    assert [float(label) for _, label in drawn.y_ticks][:: len(drawn.y_ticks) - 1] == [0, 1]
+
+
 def test_the_report_stays_small_and_spans_the_run(tmp_path):
     (tmp_path / "eval_results").mkdir()
     text = '"' * 20_000
