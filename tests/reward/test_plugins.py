@@ -13,6 +13,7 @@ from tiny import REWARDS, characters, make_prompt, spelling, write_problems
 from grpocli.config.sections import RewardConfig
 from grpocli.errors import RunError, UserError
 from grpocli.inference.decoding.picking import Picker
+from grpocli.reward.examples.format import one_box
 from grpocli.reward.scorer import Scorer
 from grpocli.run import Run
 
@@ -203,3 +204,14 @@ def test_accuracy_does_not_follow_the_summed_reward(plugins):
     assert correct(both[0], accuracy_from="nearly") == correct(*both, answers=()) == [True, True]
     assert correct(both[0], answers=()) == [False, False]
     assert [each.reward for each in scores("math", both[0], texts=["\\boxed{5}"], accuracy_from="nearly")] == [0.9]
+
+
+def test_one_box_pays_for_exactly_one_closed_box():
+    texts = [
+        "\\boxed{\\frac{1}{2}}",
+        "\\boxed{\\frac{1}{2}",
+        "\\boxed{1} \\boxed{1}",
+        "1",
+        "\\boxed{1}</think>\\boxed{2}",
+    ]
+    assert one_box(texts) == [1, 0, 0, 0, 1]

@@ -3,11 +3,13 @@
 from typing import Any
 
 from grpocli.answers.extraction import after_thinking
+from grpocli.answers.syntax import group_end
 
 
 def one_box(completions: list[Any], final_text: list[str] | None = None) -> list[float]:
-    """1 for exactly one box after any thinking, whatever it holds."""
-    return [float(text.count("\\boxed{") == 1) for text in final_text or final_texts(completions)]
+    """1 for exactly one box after any thinking, if it is closed, whatever it holds."""
+    boxes = (text.split("\\boxed{")[1:] for text in final_text or final_texts(completions))
+    return [float(len(each) == 1 and group_end(each[0], 0) is not None) for each in boxes]
 
 
 def final_texts(completions: list[Any]) -> list[str]:
