@@ -68,10 +68,8 @@ def _same_expression(ours: Any, theirs: Any) -> bool:
         return False
     if ours == theirs:
         return True
-    if len(ours.free_symbols - theirs.free_symbols) > 1:
-        return False  # they may spell a word, and n·o·t·0 is 0
-    if _differ_numerically(ours, theirs):
-        return False
+    if len(ours.free_symbols - theirs.free_symbols) > 1 or _differ_numerically(ours, theirs):
+        return False  # several new letters may spell a word, and n·o·t·0 is 0
     ours, theirs = ours.doit(), theirs.doit()
     if (difference := ours - theirs).is_Rational:  # math-verify would round a tiny one to zero
         return difference == 0

@@ -23,14 +23,6 @@ _SYMBOL = re.compile(r"[A-Za-z]'*|\\angle[A-Z\d ]*|\|?[A-Z]{2,3}\|?|\\frac\{d ?\
 _INDEX = re.compile(r"_(?:\w|\{[^{}]*\})|(?:(?<=[A-Zfgh'])(?:\^\{-1\})?|(?<=^[a-z])(?=\(-?[\w, ]+\)$))\([^()]*\)")
 _NO_VARIABLE = re.compile(rf"\\(?!{_GREEK}|angle)[A-Za-z]+|[ei]")
 _DECIMAL = re.compile(r"-?(?=\.?\d)(\d*)(?:\.(\d+))?((?:\\times|\\cdot)10\^.+|[eE][-+]?\d+)?")
-_OPERATION = re.compile(r"[\d)}] ?(?:[-+*/(]|\\(?:times|cdot|div))")
-_ARITHMETIC = re.compile(r"(?:[-+*/\d., (){}]|\\(?:times|cdot|div|frac))+")
-
-
-def is_arithmetic(text: str) -> bool:
-    """Whether it joins plain numbers by the four operations, as `48 + 24` does. One fraction is a number."""
-    quantity = _OPERATION.search(text) and split_unit(text)
-    return bool(quantity and quantity.number is None and _ARITHMETIC.fullmatch(quantity.amount))
 
 
 def is_constant(text: str) -> bool:

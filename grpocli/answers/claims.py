@@ -5,7 +5,7 @@ else the text holds, such as further links of a chain, can make it wrong and is 
 """
 
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from grpocli.answers import chains, clauses
@@ -79,10 +79,9 @@ def settle(text: str, same: chains.Same, vouched: frozenset[str] | None) -> Clai
             break
         text = statement
     brackets, inside = enclosed(text)
-    label = _LABEL.fullmatch(unwrap_text(text))
     if brackets == "{}" and len(items_of(inside)) == 1 and not re.search(SIGNS, inside):
         return Claim(text, value=inside, clause=clause)
-    if label and chains.is_name(f"\\text{{{label[1]}}}", label[2], vouched):
+    if (label := _LABEL.fullmatch(unwrap_text(text))) and chains.is_name(f"\\text{{{label[1]}}}", label[2], vouched):
         return Claim(text, compact(label[1]), label[2], clause=clause)
     return _chain(_alternatives_as_links(text, same), same, vouched)._replace(clause=clause)
 
@@ -154,10 +153,7 @@ def in_golds_letters(ours: Claim, theirs: Claim) -> Claim:
         needed = any if {a, b} <= constants else all
         if len(old) != len(new) or not needed([_is_free(a, ours), _is_free(b, theirs)]):
             return ours
-
-    def renamed(text: str) -> str:
-        return re.sub(r"\\[A-Za-z]+|[A-Za-z]", lambda match: pairs.get(match[0], match[0]), text)
-
+    renamed = partial(re.sub, r"\\[A-Za-z]+|[A-Za-z]", lambda letter: pairs.get(letter[0], letter[0]))
     return Claim(renamed(ours.statement), renamed(ours.name), renamed(ours.value), ours.rounded, renamed(ours.clause))
 
 

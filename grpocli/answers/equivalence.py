@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from functools import cache
 
-from grpocli.answers.chains import is_arithmetic, is_long_decimal
+from grpocli.answers.chains import is_long_decimal
 from grpocli.answers.claims import Claim, canonical, in_golds_letters, settle, vouched_words
 from grpocli.answers.clauses import domains_agree
 from grpocli.answers.normalise import compact
@@ -18,6 +18,8 @@ Algebra = Callable[[str, str], bool]  # (answer, gold), both normalised
 
 MAX_ANSWER_LENGTH = 2000
 _DEEPEST = 12  # values within values
+_POWER = re.compile(r"(?:[-+*/]|\\times|\\cdot)? ?\d+\^(?!\{?1\b)(?:\d|\{\d+\})")  # 2^{10} - 1 is a closed form
+_OPERATION = re.compile(r"[\d)}] ?(?:[-+*/(]|\\(?:times|cdot|div))|\\(?:int|sum|prod|lim)(?![a-z])")
 
 
 def matches_any(answer: str, golds: Sequence[str], algebra: Algebra) -> bool:
@@ -44,7 +46,7 @@ class Comparison:
 
     def __init__(self, algebra: Algebra, answer: str, gold: str) -> None:
         self._algebra, self._answer, self._gold, self._depth = algebra, answer, gold, 0
-        vouched = vouched_words(answer, gold)
+        self._vouched = vouched = vouched_words(answer, gold)
         self.settle = cache(lambda text, is_gold: settle(text, self.equal, None if is_gold else vouched))
         self.read = lambda text, is_gold: readings(text, None if is_gold else vouched)
 
@@ -54,9 +56,10 @@ class Comparison:
     def is_unworked(self) -> bool:
         """Whether the answer stops short of the gold's number. Paid for that, a model learns to copy the question."""
         ours, theirs = self.settle(self._answer, False), self.settle(self._gold, True)
-        if not is_arithmetic(ours.value or ours.statement) or ours.rounded:
+        if not _OPERATION.search(_POWER.sub("n", ours.value or ours.statement)) or ours.rounded:
             return False
-        is_worked = any(split_unit(side.strip()).number is not None for side in ours.statement.split("="))
+        forms = [ours.value, *ours.statement.split("=")]
+        is_worked = any(split_unit(form.strip(), self._vouched).number is not None for form in forms)
         return not is_worked and split_unit(theirs.value or theirs.statement, None).number is not None
 
     def equal(self, answer: str, gold: str) -> bool:

@@ -1,6 +1,7 @@
 """Say why an answer differs from a gold, for --explain."""
 
 from grpocli.answers.claims import canonical
+from grpocli.answers.denial import DENIED
 from grpocli.answers.equivalence import MAX_ANSWER_LENGTH, Algebra, Comparison
 from grpocli.answers.syntax import SIGNS, split
 from grpocli.answers.vocabulary import words_of
@@ -9,6 +10,8 @@ from grpocli.answers.vocabulary import words_of
 def explain(answer: str, gold: str, algebra: Algebra) -> str:
     if len(answer) > MAX_ANSWER_LENGTH:
         return f"the answer has over {MAX_ANSWER_LENGTH:,} characters"
+    if DENIED in answer:
+        return "the text beside the value denies it, works on it or offers another"
     answer, gold = canonical(answer), canonical(gold)
     comparison = Comparison(algebra, answer, gold)
     claims = {False: comparison.settle(answer, False), True: comparison.settle(gold, True)}

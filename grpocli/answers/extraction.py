@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 
-from grpocli.answers.denial import is_denied
+from grpocli.answers.denial import as_stated
 from grpocli.answers.syntax import group_end
 
 THINK_END = "</think>"
@@ -26,13 +26,13 @@ _LONGEST_GAP = 200
 _SENTENCE_END = re.compile(r"[.!?][\s$*\\]|\n\n(?=\W*[A-Z])")
 _ALTERNATIVE = re.compile(
     r"(?i)\b(?:or|maybe|perhaps|possibl[ye]|possibility|alternative(?:ly)?|else|otherwise|equivalently|that is,"
-    r"|(?:could|might|may|also)(?: \w+)? be)(?![a-z])"
+    r"|another|(?:could|might|may|also)(?: \w+)? be)(?![a-z])"
 )
 _CONCLUSION = re.compile(
     r"(?i)\b(?:so|thus|hence|therefore|then|which|gives|get|final|answer|correct|wait|actually|implies|rightarrow)\b"
 )
 _HIDDEN = re.compile(r"\\(?:[hv]?phantom|[bx]?cancel|sout|textcolor\{white\})(?![a-z])\s*(?:\\[A-Za-z]+|.)?")
-_NUMBER = re.compile(r"(?:(?<![\w)])[-−])?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|[eE][-+]?\d+)?")
+_NUMBER = r"(?:(?<![\w)])[-−])?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|[eE][-+]?\d+)?"
 
 
 def without_hidden(text: str) -> str:
@@ -78,8 +78,7 @@ def closing_boxes(text: str, *, is_gold: bool = False) -> str | None:
             joint = f" {sign[1]} "
         may_repeat |= not is_gold and bool(_AND.fullmatch(gap))
         if content := text[opening.end() : end].strip():
-            if not is_gold and is_denied(text, opening.start(), end + 1):
-                content = f"\\text{{not }} {content}"
+            content = content if is_gold else as_stated(content, text, opening.start(), end + 1)
             name = _BOX_NAME.search(text, max(0, opening.start() - 12), opening.start())
             items.append((name[0], content) if name else ("", content))
             list_start = opening.start()
@@ -88,22 +87,24 @@ def closing_boxes(text: str, *, is_gold: bool = False) -> str | None:
     return joint.join(name + content for name, content in reversed(items)) or None
 
 
-def _after_last(marker: str, statement: str, text: str, *, is_gold: bool = False) -> str | None:
-    """What the `statement` pattern captures right after the last marker, or the boxes in that."""
-    *before, rest = re.split(marker, text)
-    if not (stated := before and re.match(statement, rest)):
+def _at_last(marker: str, statement: str, text: str, *, is_gold: bool = False) -> str | None:
+    """What the last `marker` and the `statement` after it capture, or the boxes in that."""
+    last = deque(re.finditer(marker, text), 1)
+    if not (stated := last and re.compile(marker + statement).match(text, last[0].start())):
         return None
-    return closing_boxes(stated[1], is_gold=is_gold) if BOX_OPENING.search(stated[1]) else stated[1]
+    if BOX_OPENING.search(stated[1]):
+        return closing_boxes(stated[1], is_gold=is_gold)
+    return stated[1] if is_gold else as_stated(stated[1].strip(), text, *stated.span(1))
 
 
-after_hashes = partial(_after_last, "#{4,}", r"\s*(.*)")
+after_hashes = partial(_at_last, "#{4,}", r"\s*(.*)")
 # For each --answer_format: its reader, and how a perfect response states an answer.
 FORMATS: dict[str, tuple[Callable[[str], str | None], str]] = {
     "boxed": (closing_boxes, "\\boxed{%s}"),
-    "answer_tags": (partial(_after_last, "<answer>", "(?s)(.*?)</answer>"), "<answer>%s</answer>"),
+    "answer_tags": (partial(_at_last, "<answer>", "((?s:.*?))</answer>"), "<answer>%s</answer>"),
     "hashes": (after_hashes, "#### %s"),
-    "answer_line": (partial(_after_last, r"(?i)\banswer\*{0,2} ?:\*{0,2}", r"\s*(.*)"), "Answer: %s"),
-    "last_number": (lambda text: next(reversed(_NUMBER.findall(text)), None), "%s"),
+    "answer_line": (partial(_at_last, r"(?i)\banswer\*{0,2} ?:\*{0,2}", r"\s*(.*)"), "Answer: %s"),
+    "last_number": (partial(_at_last, f"({_NUMBER})", ""), "%s"),
 }
 
 
@@ -116,5 +117,4 @@ def after_thinking(response: str, thinking_ends: Iterable[str] = (THINK_END,)) -
 
 def extract_answer(response: str, answer_format: str = "boxed") -> str | None:
     """The answer stated after the last `</think>`, or anywhere if there is none."""
-    read, _ = FORMATS[answer_format]
-    return (read(without_hidden(after_thinking(response))) or "").strip() or None
+    return (FORMATS[answer_format][0](without_hidden(after_thinking(response))) or "").strip() or None

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from itertools import pairwise
 
 from grpocli.answers.syntax import group_end, rewritten
 
@@ -60,16 +61,14 @@ def _respell(text: str) -> str:
     """Swap commands for their synonyms, and drop decorations such as bold with their braces."""
     pieces: list[str] = []
     closers: list[str] = []
-    decorating = False
-    for token in _TOKEN.findall(text):
+    for previous, token in pairwise(["", *_TOKEN.findall(text)]):
         if token == "{":
             # After ^, _ or a command the braces still group an argument.
-            droppable = decorating and not (pieces and pieces[-1].endswith(("^", "_", "\\sqrt")))
+            droppable = previous in _DECORATIONS and not (pieces and pieces[-1].endswith(("^", "_", "\\sqrt")))
             pieces.append(" " if droppable else "{")
             closers.append("" if droppable else "}")
         elif token == "}":
             pieces.append(closers.pop() if closers else "}")
         elif token not in _DECORATIONS:
             pieces.append(_RESPELLED.get(token, token))
-        decorating = token in _DECORATIONS
     return "".join(pieces)

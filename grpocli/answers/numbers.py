@@ -37,8 +37,7 @@ def _unsigned(text: str) -> Fraction | None:
 
 
 def _decimal(text: str) -> Fraction | None:
-    match = _DECIMAL.fullmatch(text)
-    if not match or not any(match.groups()):
+    if not (match := _DECIMAL.fullmatch(text)) or not any(match.groups()):
         return None
     whole, places, repeating = re.sub("[, ]", "", match[1] or "0"), match[2] or "", match[3] or match[4] or "0"
     return (int(whole + places) + Fraction(int(repeating), 10 ** len(repeating) - 1)) / 10 ** len(places)

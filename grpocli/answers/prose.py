@@ -8,12 +8,9 @@ from grpocli.answers.normalise import compact, unwrap_text
 from grpocli.answers.units import split_unit
 from grpocli.answers.vocabulary import only_introduces
 
-_GIVES_AN_AMOUNT = (
-    "ha[sd]|have|makes|made|gets|got|needs|costs?|pays|paid|earn(?:s|ed)|spen(?:ds|t)|takes|took|was|were"
-)
-_SENTENCE = re.compile(
-    rf"((?:[A-Za-z]{{2,}}|A) .*?)\b(?:is|are|equals|be|(?:{_GIVES_AN_AMOUNT})(?= [\\$]*\d))\b(?: equal to)?:? ?(.+)"
-)
+_GIVES_AMOUNT = "ha[sd]|have|makes|made|gets|got|needs|costs?|pays|paid|earn(?:s|ed)|spen(?:ds|t)|takes|took"
+_LINKING_VERB = rf"is|are|equals|be|(?:{_GIVES_AMOUNT}|was|were)(?= [\\$]*\d)"
+_SENTENCE = re.compile(rf"((?:[A-Za-z]{{2,}}|A) .*?)\b(?:{_LINKING_VERB})\b(?: equal to)?:? ?(.+)")
 _DENIAL = re.compile(r"(?i)\b(?:not|no|never|cannot|neither|nor|if|when|than|is|are|least \d|most \d)\b")
 _VERDICT = re.compile(r"(?i)(yes|no|true|false)(?:[,.:;!] ?(.*))?")
 # All that an answer may add to a verdict: that the thing can be done, or cannot.
@@ -100,8 +97,7 @@ def read_tokens(text: str, *, is_gold: bool) -> Iterator[Token]:
     choice = re.fullmatch(r"\(?([A-Ja-e])[).]?", plain)
     if choice and (choice[1].isupper() or plain != text or ")" in text or not is_gold):
         yield Token("a choice", {choice[1].upper()})
-    time = _TIME.fullmatch(re.sub(" ?: ?", ":", plain))
-    if time and (time[2] or time[4]):
+    if (time := _TIME.fullmatch(re.sub(" ?: ?", ":", plain))) and (time[2] or time[4]):
         hour, minutes = int(time[1]), f":{time[2] or '00'}{time[3] or ':00'}"
         of_the_day = hour % 12 + 12 * (time[4].lower() == "p") if time[4] else hour
         # Where only one side says a.m. or p.m., the other may mean either.

@@ -82,9 +82,8 @@ def _condition(text: str) -> list[Interval]:
 
 
 def _solved(sides: list[str], signs: list[str]) -> list[Interval]:
-    at = next(
-        (place for place in {2: [0, 1], 3: [1]}.get(len(sides), []) if re.fullmatch(VARIABLE, sides[place])), None
-    )
+    places = {2: [0, 1], 3: [1]}.get(len(sides), [])
+    at = next((place for place in places if re.fullmatch(VARIABLE, sides[place])), None)
     if at is None or (len(signs) > 1 and not set(signs) <= {"<", "\\le"}):
         return []
     if signs == ["\\ne"]:
@@ -93,6 +92,5 @@ def _solved(sides: list[str], signs: list[str]) -> list[Interval]:
         return [Interval(sides[1 - at], sides[1 - at], "[]", sides[at])]
     low, before = (sides[0], signs[0]) if at else (_LOWEST, "<")
     high, after = (sides[-1], signs[-1]) if at < len(signs) else (_HIGHEST, "<")
-    return [
-        Interval(compact(low), compact(high).removeprefix("+"), "(["[before != "<"] + ")]"[after != "<"], sides[at])
-    ]
+    brackets = "(["[before != "<"] + ")]"[after != "<"]
+    return [Interval(compact(low), compact(high).removeprefix("+"), brackets, sides[at])]

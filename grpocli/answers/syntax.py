@@ -60,8 +60,7 @@ def items_of(text: str, separators: str = SEPARATORS) -> list[str]:
 
 def enclosed(text: str) -> tuple[str, str]:
     """The brackets around all of it, such as "(]" or "{}" for a set's, and what they hold. Else "" and the text."""
-    match = re.fullmatch(r"(\\\{|[(\[])(.*?)(\\\}|[)\]])", text)
-    if match and split(f"{match[2]}\0", "\0")[1]:
+    if (match := re.fullmatch(r"(\\\{|[(\[])(.*?)(\\\}|[)\]])", text)) and split(f"{match[2]}\0", "\0")[1]:
         return match[1][-1] + match[3][-1], match[2].strip()
     return "", text
 

@@ -53,9 +53,8 @@ class Quantity:
 
     @property
     def kind(self) -> str:
-        return " in ".join(
-            ["an expression" if self.number is None else f"the number {self.amount}", *sorted(self.units)]
-        )
+        amount = "an expression" if self.number is None else f"the number {self.amount}"
+        return " in ".join([amount + f" times {self.scale:,}" * (self.scale != 1), *sorted(self.units)])
 
     @property
     def share(self) -> Fraction:

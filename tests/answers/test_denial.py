@@ -1,8 +1,8 @@
-"""A box that the text beside it denies is never rewarded. The cases are model-labelled."""
+"""A value that the text beside it denies, works on or hedges is never rewarded. The cases are model-labelled."""
 
 import pytest
 
-from grpocli.answers.extraction import extract_answer
+from grpocli.answers.extraction import FORMATS, extract_answer
 
 SIGNS = r"\neq \ne ≠ != =/= <> \not= \not\equiv \not\approx \notin ∉ ≢ < > \lt \gt \nleq".split()
 LAYOUTS = [
@@ -34,6 +34,29 @@ DENIED = r"""
     BOX is wrong.
     $BOX$ is not the right answer.
     BOX cannot be a solution.
+    We can rule out BOX.
+    A common wrong answer is BOX.
+    答案不是BOX
+    $-BOX$
+    x = - BOX
+    \pm BOX
+    \frac{BOX}{2}
+    \frac{1}{BOX}
+    3\sqrt{BOX}
+    2^{BOX}
+    1BOX
+    14 + BOX
+    BOX\pi
+    BOX^2
+    BOX + 1
+    BOX/7
+    BOX.5
+    BOX \times 10^3
+    It is 14 or BOX.
+    14, or it could be BOX
+    $BOX$, or possibly $24$.
+    BOX. Wait, I made an error. The correct answer is 14.
+    \boxed{14}. Another valid answer is BOX.
 """.strip().splitlines()
 STATED = r"""
     x \le BOX
@@ -61,6 +84,20 @@ STATED = r"""
     20 + 3 => BOX
     \newline BOX
     > BOX
+    - BOX
+    Answer - BOX
+    BOX^\circ
+    BOX^{\text{rd}}
+    BOX\text{ cm}^2
+    BOX\%
+    BOX!
+    \textcolor{red}{BOX}
+    Half of 46, or BOX
+    BOX or 46/2.
+    BOX or 23.0
+    BOX, or 2 short of 25.
+    $BOX$. Final Answer: The final answer is $023$.
+    BOX. A common incorrect answer is 14.
 """.strip().splitlines()
 
 
@@ -90,6 +127,27 @@ def test_a_box_that_is_not_denied_is_right(grader, response):
 )
 def test_a_denial_holds_in_the_other_formats_that_read_boxes(answer_format, response):
     assert extract_answer(boxed(response), answer_format) == r"\text{not } 23"
+
+
+@pytest.mark.parametrize(
+    ("answer_format", "response"),
+    [
+        ("answer_tags", "not <answer>23</answer>"),
+        ("answer_tags", "<answer>14</answer> or <answer>23</answer>"),
+        ("hashes", "#### 14 or #### 23"),
+        ("answer_line", "Wrong answer: 23"),
+        ("answer_line", "Answer: 23\nor 14"),
+        *(("last_number", each) for each in ["2^23", "sqrt(23)", r"\frac{1}{23}", "20 + 23", "14, not 23."]),
+    ],
+)
+def test_every_format_is_held_to_the_text_beside_its_value(answer_format, response):
+    assert extract_answer(response, answer_format) == r"\text{not } 23"
+    assert extract_answer("It is not 14.\n" + FORMATS[answer_format][1] % 23, answer_format) == "23"
+
+
+def test_a_repeated_value_that_the_reach_cuts_short_is_no_rival():
+    for padding in range(80, 120):
+        assert extract_answer(rf"\boxed{{1234}}. {'z' * padding} final answer is 1234.") == "1234"
 
 
 @pytest.mark.parametrize("response", [r"\not\boxed{}\boxed{3}", r"\not\boxed{\boxed{3}"])
