@@ -26,6 +26,8 @@ class ModelShape:
     kv_width: int  # the keys of one token in one layer
     routed_experts: int = 0  # how many get a copy of each token
     can_recompute: bool = True
+    heads: int = 0  # of attention; 0 where that is not known
+    kv_heads: int = 0
 
     @classmethod
     def of(cls, model: Any) -> "ModelShape":
@@ -36,14 +38,15 @@ class ModelShape:
             value = getattr(config, name, None) or otherwise
             return max(value) if isinstance(value, list | tuple) else value
 
-        hidden, heads, routed = config.hidden_size, size("num_attention_heads", 1), size("num_experts_per_tok")
+        hidden, heads, routed = config.hidden_size, size("num_attention_heads"), size("num_experts_per_tok")
+        kv_heads = size("num_key_value_heads", heads)
         intermediate = size("intermediate_size", 4 * hidden)
         if routed:
             expert = size("moe_intermediate_size", intermediate)
             intermediate = (routed + size("n_shared_experts")) * expert + size("shared_expert_intermediate_size")
-        kv_width = size("num_key_value_heads", heads) * size("head_dim", hidden // heads)
+        kv_width = (kv_heads or 1) * size("head_dim", hidden // (heads or 1))
         sizes = config.num_hidden_layers, hidden, intermediate, config.vocab_size, kv_width, routed
-        return cls(model.num_parameters(), *sizes, model.supports_gradient_checkpointing)
+        return cls(model.num_parameters(), *sizes, model.supports_gradient_checkpointing, heads, kv_heads)
 
     @classmethod
     def guessed_from(cls, name: str) -> "ModelShape | None":
@@ -54,6 +57,10 @@ class ModelShape:
         layers = 28
         hidden = round((parameters / (20 * layers)) ** 0.5)
         return cls(parameters, layers, hidden, 5 * hidden, 152_000, kv_width=hidden // 6)
+
+    def splits_over(self, gpus: int) -> bool:
+        """vLLM shares out the heads evenly. Where there are fewer key heads than GPUs, it copies them evenly."""
+        return self.heads % gpus == 0 and (self.kv_heads % gpus == 0 or gpus % self.kv_heads == 0)
 
 
 @dataclass(frozen=True)
@@ -117,7 +124,9 @@ class Footprint:
         return (adapters or shape.parameters) + config.objective.has_critic * shape.parameters
 
     def cache_bytes_per_token(self, config: Config) -> float:
-        return 2 * self.shape.layers * self.shape.kv_width * bytes_per_value(config) / config.sampler.num_gpus_per_actor
+        """On each GPU, which holds at least one whole key head."""
+        shape, gpus = self.shape, config.sampler.num_gpus_per_actor
+        return 2 * shape.layers * shape.kv_width * bytes_per_value(config) / min(gpus, shape.kv_heads or gpus)
 
     def vllm_without_cache(self, config: Config) -> float:
         return bytes_per_value(config) * self.shape.parameters / config.sampler.num_gpus_per_actor + VLLM_WORKSPACE

@@ -12,6 +12,7 @@ from typing import Any
 
 from grpocli.config.config import Config, Recompute
 from grpocli.config.memory import GIB, Footprint, largest_pack, longest_sequence, uses_vllm_on_gpu
+from grpocli.errors import UserError
 
 # The flags that are chosen here, each with its value when unset.
 PLANNED: dict[str, Any] = {
@@ -34,6 +35,11 @@ _ROWS_TO_FILL_A_GPU = 256  # up to here, a decoding step takes hardly longer wit
 
 def plan_memory(config: Config, footprint: Footprint) -> Config:
     """`config` with every memory flag set. Where nothing fits, the choices are those that need the least."""
+    if (split := config.sampler.num_gpus_per_actor) not in (splits := _possible_splits(footprint)):
+        raise UserError(
+            f"--num_gpus_per_actor {split} cannot share out the model's {footprint.shape.heads} attention heads and"
+            f" {footprint.shape.kv_heads} key heads evenly. Choose one of: {', '.join(map(str, splits))}."
+        )
     wanted = _with_batches_in_flight(config, footprint)
     fitting = (each for each in _candidates(wanted, footprint) if not shortfalls(each, footprint))
     return next(fitting, None) or [*_candidates(wanted, footprint)][-1]
@@ -56,11 +62,12 @@ def flags_that_would_fit(config: Config, footprint: Footprint) -> dict[str, Any]
     values, gpus = config.values(), footprint.ranks // config.cluster.num_groups
     unset = {name: value for name, value in PLANNED.items() if values[name] != value}
     on_gpu, stage = config.cluster.device == "cuda", config.engine.zero_stage
-    splits = [each for each in (1, 2, 4, 8) if gpus % each == 0 and each >= config.sampler.num_gpus_per_actor]
+    given = config.sampler.num_gpus_per_actor
+    splits = [given, *(each for each in (2, 4, 8) if each > given and gpus % each == 0)]
     ways = product(
         (1, 2, 4, 8, 16) if on_gpu else (1,),
         dict.fromkeys((config.model.lora_rank, config.model.lora_rank or 32)),
-        splits if uses_vllm_on_gpu(config) else (1,),
+        filter(footprint.shape.splits_over, splits) if uses_vllm_on_gpu(config) else (1,),
         dict.fromkeys((stage, max(stage, 2), 3)) if on_gpu else (stage,),
     )
     for nodes, lora_rank, split, zero_stage in ways:
@@ -81,6 +88,12 @@ def usable_bytes(footprint: Footprint) -> float:
 def responses_per_replica(config: Config, footprint: Footprint) -> int:
     replicas = footprint.ranks // config.sampler.num_gpus_per_actor
     return math.ceil(config.responses_in_flight(replicas) / replicas)
+
+
+def _possible_splits(footprint: Footprint) -> list[int]:
+    """The values of --num_gpus_per_actor that both the ranks and the model allow."""
+    ranks = footprint.ranks
+    return [each for each in range(1, ranks + 1) if ranks % each == 0 and footprint.shape.splits_over(each)]
 
 
 def _with_batches_in_flight(config: Config, footprint: Footprint) -> Config:

@@ -46,8 +46,8 @@ def why_it_will_not_fit(asked: Config, planned: Config, footprint: Footprint) ->
     flags = flags_that_would_fit(asked, footprint)
     if flags is None:
         return f"{'; '.join(reasons)}. Choose a smaller model, or lower --generate_max_length."
-    nodes = f", on {flags['num_groups']} nodes" if "num_groups" in flags else ""
-    return f"{'; '.join(reasons)}. It would fit with: {command_line(flags).partition(' ')[2]}{nodes}"
+    nodes = f" on {flags['num_groups']} nodes" if "num_groups" in flags else ""
+    return f"{'; '.join(reasons)}. It would fit{nodes} with: {command_line(flags).partition(' ')[2]}"
 
 
 def storage_lines(config: Config, footprint: Footprint, steps: int | None) -> Iterator[tuple[str, str]]:

@@ -26,6 +26,7 @@ from grpocli.config.hardware import settle
 from grpocli.config.memory import GIB, Footprint, ModelShape
 from grpocli.config.planner import PLANNED, flags_that_would_fit, plan_memory, shortfalls
 from grpocli.config.resolve import resolve
+from grpocli.errors import UserError
 from grpocli.learner.learner import Learner
 from grpocli.learner.models import Models
 from grpocli.loop import training
@@ -34,9 +35,9 @@ from grpocli.startup import preflight
 from grpocli.startup.memory import confirm_plan
 
 SHAPES = {
-    "1.5B": ModelShape(1.78e9, 28, 1536, 8960, 151_936, 256),
-    "8B": ModelShape(8.19e9, 36, 4096, 12_288, 151_936, 1024),
-    "30B-A3B": ModelShape(30.5e9, 48, 2048, 8 * 768, 151_936, 512, routed_experts=8),
+    "1.5B": ModelShape(1.78e9, 28, 1536, 8960, 151_936, 256, heads=12, kv_heads=2),
+    "8B": ModelShape(8.19e9, 36, 4096, 12_288, 151_936, 1024, heads=32, kv_heads=8),
+    "30B-A3B": ModelShape(30.5e9, 48, 2048, 8 * 768, 151_936, 512, routed_experts=8, heads=32, kv_heads=4),
 }
 
 
@@ -90,6 +91,20 @@ def test_stage_3_keeps_its_gradients_and_shards_its_reference():
     parts = footprint.by_phase(asked(zero_stage=3, beta=0.1))["generate"]
     assert (round(parts["gradients"], -10), parts["reference"]) == (2e10, 8e9)
     assert footprint.by_phase(asked(lora_rank=8, beta=0.1))["train"]["reference"] == 0
+
+
+def test_a_split_that_vllm_would_refuse_is_refused_and_never_advised():
+    with pytest.raises(UserError, match=r"12 attention heads .* one of: 1, 2, 4\.$"):
+        plan_memory(asked(num_gpus_per_actor=8), cards("1.5B"))
+    odd = Footprint(replace(SHAPES["30B-A3B"], heads=15, kv_heads=5), 8, 80 * GIB)
+    assert "num_gpus_per_actor" not in (flags_that_would_fit(asked(), odd) or {})
+    assert [each for each in range(1, 13) if SHAPES["1.5B"].splits_over(each)] == [1, 2, 4, 6, 12]
+    assert not replace(SHAPES["1.5B"], kv_heads=4).splits_over(6)
+
+
+def test_a_key_head_is_never_split_between_gpus():
+    sizes = [cards("30B-A3B").cache_bytes_per_token(asked(num_gpus_per_actor=each)) for each in (1, 2, 4, 8)]
+    assert sizes == [98_304, 49_152, 24_576, 24_576]
 
 
 MEMORY_FLAGS = st.fixed_dictionaries(
