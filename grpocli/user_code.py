@@ -68,7 +68,8 @@ def _from_module(described: str, name: str) -> tuple[ModuleType, bytes]:
     try:
         module = importlib.import_module(name)
     except FAILURES as error:
-        raise UserError(f"{described}: importing {name} raised {first_line(error)}. Install it, or fix it.") from error
+        fix = " Install it, or check the name." if isinstance(error, ModuleNotFoundError) else ""
+        raise UserError(f"{described}: importing {name} raised {first_line(error)}.{fix}") from error
     file = getattr(module, "__file__", None)
     return module, Path(file).read_bytes() if file and os.path.isfile(file) else b""
 

@@ -45,7 +45,8 @@ class ZeroSignalMonitor:
             return
         message = f"Grading failed for {len(errors)} of {len(scores)} responses, for example: {errors[0].detail}."
         if 2 * len(errors) > len(scores) and len(errors) >= min(len(scores), _FEWEST_FAILURES_TO_STOP):
-            raise RunError(f"{message} Check the gold answers with --grade_file, or fix --reward_fn.")
+            fix = "Fix --reward_fn" if self._config.reward_fn else "Check the gold answers with --grade_file"
+            raise RunError(f"{message} {fix}.")
         log.warning(message)
 
     def check_signal(self, groups: Sequence[Group]) -> None:

@@ -133,6 +133,8 @@ def test_a_gold_that_the_rules_cannot_read_is_shown_raw_and_none_asks_nothing(se
         ("<think>NO</think>\\boxed{\\text{YES}}", "stop", True),
         ("YES. There is no difference", "stop", None),
         ("YES. Is there a difference? No.", "stop", None),
+        ("NO. Had it been 5, YES", "stop", None),
+        ("They are the same, YES", "stop", True),
         ("I cannot say YES or NO.", "stop", None),
         ("The student wrote YES", "stop", None),
         ("It is not YES", "stop", None),

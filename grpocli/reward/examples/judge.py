@@ -88,8 +88,9 @@ def closing_verdict(reply: Reply) -> bool | None:
     if not verdict:
         return None
     is_yes = verdict[1].lower() == "yes"
-    # In "YES. Is there a difference? No." the last word is only prose.
-    is_contradicted = not verdict[1].isupper() and re.search(r"\bNO\b" if is_yes else r"\bYES\b", text)
+    # In "YES. Is there a difference? No." and "NO. Had it been 5, YES" the last word is only prose.
+    may_be_prose = not verdict[1].isupper() or verdict[0].startswith(",")
+    is_contradicted = may_be_prose and re.search(r"\bNO\b" if is_yes else r"\bYES\b", text)
     return None if is_contradicted else is_yes
 
 
