@@ -373,6 +373,7 @@ def fill_the_temporary_folder():
     tempfile.TemporaryFile = lambda: open("/dev/full", "r+b")  # noqa: SIM115
 
 
+@pytest.mark.slow
 def test_a_full_temporary_folder(flags, tmp_path):
     command = Command(flags, tmp_path / "log", prepare=fill_the_temporary_folder)
     assert command.wait() == 1

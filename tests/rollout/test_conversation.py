@@ -93,6 +93,7 @@ def test_a_waiting_response_keeps_its_cache(world, flags, monkeypatch):
     assert (metrics["tool/calls"] > 1, metrics["train/sampler_learner_logprob_gap_max"] < 1e-4) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"env": f"{TOOLS}:Counting"}], ids=["tools", "tools and env"])
 def test_kill_9_during_a_call_resumes_exactly_and_leaves_no_process(world, flags, tmp_path, changes):
     """The tool sleeps for random times, so this also shows that the schedule never reads the clock."""
