@@ -8,8 +8,8 @@ from grpocli.answers.normalise import compact, unwrap_text
 from grpocli.answers.units import split_unit
 from grpocli.answers.vocabulary import only_introduces
 
-_GIVES_AMOUNT = "ha[sd]|have|makes|made|gets|got|needs|costs?|pays|paid|earn(?:s|ed)|spen(?:ds|t)|takes|took"
-_LINKING_VERB = rf"is|are|equals|be|(?:{_GIVES_AMOUNT}|was|were)(?= [\\$]*\d)"
+_GIVES_AMOUNT = "ha[sd]|have|makes|made|gets|got|needs|costs?|pays|paid|earn(?:s|ed)|spen(?:ds|t)|takes|took|was|were"
+_LINKING_VERB = rf"is|are|equals|be|(?:{_GIVES_AMOUNT})(?= [\\$]*\d)"
 _SENTENCE = re.compile(rf"((?:[A-Za-z]{{2,}}|A) .*?)\b(?:{_LINKING_VERB})\b(?: equal to)?:? ?(.+)")
 _DENIAL = re.compile(r"(?i)\b(?:not|no|never|cannot|neither|nor|if|when|than|is|are|least \d|most \d)\b")
 _VERDICT = re.compile(r"(?i)(yes|no|true|false)(?:[,.:;!] ?(.*))?")
