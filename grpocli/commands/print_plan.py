@@ -32,6 +32,7 @@ def print_plan(config: Config) -> int:
     cluster = config.cluster
     visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
     is_meant_for_gpus = (cluster.gpus or 1) > 1 or cluster.num_groups > 1 or "vllm_gpu_ratio" in config.given
+    is_meant_for_gpus |= config.mode.gpu_memory is not None
     on_gpu = cluster.device == "cuda" or (cluster.device == "auto" and (visible > 0 or is_meant_for_gpus))
     local_ranks = cluster.gpus or ((visible or _ASSUMED_GPUS) if on_gpu else 1)
     ranks = local_ranks * cluster.num_groups
@@ -39,7 +40,10 @@ def print_plan(config: Config) -> int:
         settle(config.with_values(print_plan=False), "cuda" if on_gpu else "cpu", ranks)
     with Console(enabled=True) as console:
         capacity = psutil.virtual_memory().total / local_ranks
-        if on_gpu and visible:
+        if on_gpu and config.mode.gpu_memory:
+            capacity = config.mode.gpu_memory * GIB
+            config = config.with_values(sampler="vllm") if config.sampler.sampler == "auto" else config
+        elif on_gpu and visible:
             capacity = torch.cuda.get_device_properties(0).total_memory
         elif on_gpu:
             log.info(f"No GPU is visible, so the plan assumes {local_ranks} of 80 GiB a node, with vLLM installed.")

@@ -120,6 +120,22 @@ class Config:
         return self.objective.has_reference and model.lora_rank > 0 and is_fixed_start
 
     @property
+    def has_frozen_models(self) -> bool:
+        """Whether a reference or a teacher has weights of its own."""
+        return bool(self.objective.teacher) or (self.objective.has_reference and not self.reference_is_the_base)
+
+    @property
+    def base_can_leave(self) -> bool:
+        """Whether the learner can do without the frozen weights under its adapters while responses are sampled."""
+        is_whole = self.engine.zero_stage < 3
+        return self.model.lora_rank > 0 and self.sampler.sampler == "vllm" and is_whole and not self.mode.eval_only
+
+    @property
+    def swaps_base(self) -> bool:
+        """Whether those weights wait on the host while vLLM generates, so that the device holds them only once."""
+        return self.base_can_leave and bool(self.engine.ref_offload)
+
+    @property
     def evaluates(self) -> bool:
         if self.mode.eval_only:
             return True

@@ -72,6 +72,7 @@ class Footprint:
     capacity: float
     teacher_parameters: float = 0
     activation_factor: float = 1.0  # how far activations on the card have exceeded this model's
+    context: int = 0  # the longest sequence that the run's data can make; 0 where no data has been read
 
     def by_phase(self, config: Config) -> dict[str, dict[str, float]]:
         """Bytes by phase and by part. A teacher counts under the reference."""

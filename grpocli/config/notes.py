@@ -50,7 +50,8 @@ def _idle_flags(config: Config) -> list[_IdleRow]:
         (os.path.isdir(os.path.expanduser(model.pretrain)), "revision", "--pretrain is a folder"),
         (config.evaluation.eval_temperature == 0, "eval_top_p eval_top_k", "evaluation is greedy"),
         (not with_vllm, "vllm_sleep vllm_gpu_ratio enable_prefix_caching vllm_args", "the torch sampler is in use"),
-        (on_cpu, "vllm_gpu_ratio flash_attn ref_offload", "running on a CPU"),
+        (on_cpu, "vllm_gpu_ratio flash_attn gpu_memory", "running on a CPU"),
+        (on_cpu and not config.base_can_leave, "ref_offload", "running on a CPU"),
         (config.dtype_name == "float32", "flash_attn", "flash attention needs half precision"),
         (config.dtype_name == "float32", "fp32_head", "the whole model is in float32"),
         (with_vllm and not on_cpu, "sampler_cache_gib", "--vllm_gpu_ratio sizes vLLM's cache"),
@@ -109,7 +110,7 @@ def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
         (mode.dry_run, made_up, "a dry run makes up its data"),
         (mode.grade_file is None, "explain", "no --grade_file"),
         (mode.compare is None, "compare_out", "no --compare"),
-        (not mode.print_plan, "strict", "no --print_plan"),
+        (not mode.print_plan, "strict gpu_memory", "no --print_plan"),
         (not (config.reward.reward_fn or config.reward.process_reward), "reward_inputs", "no plug-in"),
         (not mode.dry_run, "dry_run_prompt_len dry_run_response_len", "no --dry_run"),
     ]
@@ -121,11 +122,10 @@ def _idle_in_this_objective(config: Config) -> list[_IdleRow]:
     only_distils = objective.outcome_weight == 0 and objective.teacher is not None
     return [
         (not objective.has_reference, "ref_pretrain kl_estimator", "no KL term, so no reference model"),
-        (not (objective.has_reference or objective.teacher), "ref_offload", "no reference model, and no teacher"),
         (
-            config.reference_is_the_base and not objective.teacher,
+            not (config.has_frozen_models or config.base_can_leave),
             "ref_offload",
-            "the reference is the model with its adapter off",
+            "no separate reference model, no teacher, and no LoRA beside vLLM below ZeRO-3",
         ),
         (objective.beta == 0, "kl_estimator", "--beta is 0"),
         (

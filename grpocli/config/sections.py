@@ -31,6 +31,9 @@ class ModeConfig:
     strict: bool = flag(
         False, "With --print_plan: exit 2 if the run will not fit, or its model, data or vLLM is missing."
     )
+    gpu_memory: float | None = flag(
+        None, "With --print_plan: plan for GPUs of this many GiB.", at_least=1, at_most=4096
+    )
     eval_run: str | None = flag(None, "Evaluate each saved step of this run; --eval_only --pretrain RUN sets it.")
     flags_from: str | None = flag(None, "Start from this run folder's flags and seed; other flags override them.")
     default: tuple[str, ...] = flag((), "NAME=VALUE: a flag that yields to --preset, for recipes. Repeatable.")
@@ -114,7 +117,9 @@ class EngineConfig:
     adam_offload: bool | None = flag(None, "Keep the optimiser on the CPU; planned if unset.")
     swap_optimizer: bool | None = flag(None, "Move optimiser state to the CPU only while generating; planned if unset.")
     ref_offload: bool | None = flag(
-        None, "Keep the reference and the teacher on the CPU between passes; planned if unset."
+        None,
+        "Keep frozen weights on the CPU while they are not needed: a reference, a teacher, and LoRA's base while vLLM"
+        " generates; planned if unset.",
     )
     grad_accum_dtype: Literal["fp32", "bf16", "fp16"] = flag("fp32", "Precision in which gradients are summed.")
     train_batch_size_per_device: int | None = flag(

@@ -14,6 +14,7 @@ from grpocli.config.config import Recompute
 from grpocli.config.views import LearnerConfig
 from grpocli.learner.batches import FILLER
 from grpocli.learner.engine import Engine
+from grpocli.learner.frozen_base import FrozenBase
 from grpocli.learner.reference import AdapterOff, FrozenModel, Scoring
 from grpocli.learner.sharding import Zero3Sharding
 from grpocli.model.decoder import Decoder, Policy
@@ -48,6 +49,7 @@ class Models:
         self.policy, self.adapters = loader.policy(trains_entropy=config.objective.entropy_coef > 0)
         self.engine = Engine(self.policy, config.engine, config.optimiser, world)
         self.weights = Weights(self.policy, self.engine.gathered)
+        self._base = FrozenBase(self.policy, world.device)
         self.engines = {"policy": self.engine}
         self.critic = loader.critic() if config.objective.has_critic else None
         if self.critic is not None:
@@ -99,6 +101,12 @@ class Models:
     def reload_optimisers(self) -> None:
         for engine in self.engines.values():
             engine.reload()
+
+    def offload_base(self) -> None:
+        self._base.offload()
+
+    def reload_base(self) -> None:
+        self._base.reload()
 
     def counters(self) -> dict[str, Any]:
         return {role: engine.counters() for role, engine in self.engines.items()}

@@ -40,7 +40,7 @@ class Session(ABC):
         with self.phase("load"):
             self._load_models()  # first, so that vLLM sizes its cache beside them
             self.inputs.scorer.process_scorer = wiring.build_process_scorer(self.config, self.inputs, world)
-            self.sampler = wiring.build_sampler(self.config, self.inputs, world)
+            self.sampler = wiring.build_sampler(self.config, self.inputs, self.footprint, world)
         world.heartbeat.phase = REPORTING
         self.reporter = Reporter(self.config.output, self.claim, console, self.plan) if world.is_main else None
 

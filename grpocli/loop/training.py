@@ -54,6 +54,7 @@ class Run(Session):
             with self.phase.unmapping():
                 self.sampler.sleep()  # vLLM gives back its weights and its KV cache
             return_free_memory()
+            self.learner.models.reload_base()
             self.learner.models.reload_optimisers()
 
     def _swap_to_sampler(self, *, must_sync: bool) -> None:
@@ -67,6 +68,8 @@ class Run(Session):
     def _make_room_for_sampler(self) -> None:
         if self.config.engine.swap_optimizer:
             self.learner.models.offload_optimisers()
+        if self.config.swaps_base:
+            self.learner.models.offload_base()  # vLLM has these weights too
         torch.cuda.empty_cache()  # the learner's activations and gradients
 
     def __init__(self, setup: Setup, world: World, console: Console, stop: Callable[[], bool]) -> None:

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
+from typing import Any
 
 import psutil
 import torch
@@ -10,9 +11,10 @@ import torch
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.config.memory import Footprint, ModelShape, largest_pack, longest_sequence
-from grpocli.config.planner import plan_memory, usable_bytes
+from grpocli.config.planner import PLANNED, plan_memory, usable_bytes
 from grpocli.learner.learner import Learner
 from grpocli.model import metadata
+from grpocli.report.memory_plan import why_it_will_not_fit
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,21 @@ def shape_of(flag: str, name: str, trusted: bool) -> ModelShape:
     return ModelShape.of(metadata.skeleton(flag, metadata.load_config(flag, name, trusted), trusted))
 
 
-def measure_footprint(config: Config, world: World) -> Footprint:
+def plan_run(config: Config, context: int, world: World) -> tuple[Config, Footprint]:
+    """A collective. `context` is the longest sequence that the run can meet."""
+    footprint = measure_footprint(config, context, world)
+    planned = plan_memory(config, footprint)
+    if problem := why_it_will_not_fit(config, planned, footprint):
+        log.warning(f"On paper this run will not fit: {problem}")
+    return planned, footprint
+
+
+def recorded_plan(planned: Config) -> dict[str, Any]:
+    """The planner's choices, as a run folder keeps them."""
+    return {name: planned.values()[name] for name in (*PLANNED, "zero_stage")} | asdict(planned.recompute)
+
+
+def measure_footprint(config: Config, context: int, world: World) -> Footprint:
     """A collective. Every rank plans for the smallest device, so that all make the same choices."""
     if world.device.type == "cuda":
         capacity = torch.cuda.get_device_properties(world.device).total_memory
@@ -32,7 +48,7 @@ def measure_footprint(config: Config, world: World) -> Footprint:
     trusted, teacher = config.model.trust_remote_code, not config.mode.eval_only and config.objective.teacher
     parameters = shape_of("teacher", teacher, trusted).parameters if teacher else 0
     shape = shape_of("pretrain", config.model.pretrain, trusted)
-    return Footprint(shape, world.size, min(world.gather(capacity)), parameters)
+    return Footprint(shape, world.size, min(world.gather(capacity)), parameters, context=context)
 
 
 def confirm_plan(asked: Config, planned: Config, footprint: Footprint, learner: Learner, world: World) -> Config:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 from grpocli.cluster.devices import has_native_bf16
@@ -13,17 +13,15 @@ from grpocli.config.config import Config
 from grpocli.config.hardware import settle
 from grpocli.config.memory import Footprint
 from grpocli.config.notes import notes
-from grpocli.config.planner import PLANNED, plan_memory
 from grpocli.config.views import VllmConfig
 from grpocli.inference.vllm_sampler import check_vllm
 from grpocli.model.source import locate
 from grpocli.prompts.validation import VALIDATION_FILE, validation_text
-from grpocli.report.memory_plan import why_it_will_not_fit
 from grpocli.report.sft_file import check_destination
 from grpocli.rollout.conversation import Conversation
 from grpocli.startup.contents import content_digests
 from grpocli.startup.inputs import Inputs, load_inputs
-from grpocli.startup.memory import measure_footprint
+from grpocli.startup.memory import plan_run, recorded_plan
 from grpocli.startup.models import find_models, model_names
 from grpocli.storage.files import write_text
 from grpocli.storage.folder import ClaimedFolder, RunFolder
@@ -58,10 +56,7 @@ def preflight(config: Config, world: World) -> Iterator[Setup]:
         check_vllm(config.view(VllmConfig), world)
     inputs = load_inputs(config, grader_workers=min(world.cores, _MAX_GRADER_WORKERS), world=world)
     with closing(inputs), closing(RunFolder()) as folder:
-        footprint = measure_footprint(inputs.config, world)
-        config = plan_memory(inputs.config, footprint)
-        if problem := why_it_will_not_fit(inputs.config, config, footprint):
-            log.warning(f"On paper this run will not fit: {problem}")
+        config, footprint = plan_run(inputs.config, inputs.context, world)
         with world.heartbeat.during(DOWNLOADING):
             for flag, name in model_names(config).items():
                 locate(flag, name, weights=True, world=world)
@@ -81,7 +76,7 @@ def _claim(folder: RunFolder, inputs: Inputs, planned: Config, mapper: Mapper) -
         "prompts": len(problems or ()),
         "benchmarks": {name: rows.ids_digest for name, rows in inputs.benchmarks.items()},
         "contents": content_digests(config.model, model_names(config), inputs, mapper),
-        "memory_plan": {name: planned.values()[name] for name in (*PLANNED, "zero_stage")} | asdict(planned.recompute),
+        "memory_plan": recorded_plan(planned),
         "chat_format": inputs.chat_format.summary(),
     }
     held_out = inputs.held_out.ids if inputs.held_out else ()

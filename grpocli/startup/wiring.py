@@ -8,12 +8,10 @@ import torch
 from grpocli.cluster.replicas import Replicas
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
-from grpocli.config.memory import cache_bytes
+from grpocli.config.memory import Footprint
 from grpocli.config.values import source_shares, unescape
-from grpocli.config.views import LearnerConfig, VllmConfig
+from grpocli.config.views import LearnerConfig
 from grpocli.inference.sampler import Sampler, SamplingParams
-from grpocli.inference.torch_sampler import TorchSampler
-from grpocli.inference.vllm_sampler import VllmSampler
 from grpocli.learner.learner import Learner
 from grpocli.learner.models import Models
 from grpocli.model.loading import ModelLoader
@@ -27,6 +25,7 @@ from grpocli.rollout.conversation import Conversation
 from grpocli.rollout.labels import Labeller
 from grpocli.rollout.scheduler import Scheduler
 from grpocli.startup.inputs import Inputs
+from grpocli.startup.sampler import start_sampler
 
 
 def model_loader(config: Config, inputs: Inputs, world: World) -> ModelLoader:
@@ -50,16 +49,11 @@ def build_process_scorer(config: Config, inputs: Inputs, world: World) -> Proces
     return ProcessScorer(source, reward.process_separator, inputs.chat_format.decode) if source else None
 
 
-def build_sampler(config: Config, inputs: Inputs, world: World) -> Sampler:
-    cache, stops = cache_bytes(config), inputs.chat_format
+def build_sampler(config: Config, inputs: Inputs, footprint: Footprint, world: World) -> Sampler:
+    stops = inputs.chat_format
     if isinstance(inputs.environment, Conversation):
         stops = replace(stops, stop_strings=stops.stop_strings + inputs.environment.turn_format.pauses)
-    if config.sampler.sampler == "vllm":
-        return VllmSampler(config.view(VllmConfig), stops, inputs.context, cache, world)
-    sharded = config.engine.zero_stage == 3 and not config.mode.eval_only
-    loader = model_loader(config, inputs, world)
-    replica = loader.frozen(config.model.pretrain, "sampler's model", with_lora=True) if sharded else None
-    return TorchSampler(stops, cache, replica, graphs=bool(config.model.compile))
+    return start_sampler(config, footprint, stops, model_loader(config, inputs, world), world)
 
 
 def build_scheduler(config: Config, problems: Problems, labeller: Labeller, world: World) -> Scheduler:

@@ -31,7 +31,7 @@ from grpocli.learner.learner import Learner
 from grpocli.learner.models import Models
 from grpocli.loop import training
 from grpocli.model.loading import set_training
-from grpocli.startup import preflight
+from grpocli.startup import memory as startup_memory
 from grpocli.startup.memory import confirm_plan
 
 SHAPES = {
@@ -204,7 +204,7 @@ def test_a_checkpoint_moves_to_another_size_of_device(world, flags, monkeypatch)
     flags["learning_rate"] = 1e-4
     train(world, flags, run_dir=flags["run_dir"] + "-plain")
     interrupt(world, flags, 1)
-    measure = preflight.measure_footprint
-    monkeypatch.setattr(preflight, "measure_footprint", lambda *parts: replace(measure(*parts), capacity=2 * GIB))
+    measure = startup_memory.measure_footprint
+    monkeypatch.setattr(startup_memory, "measure_footprint", lambda *parts: replace(measure(*parts), capacity=2 * GIB))
     train(world, flags)
     assert largest_difference(final_weights(flags["run_dir"]), final_weights(flags["run_dir"] + "-plain")) < 1e-5
