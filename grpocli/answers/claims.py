@@ -5,32 +5,32 @@ else the text holds, such as further links of a chain, can make it wrong and is 
 """
 
 import re
-from functools import lru_cache, partial
 from typing import NamedTuple
 
-from grpocli.answers import chains, clauses
-from grpocli.answers.extraction import without_hidden
-from grpocli.answers.normalise import compact, normalise, unwrap_text
+from grpocli.answers.clauses import split_clause
+from grpocli.answers.names import is_constant, is_name
+from grpocli.answers.normalise import compact, unwrap_text
+from grpocli.answers.patterns import verbose
 from grpocli.answers.prose import without_wording
-from grpocli.answers.syntax import OR, SIGNS, enclosed, items_of, letters_of, rewritten, split, without_commas
+from grpocli.answers.rounding import Same, is_long_decimal, rounds_to
+from grpocli.answers.sides import Side
+from grpocli.answers.syntax import OR, SIGNS, enclosed, items_of, split, without_commas
 from grpocli.answers.units import split_unit
 from grpocli.answers.vocabulary import is_qualifier, singulars, words_of
 
-_STYLE = re.compile(
-    r"\\(?:(?:text)?color(?:box)? ?\{(?!(?i:white|#f{3}))#?\w+\}|bbox\[[^]]{0,40}\]|hspace\{[^{}]{1,9}\}"
-    r"|(?:(?i:large|huge)|small|mathtt|pmb|emph|checkmark)(?![a-z]))(\{?)"
+_OPTION_WITH_VALUE = verbose(
+    r"""
+    (?: \( (?P<bracketed> [A-J] | [a-e](?=\)\s) ) \) \s?+       # (D) 36
+      | (?P<bare>[A-J]) [).:] \s )                              # D. 36
+    (?![+*/=^]) (?P<value>.+)
+    """
 )
-_ROWS = re.compile(r"(?:\\\{ ?)?\\begin\{(cases|align(?:ed|\*)?|gathered|array)\}(?:\{[lcr ]+\})?(.*?)\\end\{\1\}")
-_RESPELLINGS = {
-    r"≡|\\equiv": "=",
-    r",? ?\( ?(?:\\text\{ ?mod ?\}|\\?b?mod) ?(\w+) ?\)| ?\\[pb]?mod ?\{?(\w+)\}?$": r"\\pmod{\1\2}",
-    r"\((\w ?\\in ?\\mathbb\{\w\})\)$": r", \1",
-    r"(\([^()]*,[^()]*\)) ?(?=\([^()]*,[^()]*\))": r"\1, ",  # (1, 2)(3, 4)
-    r"(?:\( ?(?:\\text\{ ?)?|\\text\{ ?\()or\b(?! equiv) ?\}?([^()]*?)(?:\\text\{ ?)?\)\}?$": r" or \1",
-    r"\( ?(\\approx[^()]*)\)$": r" \1",
-}
-_CHOICE = re.compile(r"(?:\(([A-J]|[a-e](?=\) ))\) ?+|([A-J])[).:] )(?![+*/=^])(.+)")
-_LABEL = re.compile(r"([A-Za-z]{3,}(?: [A-Za-z]+){0,3}) ?: ?(.+)")
+_OPTION_LETTER = verbose(r"\b[A-J]\b | \([a-e]\)")  # C or (c)
+_MATHEMATICS = verbose(r"\d | \\pi | \b[a-z]\b")  # 36, \pi or x
+_LABELLED_VALUE = verbose(r"(?P<label> [A-Za-z]{3,} (?:\s[A-Za-z]+){0,3} ) \s?:\s? (?P<value>.+)")  # Total cost: 3
+_PERSONS_LABEL = verbose(r"(?P<name>[A-Z][a-z]+) \s? [:=]")  # the start of Ann: 3
+_LENGTH = re.compile(r"\|([A-Z]{2})\|")  # |PQ|, which names the same as PQ
+_CHAIN_SIGNS = rf"{SIGNS}|\\in ?(?=\\\{{)"  # those of a relation, and the \in of x \in \{3, 8\}
 _MOST_LAYERS = 4  # of words around a value
 
 
@@ -44,121 +44,119 @@ class Claim(NamedTuple):
     clause: str = ""  # such as "for all real x"
     other_forms: tuple[str, ...] = ()  # only a gold has any
 
-
-@lru_cache(maxsize=4096)
-def canonical(text: str) -> str:
-    """Normalised, with no colour, and with rows as a list or a chain."""
-    text = normalise(_STYLE.sub(r"\\mathbf\1 ", without_hidden(text)))
-    text = _ROWS.sub(lambda rows: _listed(rows[2]) if rows[0] == text else f"({_listed(rows[2])})", text)
-    text = _listed(text) if "\\\\" in text and "\\begin" not in text else text
-    return " ".join(rewritten(text, _RESPELLINGS).split())
+    @property
+    def stated(self) -> str:
+        """The text that is compared in the end."""
+        return self.value or self.statement
 
 
-def _listed(rows: str) -> str:
-    aligned = re.sub(rf"& ?(?={SIGNS})|(?:^|(?<==)|(?<=\\\\)) ?&", " ", rows)
-    return re.sub(r", (?==|\\approx)", " ", ", ".join(row.strip(",.; ") for row in items_of(aligned, r"\\\\")))
+def answer_side(answer: str, gold: str) -> Side:
+    """An answer may use the gold's words, and the names of the people in a list such as `Ann: 3, Bo: 4`."""
+    labels = [_PERSONS_LABEL.match(unwrap_text(item)) for item in items_of(answer)]
+    names = {label["name"].lower() for label in labels if label}
+    words = words_of(gold)
+    if len(names) == len(labels) > 1:
+        words += names
+    trusted = frozenset(each for word in words if not is_qualifier(word) for each in singulars(word))
+    return Side(is_gold=False, trusted_words=trusted)
 
 
-def vouched_words(answer: str, gold: str) -> frozenset[str]:
-    """The words that an answer may use though they are unknown: the gold's, and the names in `Ann: 3, Bo: 4`."""
-    labels = [re.match(r"([A-Z][a-z]+) ?[:=]", unwrap_text(item)) for item in items_of(answer)]
-    names = {label[1].lower() for label in labels if label}
-    words = [*words_of(gold), *(names if len(names) == len(labels) > 1 else [])]
-    return frozenset(each for word in words if not is_qualifier(word) for each in singulars(word))
-
-
-def settle(text: str, same: chains.Same, vouched: frozenset[str] | None) -> Claim:
-    """`same` checks the links of a chain. `vouched` is None for a gold, whose author is trusted."""
+def settle(text: str, same: Same, side: Side) -> Claim:
+    """The one claim that a canonical text makes. `same` checks the links of a chain."""
     clause = ""
     for _ in range(_MOST_LAYERS):
-        if choice := _choice(text, vouched):
-            return choice._replace(clause=clause)
-        statement, clause = (text, clause) if clause else clauses.split_clause(text)
-        statement = without_wording(statement, vouched)
+        if option := _option(text, side):
+            return option._replace(clause=clause)
+        statement = text
+        if not clause:
+            statement, clause = split_clause(text)
+        statement = without_wording(statement, side)
         if statement == text:
             break
         text = statement
+
     brackets, inside = enclosed(text)
     if brackets == "{}" and len(items_of(inside)) == 1 and not re.search(SIGNS, inside):
         return Claim(text, value=inside, clause=clause)
-    if (label := _LABEL.fullmatch(unwrap_text(text))) and chains.is_name(f"\\text{{{label[1]}}}", label[2], vouched):
-        return Claim(text, compact(label[1]), label[2], clause=clause)
-    return _chain(_alternatives_as_links(text, same), same, vouched)._replace(clause=clause)
+    labelled = _LABELLED_VALUE.fullmatch(unwrap_text(text))
+    if labelled and is_name(f"\\text{{{labelled['label']}}}", labelled["value"], side):
+        return Claim(text, name=compact(labelled["label"]), value=labelled["value"], clause=clause)
+    return _chain(_alternatives_as_links(text, same), same, side)._replace(clause=clause)
 
 
-def _choice(text: str, vouched: frozenset[str] | None) -> Claim | None:
+def _option(text: str, side: Side) -> Claim | None:
     """An option's letter with its value. In an answer that must be mathematics, since words could reject the option."""
-    choice = _CHOICE.fullmatch(unwrap_text(text))
-    if not choice or re.search(r"\b[A-J]\b|\([a-e]\)", amount := split_unit(choice[3], vouched).amount):
+    option = _OPTION_WITH_VALUE.fullmatch(unwrap_text(text))
+    if not option:
         return None
-    is_mathematics = not words_of(amount) and re.search(r"\d|\\pi|\b[a-z]\b", amount) and "?" not in amount
-    letter = f"({choice[1] or choice[2]})"
-    return Claim(letter, letter.upper(), choice[3]) if vouched is None or is_mathematics else None
+    amount = split_unit(option["value"], side).amount
+    is_mathematics = not words_of(amount) and _MATHEMATICS.search(amount) and "?" not in amount
+    if _OPTION_LETTER.search(amount) or not (side.is_gold or is_mathematics):
+        return None
+    letter = f"({option['bracketed'] or option['bare']})"
+    return Claim(letter, name=letter.upper(), value=option["value"])
 
 
-def _alternatives_as_links(text: str, same: chains.Same) -> str:
+def _alternatives_as_links(text: str, same: Same) -> str:
     """`1/2 or 0.5` is one value in two forms. Any other alternatives stay a list."""
     first, *others = items_of(text, OR) or [text]
-    value = split(first, "=")[0][-1]
-    are_constants = others and all(map(chains.is_constant, [value, *others]))
-    is_one_value = are_constants and all(same(chains.in_full(other), chains.in_full(value)) for other in others)
+    value = split(first, "=").parts[-1]
+    are_constants = others and all(map(is_constant, [value, *others]))
+    is_one_value = are_constants and all(same(_as_share(other), _as_share(value)) for other in others)
     return " = ".join([first, *others]) if is_one_value else text
 
 
-def _chain(text: str, same: chains.Same, vouched: frozenset[str] | None) -> Claim:
-    """A chain states its first form, provided that every later one agrees with it. Else it is a mere equation."""
-    sides, signs = split(text, rf"{SIGNS}|\\in ?(?=\\\{{)")
-    is_chain = signs and set(signs) <= {"=", "\\approx", "\\in"} and all(sides[1:])
+def _chain(text: str, same: Same, side: Side) -> Claim:
+    """Read `x = 2 + 3 = 5` or `√2 ≈ 1.41` as names, a first form of the value, and links.
+
+    A chain states its first form, provided that every link agrees with it. Otherwise it is a mere equation.
+    """
+    parts, signs = split(text, _CHAIN_SIGNS)
+    is_chain = signs and set(signs) <= {"=", "\\approx", "\\in"} and all(parts[1:])
     if not is_chain or len(items_of(without_commas(text))) > 1:
         return Claim(text)
-    count = 0
-    while count < len(signs) and (not sides[count] or chains.is_name(sides[count], sides[-1], vouched)):
-        count += 1
-    name = compact(re.sub(r"\|([A-Z]{2})\|", r"\1", unwrap_text(sides[0]))) if count else ""
-    first, *links = sides[count:]
-    if enclosed(name)[0] == "()":
-        return _point(text, items_of(enclosed(name)[1]), first) if not links else Claim(text)
-    if vouched is None and all(map(chains.is_constant, sides[count:])):
-        return Claim(text, name, first, other_forms=tuple(links))
-    rounded = ""
-    for at, link in enumerate(links, start=count + 1):
-        if same(chains.in_full(link), chains.in_full(first)):
-            # In 10/4 = 2.5 cm the unit is the value's too, and must not be at odds with the gold's.
-            units = split_unit(link, vouched).units
-            if units and not units & {"percent", "degree"} and not split_unit(first, vouched).units:
+    name_count = 0
+    while name_count < len(signs) and (not parts[name_count] or is_name(parts[name_count], parts[-1], side)):
+        name_count += 1
+    name = compact(_LENGTH.sub(r"\1", unwrap_text(parts[0]))) if name_count else ""
+    first, *links = parts[name_count:]
+    if enclosed(name).brackets == "()":
+        return Claim(text) if links else _point(text, items_of(enclosed(name).inside), first)
+    if side.is_gold and all(map(is_constant, [first, *links])):
+        return Claim(text, name=name, value=first, other_forms=tuple(links))
+
+    rounded, may_round = "", False
+    for sign, link in zip(signs[name_count:], links, strict=True):
+        may_round = may_round or sign == "\\approx"
+        if same(_as_share(link), _as_share(first)):
+            if _adds_a_unit(link, first, side):
                 first = link
-        elif "\\approx" not in signs[count:at] or not chains.rounds_to(first, link, same, vouched):
+        elif not (may_round and rounds_to(first, link, same, side)):
             return Claim(text)
-        elif chains.is_long_decimal(link):
-            rounded = link if split_unit(first).share != 1 else chains.in_full(link)
-    return Claim(text, name, first, rounded)
+        elif is_long_decimal(link):
+            rounded = link if split_unit(first).share != 1 else _as_share(link)
+    return Claim(text, name=name, value=first, rounded=rounded)
+
+
+def _as_share(text: str) -> str:
+    """Beside another form of the same value, a percentage is only ever a share: 12% is 0.12, and not 12."""
+    quantity = split_unit(text)
+    return f"\\frac{{{quantity.amount}}}{{100}}" if quantity.share != 1 and quantity.scale == 1 else text
+
+
+def _adds_a_unit(link: str, first: str, side: Side) -> bool:
+    """In `10/4 = 2.5 cm` the unit is the value's too, and must not be at odds with the gold's."""
+    units = split_unit(link, side).units
+    return bool(units) and not units & {"percent", "degree"} and not split_unit(first, side).units
 
 
 def _point(text: str, names: list[str], value: str) -> Claim:
     """`(x, y) = (1, 2)` names each coordinate; `(x, y) ∈ {…}` lists points."""
     brackets, inside = enclosed(value)
-    if brackets == "()" and len(names) == len(cells := items_of(inside)):
-        return Claim(f"({', '.join(map(' = '.join, zip(names, cells, strict=True)))})")
-    return Claim(text, value=value if brackets == "{}" and names == sorted(names) else "")
-
-
-def in_golds_letters(ours: Claim, theirs: Claim) -> Claim:
-    """The answer with the gold's names for a function's argument, a free constant or the whole number in kπ."""
-    mine, yours = letters_of(ours.statement), letters_of(theirs.statement)
-    old, new = [each for each in mine if each not in yours], [each for each in yours if each not in mine]
-    pairs = dict(zip(old, new, strict=False))
-    constants = set("abcdkCK" if re.match(r"\w\(", theirs.name) else "")
-    for a, b in pairs.items():
-        # In a family of functions, one side's word that a constant is free is enough.
-        needed = any if {a, b} <= constants else all
-        if len(old) != len(new) or not needed([_is_free(a, ours), _is_free(b, theirs)]):
-            return ours
-    renamed = partial(re.sub, r"\\[A-Za-z]+|[A-Za-z]", lambda letter: pairs.get(letter[0], letter[0]))
-    return Claim(renamed(ours.statement), renamed(ours.name), renamed(ours.value), ours.rounded, renamed(ours.clause))
-
-
-def _is_free(letter: str, claim: Claim) -> bool:
-    arguments = "".join(re.findall(r"^\w\(([a-z,]+)\)", claim.name))
-    is_constant = letter in "cCkK" and (arguments or re.search(rf"x.*\+ ?{letter}$", claim.statement))
-    is_multiple_of_pi = letter in "kn" and "\\pi" in claim.statement
-    return bool(is_constant) or is_multiple_of_pi or letter in {*arguments, *clauses.declared_in(claim.clause)}
+    coordinates = items_of(inside)
+    if brackets == "()" and len(names) == len(coordinates):
+        named = (f"{name} = {coordinate}" for name, coordinate in zip(names, coordinates, strict=True))
+        return Claim(f"({', '.join(named)})")
+    if brackets == "{}" and names == sorted(names):
+        return Claim(text, value=value)
+    return Claim(text)

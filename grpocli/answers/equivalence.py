@@ -2,16 +2,19 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cache
+from itertools import product
 
-from grpocli.answers.chains import is_long_decimal
-from grpocli.answers.claims import Claim, canonical, in_golds_letters, settle, vouched_words
+from grpocli.answers.canonical import canonical
+from grpocli.answers.claims import Claim, answer_side, settle
 from grpocli.answers.clauses import domains_agree
 from grpocli.answers.normalise import compact
-from grpocli.answers.prose import Token
 from grpocli.answers.reading import Items, Value, readings
 from grpocli.answers.reals import Interval
+from grpocli.answers.renaming import in_golds_letters
+from grpocli.answers.rounding import is_long_decimal
+from grpocli.answers.sides import GOLD, Side
 from grpocli.answers.syntax import VARIABLE, letters_of
+from grpocli.answers.tokens import Token
 from grpocli.answers.units import Quantity, split_unit
 
 Algebra = Callable[[str, str], bool]  # (answer, gold), both normalised
@@ -45,22 +48,27 @@ class Comparison:
     """Compares one answer with one gold, and in turn the values within them."""
 
     def __init__(self, algebra: Algebra, answer: str, gold: str) -> None:
-        self._algebra, self._answer, self._gold, self._depth = algebra, answer, gold, 0
-        self._vouched = vouched = vouched_words(answer, gold)
-        self.settle = cache(lambda text, is_gold: settle(text, self.equal, None if is_gold else vouched))
-        self.read = lambda text, is_gold: readings(text, None if is_gold else vouched)
+        self._algebra, self._answer, self._gold = algebra, answer, gold
+        self.answer_side = answer_side(answer, gold)
+        self._claims: dict[tuple[str, Side], Claim] = {}
+        self._depth = 0
 
     def holds(self) -> bool:
         return not self.is_unworked() and self.equal(self._answer, self._gold)
 
+    def claim(self, text: str, side: Side) -> Claim:
+        if (text, side) not in self._claims:
+            self._claims[text, side] = settle(text, self.equal, side)
+        return self._claims[text, side]
+
     def is_unworked(self) -> bool:
         """Whether the answer stops short of the gold's number. Paid for that, a model learns to copy the question."""
-        ours, theirs = self.settle(self._answer, False), self.settle(self._gold, True)
-        if not _OPERATION.search(_POWER.sub("n", ours.value or ours.statement)) or ours.rounded:
+        answer, gold = self.claim(self._answer, self.answer_side), self.claim(self._gold, GOLD)
+        if not _OPERATION.search(_POWER.sub("n", answer.stated)) or answer.rounded:
             return False
-        forms = [ours.value, *ours.statement.split("=")]
-        is_worked = any(split_unit(form.strip(), self._vouched).number is not None for form in forms)
-        return not is_worked and split_unit(theirs.value or theirs.statement, None).number is not None
+        forms = [answer.value, *answer.statement.split("=")]
+        is_worked = any(split_unit(form.strip(), self.answer_side).number is not None for form in forms)
+        return not is_worked and split_unit(gold.stated, GOLD).number is not None
 
     def equal(self, answer: str, gold: str) -> bool:
         if compact(answer) == compact(gold):
@@ -70,68 +78,84 @@ class Comparison:
         if self._depth == _DEEPEST:
             return False
         self._depth += 1
-        theirs = self.settle(gold, True)
-        is_equal = self._same_claim(in_golds_letters(self.settle(answer, False), theirs), theirs)
+        gold_claim = self.claim(gold, GOLD)
+        answer_claim = in_golds_letters(self.claim(answer, self.answer_side), gold_claim)
+        is_equal = self._same_claim(answer_claim, gold_claim)
         self._depth -= 1
         return is_equal
 
-    def _same_claim(self, ours: Claim, theirs: Claim) -> bool:
-        if not domains_agree(ours.statement, ours.clause, theirs.statement, theirs.clause):
+    def _same_claim(self, answer: Claim, gold: Claim) -> bool:
+        if not domains_agree(answer.statement, answer.clause, gold.statement, gold.clause):
             return False
-        if not ours.name or ours.name != theirs.name:
-            pairs = [(a, b) for a in self.read(ours.statement, False) for b in self.read(theirs.statement, True)]
-            if compact(ours.statement) == compact(theirs.statement) or any(self._same(a, b) for a, b in pairs):
+        has_golds_name = bool(answer.name) and answer.name == gold.name
+        if not has_golds_name:
+            if self._same_statement(answer.statement, gold.statement):
                 return True
-            if (ours.name and theirs.name) or not (ours.value or theirs.value):
+            names_differ = answer.name and gold.name
+            if names_differ or not (answer.value or gold.value):
                 return False
-        forms = (theirs.value or theirs.statement, *theirs.other_forms)
-        if any(self.equal(ours.value or ours.statement, form) for form in forms):
+        if any(self.equal(answer.stated, form) for form in (gold.stated, *gold.other_forms)):
             return True
-        return bool(ours.rounded) and is_long_decimal(forms[0]) and self.equal(ours.rounded, forms[0])
+        return bool(answer.rounded) and is_long_decimal(gold.stated) and self.equal(answer.rounded, gold.stated)
 
-    def _same(self, ours: Value | Interval | str, theirs: Value | Interval | str) -> bool:
-        match ours, theirs:
+    def _same_statement(self, answer: str, gold: str) -> bool:
+        if compact(answer) == compact(gold):
+            return True
+        pairs = product(readings(answer, self.answer_side), readings(gold, GOLD))
+        return any(self._same_value(answer_value, gold_value) for answer_value, gold_value in pairs)
+
+    def _same_value(self, answer: Value | Interval | str, gold: Value | Interval | str) -> bool:
+        match answer, gold:
             case Token(), Token():
-                return ours.kind == theirs.kind and bool(ours.meanings & theirs.meanings)
+                return answer.kind == gold.kind and bool(answer.meanings & gold.meanings)
             case Quantity(), Quantity():
-                return self._same_quantity(ours, theirs)
+                return self._same_quantity(answer, gold)
             case Interval(), Interval():
-                is_alike = ours.brackets == theirs.brackets and len({ours.variable, theirs.variable} - {""}) < 2
-                return is_alike and self.equal(ours.low, theirs.low) and self.equal(ours.high, theirs.high)
-            case Items(), Items() if (ours.kind, ours.signs) == (theirs.kind, theirs.signs):
-                is_paired = len(ours.items) == len(theirs.items) and self._same_items(ours, theirs)
-                return is_paired or (len(ours.signs) == 1 and self._same_relation(ours, theirs))
+                is_alike = answer.brackets == gold.brackets and len({answer.variable, gold.variable} - {""}) < 2
+                return is_alike and self.equal(answer.low, gold.low) and self.equal(answer.high, gold.high)
+            case Items(), Items() if (answer.kind, answer.signs) == (gold.kind, gold.signs):
+                return self._same_items(answer, gold) or (len(answer.signs) == 1 and self._same_relation(answer, gold))
             case str(), str():
-                return self.equal(ours, theirs)
+                return self.equal(answer, gold)
         return False
 
-    def _same_quantity(self, ours: Quantity, theirs: Quantity) -> bool:
-        both = (ours, theirs)
-        in_radians = [each.units <= {"radian"} and "\\pi" in each.amount for each in both]
-        converts = any(in_radians) and any(each.units == {"degree"} for each in both)
-        if ours.conflicts_with(theirs) and not converts:
+    def _same_quantity(self, answer: Quantity, gold: Quantity) -> bool:
+        answer_formula, gold_formula = answer.formula, gold.formula
+        if answer.is_in_degrees and gold.is_in_radians:
+            answer_formula = answer.formula_in_radians
+        elif gold.is_in_degrees and answer.is_in_radians:
+            gold_formula = gold.formula_in_radians
+        elif answer.conflicts_with(gold):
             return False
-        if ours.number is not None and theirs.number is not None:
+        if answer.number is not None and gold.number is not None:
             # 37% answers both "what percentage?" (37) and "what share?" (0.37).
-            return ours.number == theirs.number or ours.number * ours.share == theirs.number * theirs.share
-        texts = [each.amount if each.scale == 1 else f"{each.scale} \\cdot ({each.amount})" for each in both]
-        if converts:
-            texts[in_radians[0]] = f"\\frac{{({texts[in_radians[0]]}) \\pi}}{{180}}"
-        return compact(texts[0]) == compact(texts[1]) or self._algebra(*texts)
+            return answer.number == gold.number or answer.number * answer.share == gold.number * gold.share
+        return compact(answer_formula) == compact(gold_formula) or self._algebra(answer_formula, gold_formula)
 
-    def _same_items(self, ours: Items, theirs: Items) -> bool:
-        """Whether each item has a partner of its own, which in an ordered value is the next in line."""
-        unmatched = list(ours.items)
-        for item in theirs.items:
-            candidates = unmatched[:1] if ours.is_ordered else sorted(unmatched, key=lambda each: each != item)
-            if (partner := next((each for each in candidates if self._same(each, item)), None)) is None:
+    def _same_items(self, answer: Items, gold: Items) -> bool:
+        """Whether each item has a partner of its own, which in an ordered value is the one in its place."""
+        if len(answer.items) != len(gold.items):
+            return False
+        if answer.is_ordered:
+            return all(map(self._same_value, answer.items, gold.items))
+        unmatched = list(answer.items)
+        for item in gold.items:
+            candidates = [item] if item in unmatched else unmatched
+            partner = next((candidate for candidate in candidates if self._same_value(candidate, item)), None)
+            if partner is None:
                 return False
             unmatched.remove(partner)
         return True
 
-    def _same_relation(self, ours: Items, theirs: Items) -> bool:
-        # 3x = 21 is still the question, where the gold is x = 7.
-        is_solved = len(letters_of(" ".join(theirs.items))) < 2 and any(re.fullmatch(VARIABLE, s) for s in theirs.items)
-        is_formula = all(any(isinstance(each, Quantity) for each in self.read(side, False)) for side in ours.items)
-        relations = (f" {each.signs[0]} ".join(each.items) for each in (ours, theirs))
-        return is_formula and not is_solved and self._algebra(*relations)
+    def _same_relation(self, answer: Items, gold: Items) -> bool:
+        """Whether one equation or inequality is the other rearranged."""
+        has_one_letter = len(letters_of(" ".join(gold.items))) < 2
+        if has_one_letter and any(re.fullmatch(VARIABLE, part) for part in gold.items):
+            return False  # 3x = 21 is still the question, where the gold is x = 7
+        sign = f" {answer.signs[0]} "
+        return all(map(self._is_formula, answer.items)) and self._algebra(
+            sign.join(answer.items), sign.join(gold.items)
+        )
+
+    def _is_formula(self, text: str) -> bool:
+        return any(isinstance(value, Quantity) for value in readings(text, self.answer_side))

@@ -1,9 +1,14 @@
 """Say why an answer differs from a gold, for --explain."""
 
-from grpocli.answers.claims import canonical
+from itertools import product
+
+from grpocli.answers.canonical import canonical
 from grpocli.answers.denial import DENIED
 from grpocli.answers.equivalence import MAX_ANSWER_LENGTH, Algebra, Comparison
+from grpocli.answers.reading import Value, readings
+from grpocli.answers.sides import GOLD
 from grpocli.answers.syntax import SIGNS, split
+from grpocli.answers.tokens import NUMERAL
 from grpocli.answers.vocabulary import words_of
 
 
@@ -14,19 +19,30 @@ def explain(answer: str, gold: str, algebra: Algebra) -> str:
         return "the text beside the value denies it, works on it or offers another"
     answer, gold = canonical(answer), canonical(gold)
     comparison = Comparison(algebra, answer, gold)
-    claims = {False: comparison.settle(answer, False), True: comparison.settle(gold, True)}
-    ours, theirs = (comparison.read(claim.value or claim.statement, is_gold) for is_gold, claim in claims.items())
-    signs = set(split(answer, SIGNS)[1])
-    if signs and signs <= {"=", "\\approx"} and not claims[False].value and not split(gold, SIGNS)[1]:
+    answer_claim, gold_claim = comparison.claim(answer, comparison.answer_side), comparison.claim(gold, GOLD)
+    signs = set(split(answer, SIGNS).separators)
+    if signs and signs <= {"=", "\\approx"} and not answer_claim.value and not split(gold, SIGNS).separators:
         return "the answer is an equation yet to be solved, or a link in its chain does not hold"
     if comparison.is_unworked():
         return "the answer is arithmetic that is yet to be worked out"
-    if theirs and theirs[-1].kind != "a numeral":  # the gold is not in another base
-        ours = [each for each in ours if each.kind != "a numeral"]
-    if not ours and (words := set(words_of(answer)) - set(words_of(gold))):
+
+    answer_values = readings(answer_claim.stated, comparison.answer_side)
+    gold_values = readings(gold_claim.stated, GOLD)
+    if gold_values and gold_values[-1].kind != NUMERAL:  # the gold is not in another base
+        answer_values = [value for value in answer_values if value.kind != NUMERAL]
+    if not answer_values and (words := set(words_of(answer)) - set(words_of(gold))):
         return f"the answer has words that may change its value, among: {', '.join(sorted(words))}"
-    if not (ours and theirs):
-        return f"the {'gold' if ours else 'answer'} cannot be read as a value, and the texts differ"
-    alike = ((a.kind, b.kind) for a in ours[::-1] for b in theirs[::-1] if type(a) is type(b))
-    mine, yours = next(alike, (ours[-1].kind, theirs[-1].kind))
-    return f"each is {mine}, and they differ" if mine == yours else f"the answer is {mine}, and the gold {yours}"
+    if not (answer_values and gold_values):
+        return f"the {'gold' if answer_values else 'answer'} cannot be read as a value, and the texts differ"
+    answer_kind, gold_kind = _kinds_to_contrast(answer_values, gold_values)
+    if answer_kind == gold_kind:
+        return f"each is {answer_kind}, and they differ"
+    return f"the answer is {answer_kind}, and the gold {gold_kind}"
+
+
+def _kinds_to_contrast(answer_values: list[Value], gold_values: list[Value]) -> tuple[str, str]:
+    """The kinds of two readings of one type, if there are such. A text's later readings are its more usual ones."""
+    for answer, gold in product(reversed(answer_values), reversed(gold_values)):
+        if type(answer) is type(gold):
+            return answer.kind, gold.kind
+    return answer_values[-1].kind, gold_values[-1].kind

@@ -3,108 +3,60 @@
 import re
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import partial
+from typing import NamedTuple
 
+from grpocli.answers.boxes import BOX_OPENING, closing_boxes
 from grpocli.answers.denial import as_stated
-from grpocli.answers.syntax import group_end
+from grpocli.answers.normalise import without_hidden
+from grpocli.answers.patterns import verbose
+from grpocli.answers.sides import ANSWER, Side
 
 THINK_END = "</think>"
-BOX_OPENING = re.compile(r"\\(?:boxed|fbox)\s*\{")
 
-_MOST_BOXES = 32
-_BOX_NAME = re.compile(r"(?<![\w\\])[A-Za-z](?:_\{?\w\}?)? ?= ?$")
-_SPACING = r"(?:[\s$*]|\\[][(),; ]|\\q?quad|\\text\{|\}){0,12}+"
-_JOINT = re.compile(
-    rf"{_SPACING}[,;]?{_SPACING}"
-    r"(?:or(?: (?:maybe|perhaps|possibly|else))?"
-    r"|and(?: the (?!correct|final|answer|actual|real|right|true)[a-z ]{1,30} is)?)?"
-    rf"{_SPACING}(?:[A-Za-z](?:_\{{?\w\}}?)? ?=)?{_SPACING}"
-)
-_EQUALS = re.compile(rf"{_SPACING}(=|≈|\\approx){_SPACING}")
-_AND = re.compile(rf"{_SPACING}(?:,? ?and|,){_SPACING}")
-_LONGEST_GAP = 200
-_SENTENCE_END = re.compile(r"[.!?][\s$*\\]|\n\n(?=\W*[A-Z])")
-_ALTERNATIVE = re.compile(
-    r"(?i)\b(?:or|maybe|perhaps|possibl[ye]|possibility|alternative(?:ly)?|else|otherwise|equivalently|that is,"
-    r"|another|(?:could|might|may|also)(?: \w+)? be)(?![a-z])"
-)
-_CONCLUSION = re.compile(
-    r"(?i)\b(?:so|thus|hence|therefore|then|which|gives|get|final|answer|correct|wait|actually|implies|rightarrow)\b"
-)
-_HIDDEN = re.compile(r"\\(?:[hv]?phantom|[bx]?cancel|sout|textcolor\{white\})(?![a-z])\s*(?:\\[A-Za-z]+|.)?")
-_NUMBER = r"(?:(?<![\w)])[-−])?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|[eE][-+]?\d+)?"
-
-
-def without_hidden(text: str) -> str:
-    """What is not shown, or is struck out, states nothing."""
-    shown, start = [], 0
-    while hidden := _HIDDEN.search(text, start):
-        shown.append(text[start : hidden.start()])
-        start = (group_end(text, hidden.end()) or len(text)) + 1 if hidden[0].endswith("{") else hidden.end()
-    return " ".join([*shown, text[start:]])
-
-
-def _leaves_standing(gap: str) -> bool:
-    """Whether the box before a gap is still part of the answer: it is, unless the text has moved on from it."""
-    *ended, sentence = _SENTENCE_END.split(gap)
-    return len(gap) <= _LONGEST_GAP and bool(_ALTERNATIVE.search(sentence) or not (ended or _CONCLUSION.search(gap)))
-
-
-def _last_boxes(text: str, *, with_nested: bool) -> list[tuple[re.Match[str], int | None]]:
-    """Each one's opening, and where it is closed. A nested box is part of what the outer one says."""
-    boxes, outer_end = [], 0
-    for opening in deque(BOX_OPENING.finditer(text), _MOST_BOXES):
-        if with_nested or opening.start() >= outer_end:
-            boxes.append((opening, end := group_end(text, opening.end())))
-            outer_end = end or 0
-    return boxes
-
-
-def closing_boxes(text: str, *, is_gold: bool = False) -> str | None:
-    """The last box that holds anything, with those that stand together with it, as one answer.
-
-    A gold's boxes stand together only in a plain list. That must not change, as golds are in a run's data fingerprint.
+_ANSWER_TAG = re.compile("<answer>")
+_UP_TO_CLOSING_TAG = re.compile("(?P<answer>.*?)</answer>", re.DOTALL)  # 72</answer>
+_HASHES = re.compile("#{4,}")  # the mark in #### 72
+_ANSWER_LABEL = verbose(r"\banswer \*{0,2} [ ]? : \*{0,2}", re.IGNORECASE)  # Answer: or **Final answer:**
+_NEXT_LINE_OF_TEXT = re.compile(r"\s*(?P<answer>.*)")
+_NUMBER = verbose(
+    r"""
+    (?: (?<![\w)]) [-−] )?                                          # a minus sign, but not the dash of 3-5
+    (?: \d+ (?:,\d{3}(?!\d))* (?:\.\d+)? | (?<![\w.]) \.\d+ )       # 1,250.5 or .5
+    (?: /\d+ | [eE][-+]?\d+ )?                                      # 3/4 or 2e-3
     """
-    items: list[tuple[str, str]] = []  # names and contents, the last first
-    joint, list_start, may_repeat = ", ", 0, False
-    for opening, end in reversed(_last_boxes(text, with_nested=is_gold)):
-        gap = text[end + 1 : list_start] if end else ""
-        stands = _JOINT.fullmatch(gap) or (not is_gold and _leaves_standing(gap))
-        if end is None or (items and not (end < list_start and stands)):
-            break
-        if _ALTERNATIVE.search(gap) if not is_gold else re.search(r"\bor\b", gap):
-            joint = " \\text{ or } "
-        elif sign := _EQUALS.fullmatch(gap):
-            joint = f" {sign[1]} "
-        may_repeat |= not is_gold and bool(_AND.fullmatch(gap))
-        if content := text[opening.end() : end].strip():
-            content = content if is_gold else as_stated(content, text, opening.start(), end + 1)
-            name = _BOX_NAME.search(text, max(0, opening.start() - 12), opening.start())
-            items.append((name[0], content) if name else ("", content))
-            list_start = opening.start()
-    if len({content for _, content in items}) == 1 and len({name for name, _ in items} - {""}) < 2 and not may_repeat:
-        return items[0][1]
-    return joint.join(name + content for name, content in reversed(items)) or None
+)
 
 
-def _at_last(marker: str, statement: str, text: str, *, is_gold: bool = False) -> str | None:
-    """What the last `marker` and the `statement` after it capture, or the boxes in that."""
-    last = deque(re.finditer(marker, text), 1)
-    if not (stated := last and re.compile(marker + statement).match(text, last[0].start())):
-        return None
-    if BOX_OPENING.search(stated[1]):
-        return closing_boxes(stated[1], is_gold=is_gold)
-    return stated[1] if is_gold else as_stated(stated[1].strip(), text, *stated.span(1))
+class AnswerFormat(NamedTuple):
+    """One value of --answer_format."""
+
+    read: Callable[[str], str | None]
+    template: str  # how a perfect response states an answer, with %s for it
 
 
-after_hashes = partial(_at_last, "#{4,}", r"\s*(.*)")
-# For each --answer_format: its reader, and how a perfect response states an answer.
-FORMATS: dict[str, tuple[Callable[[str], str | None], str]] = {
-    "boxed": (closing_boxes, "\\boxed{%s}"),
-    "answer_tags": (partial(_at_last, "<answer>", "((?s:.*?))</answer>"), "<answer>%s</answer>"),
-    "hashes": (after_hashes, "#### %s"),
-    "answer_line": (partial(_at_last, r"(?i)\banswer\*{0,2} ?:\*{0,2}", r"\s*(.*)"), "Answer: %s"),
-    "last_number": (partial(_at_last, f"({_NUMBER})", ""), "%s"),
+def after_hashes(text: str, side: Side = ANSWER) -> str | None:
+    return _after_last(_HASHES, _NEXT_LINE_OF_TEXT, text, side)
+
+
+def _in_answer_tags(text: str) -> str | None:
+    return _after_last(_ANSWER_TAG, _UP_TO_CLOSING_TAG, text, ANSWER)
+
+
+def _after_answer_label(text: str) -> str | None:
+    return _after_last(_ANSWER_LABEL, _NEXT_LINE_OF_TEXT, text, ANSWER)
+
+
+def _last_number(text: str) -> str | None:
+    number = _last_match(_NUMBER, text)
+    return as_stated(number[0], text, *number.span()) if number else None
+
+
+FORMATS = {
+    "boxed": AnswerFormat(closing_boxes, "\\boxed{%s}"),
+    "answer_tags": AnswerFormat(_in_answer_tags, "<answer>%s</answer>"),
+    "hashes": AnswerFormat(after_hashes, "#### %s"),
+    "answer_line": AnswerFormat(_after_answer_label, "Answer: %s"),
+    "last_number": AnswerFormat(_last_number, "%s"),
 }
 
 
@@ -117,4 +69,22 @@ def after_thinking(response: str, thinking_ends: Iterable[str] = (THINK_END,)) -
 
 def extract_answer(response: str, answer_format: str = "boxed") -> str | None:
     """The answer stated after the last `</think>`, or anywhere if there is none."""
-    return (FORMATS[answer_format][0](without_hidden(after_thinking(response))) or "").strip() or None
+    answer = FORMATS[answer_format].read(without_hidden(after_thinking(response)))
+    return (answer or "").strip() or None
+
+
+def _after_last(marker: re.Pattern[str], statement: re.Pattern[str], text: str, side: Side) -> str | None:
+    """The answer in the `statement` that follows the last `marker`, or the boxes in that answer if it has any."""
+    last = _last_match(marker, text)
+    stated = statement.match(text, last.end()) if last else None
+    if not stated:
+        return None
+    answer = stated["answer"]
+    if BOX_OPENING.search(answer):
+        return closing_boxes(answer, side)
+    return answer if side.is_gold else as_stated(answer.strip(), text, *stated.span("answer"))
+
+
+def _last_match(pattern: re.Pattern[str], text: str) -> re.Match[str] | None:
+    last = deque(pattern.finditer(text), maxlen=1)
+    return last[0] if last else None

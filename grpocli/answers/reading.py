@@ -7,13 +7,20 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from grpocli.answers.numbers import exact_value
-from grpocli.answers.prose import Token, is_prose, read_tokens
+from grpocli.answers.patterns import verbose
 from grpocli.answers.reals import read_reals, read_relation
+from grpocli.answers.sides import GOLD, Side
 from grpocli.answers.syntax import SEPARATORS, enclosed, is_expression, items_of, split, without_commas
+from grpocli.answers.tokens import TIME, Token, is_prose, read_tokens
 from grpocli.answers.units import Quantity, split_unit
 
-_MATRIX = re.compile(r"\\begin\{[pb]matrix\}(.*)\\end\{[pb]matrix\}")
-_MOST_SIGN_CHOICES = 4
+_MATRIX = verbose(r"\\begin\{[pb]matrix\} (?P<rows>.*) \\end\{[pb]matrix\}")  # \begin{pmatrix} 1 \\ 2 \end{pmatrix}
+_ANGLE_BRACKETS = verbose(r"^\\langle (.*) \\rangle$")  # \langle 1, 2 \rangle
+_NAMED_COORDINATE = re.compile("(?P<name>[a-z]) ?=")  # the start of y = 2
+_DOUBLE_SIGN = re.compile(r"\\(pm|mp)(?![a-z])")  # \pm
+_EMPTY_SETS = ("\\emptyset", "\\{\\}", "\\{ \\}")
+_NEIGHBOURING_LETTERS = "abcdefghijklmnopqrstuv xyz"  # w is left out, since it may come before x or after z
+_MOST_DOUBLE_SIGNS = 4
 
 
 class Items(NamedTuple):
@@ -29,55 +36,85 @@ Value = Quantity | Items | Token
 
 
 @lru_cache(maxsize=4096)
-def readings(text: str, vouched: frozenset[str] | None) -> list[Value]:
-    """At most one of each kind, so there are several only where notation has two meanings. A gold has no `vouched`."""
-    is_gold = vouched is None
-    found: list[Value] = [*read_tokens(text, is_gold=is_gold)]
-    is_time = is_gold and any(each.kind == "a time" for each in found)
-    sides, signs = read_relation(text)
-    several = Items("a set of reals", read_reals(text), is_ordered=False), Items("a relation", sides, signs=signs)
-    found += [*(each for each in several if each.items), *_lists(text, is_gold)]
-    quantity = split_unit(text, vouched)
-    if quantity.number is not None:
-        found.append(quantity)
-    elif is_expression(amount := without_commas(quantity.amount)) and not is_prose(text):
-        found.append(Quantity(amount, quantity.units, quantity.scale))
-    terms = items_of(text, ":")
-    if len(terms) > 1 and not is_time and all(is_expression(term) and exact_value(term) != 0 for term in terms):
-        found.append(Items("a ratio", [f"\\frac{{{term}}}{{{terms[0]}}}" for term in terms[1:]]))
-        found += [Quantity(f"\\frac{{{terms[0]}}}{{{terms[1]}}}")] * (len(terms) == 2)
+def readings(text: str, side: Side) -> list[Value]:
+    """The text's readings. There is at most one of each kind, so several mean that its notation has two meanings."""
+    found: list[Value] = [*read_tokens(text, side)]
+    is_time = side.is_gold and any(token.kind == TIME for token in found)
+    if intervals := read_reals(text):
+        found.append(Items("a set of reals", intervals, is_ordered=False))
+    if (relation := read_relation(text)).parts:
+        found.append(Items("a relation", relation.parts, signs=relation.separators))
+    found += _as_lists(text, side)
+    found += _as_quantity(text, side)
+    if not is_time:
+        found += _as_ratio(text)
     return found
 
 
-def _lists(text: str, is_gold: bool) -> Iterator[Value]:
-    if matrix := _MATRIX.fullmatch(text):
-        rows = [items_of(row, "&") for row in items_of(matrix[1], r"\\\\")]
-        is_vector = len(rows) == 1 or all(len(row) == 1 for row in rows)
-        cells = [cell for row in rows for cell in (row if is_vector else [f"({', '.join(row)})"])]
-        yield Items(f"a tuple of {len(cells)}", cells)
+def _as_quantity(text: str, side: Side) -> Iterator[Quantity]:
+    quantity = split_unit(text, side)
+    if quantity.number is not None:
+        yield quantity
+    elif is_expression(amount := without_commas(quantity.amount)) and not is_prose(text):
+        yield Quantity(amount, quantity.units, quantity.scale)
+
+
+def _as_ratio(text: str) -> Iterator[Value]:
+    terms = items_of(text, ":")
+    if len(terms) < 2 or not all(is_expression(term) and exact_value(term) != 0 for term in terms):
         return
-    if is_gold and ", " not in text and split_unit(text, None).number is not None:
+    first, *others = terms
+    yield Items("a ratio", [f"\\frac{{{term}}}{{{first}}}" for term in others])
+    if len(others) == 1:
+        yield Quantity(f"\\frac{{{first}}}{{{others[0]}}}")
+
+
+def _as_lists(text: str, side: Side) -> Iterator[Items]:
+    """A list is a collection in any order, a tuple, or both if it has no brackets to say which."""
+    if matrix := _MATRIX.fullmatch(text):
+        yield _matrix_as_tuple(matrix["rows"])
+        return
+    if side.is_gold and ", " not in text and split_unit(text, GOLD).number is not None:
         return  # its commas separate thousands
-    brackets, inside = enclosed(re.sub(r"^\\langle(.*)\\rangle$", r"(\1)", text))
+    brackets, inside = enclosed(_ANGLE_BRACKETS.sub(r"(\1)", text))
     parts, separators = split(inside, SEPARATORS)
-    items = [part for part in parts if part and text != "\\emptyset"]
-    members = [each for item in (items if brackets in ("", "{}") else [text]) for each in _with_each_sign(item)]
-    if len(members) > 1 or text in ("\\emptyset", "\\{\\}", "\\{ \\}"):
+    items = [] if text in _EMPTY_SETS else [part for part in parts if part]
+
+    listed = items if brackets in ("", "{}") else [text]
+    members = [member for item in listed for member in _with_each_sign(item)]
+    if len(members) > 1 or text in _EMPTY_SETS:
         yield Items(f"a collection of {len(members)}", members, is_ordered=False)
-    is_ordered = brackets in ("", "()") or (brackets == "[]" and len(items) > 2)
-    if is_ordered and len(items) > 1 and not any("or" in each for each in separators):
-        # `y = 2, x = 1` is the point (1, 2). Letters that are not neighbours give no order.
-        names = "".join(sorted(item[0] for item in items if re.match("[a-z] ?=", item)))
-        is_named = len(names) == len(items) and names in "abcdefghijklmnopqrstuv xyz"
-        yield Items(f"a tuple of {len(items)}", sorted(items) if is_named else items)
+
+    may_be_tuple = brackets in ("", "()") or (brackets == "[]" and len(items) > 2)
+    if may_be_tuple and len(items) > 1 and not any("or" in separator for separator in separators):
+        yield Items(f"a tuple of {len(items)}", _in_order_of_names(items))
+
+
+def _matrix_as_tuple(text: str) -> Items:
+    """A vector is the tuple of its cells, and any other matrix is the tuple of its rows."""
+    rows = [items_of(row, "&") for row in items_of(text, r"\\\\")]
+    is_vector = len(rows) == 1 or all(len(row) == 1 for row in rows)
+    items = [cell for row in rows for cell in row] if is_vector else [f"({', '.join(row)})" for row in rows]
+    return Items(f"a tuple of {len(items)}", items)
+
+
+def _in_order_of_names(items: list[str]) -> list[str]:
+    """`y = 2, x = 1` is the point (1, 2). Letters that are not neighbours give no order."""
+    names = [named["name"] for item in items if (named := _NAMED_COORDINATE.match(item))]
+    is_named = len(names) == len(items) and "".join(sorted(names)) in _NEIGHBOURING_LETTERS
+    return sorted(items) if is_named else items
 
 
 def _with_each_sign(text: str) -> list[str]:
-    """Several ± are independent, unless a ∓ ties them together."""
-    first, *rest = re.split(r"\\(pm|mp)(?![a-z])", text)
-    kinds, tails = rest[::2], rest[1::2]
-    if len(kinds) > _MOST_SIGN_CHOICES:
+    """The values that a text with ± stands for. Several ± are independent, unless a ∓ ties them together."""
+    first, *rest = _DOUBLE_SIGN.split(text)
+    commands, tails = rest[::2], rest[1::2]
+    if len(commands) > _MOST_DOUBLE_SIGNS:
         return [text]
-    tied = ([pair[kind == "mp"] for kind in kinds] for pair in ("+-", "-+"))
-    choices = tied if "mp" in kinds else product("+-", repeat=len(kinds))
+    choices: list[Sequence[str]]
+    if "mp" in commands:
+        upper, lower = {"pm": "+", "mp": "-"}, {"pm": "-", "mp": "+"}
+        choices = [[signs[command] for command in commands] for signs in (upper, lower)]
+    else:
+        choices = list(product("+-", repeat=len(commands)))
     return [first + "".join(sign + tail for sign, tail in zip(signs, tails, strict=True)) for signs in choices]

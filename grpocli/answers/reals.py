@@ -5,11 +5,22 @@ from itertools import permutations
 from typing import NamedTuple
 
 from grpocli.answers.normalise import compact
-from grpocli.answers.syntax import OR, SIGNS, VARIABLE, enclosed, items_of, split
+from grpocli.answers.patterns import verbose
+from grpocli.answers.syntax import OR, SIGNS, VARIABLE, Split, enclosed, items_of, split
 
 _TURNED = {">": "<", "\\ge": "\\le"}
-_BUILDER = re.compile(rf"({VARIABLE})(?: ?\\in ?\\mathbb\{{R\}})? ?(?:\||\\mid|:)(.+)")
 _LOWEST, _HIGHEST, _HOLE = "-\\infty", "\\infty", ")("
+
+_SET_BUILDER = verbose(
+    rf"""
+    {VARIABLE} (?: \s? \\in \s? \\mathbb\{{R\}} )?      # x \in \mathbb{{R}} \mid x > 0
+    \s? (?: \| | \\mid | : ) (?P<condition>.+)
+    """
+)
+_MEMBERSHIP = verbose(rf"(?P<variable>{VARIABLE}) \s? \\in(?![a-z]) (?P<set>.+)")  # x \in [1, 2)
+_SET_MINUS = r"\\setminus|\\backslash|-(?= ?\\\{)"  # as in \mathbb{R} - \{2\}
+_UNION = rf"\\cup|{OR}"  # as in x < 1 or x > 3
+_AND = r",|\\text\{ ?and ?\}| and "  # as in x > 1 and x < 3
 
 
 class Interval(NamedTuple):
@@ -20,37 +31,54 @@ class Interval(NamedTuple):
     brackets: str
     variable: str = ""
 
+    @property
+    def is_hole(self) -> bool:
+        return self.brackets == _HOLE
 
-def read_relation(text: str) -> tuple[list[str], list[str]]:
+
+def read_relation(text: str) -> Split:
     """The sides and signs of an equation or inequality, turned round if it has > or ≥. Other text has none."""
     sides, signs = split(text, SIGNS)
     if signs and set(signs) <= _TURNED.keys():
         sides, signs = sides[::-1], [_TURNED[sign] for sign in reversed(signs)]
     is_plain = signs and all(sides) and set(signs) <= {"=", "<", "\\le", "\\ne"}
-    return (sides, signs) if is_plain and len(items_of(text)) == 1 else ([], [])
+    return Split(sides, signs) if is_plain and len(items_of(text)) == 1 else Split([], [])
 
 
 def read_reals(text: str) -> list[Interval]:
     """The intervals of a union, and its holes. There are none if the text is no such set."""
-    (whole, *removed), _ = split(text, r"\\setminus|\\backslash|-(?= ?\\\{)")
+    whole, *removed_sets = split(text, _SET_MINUS).parts
+    if any(enclosed(removed).brackets != "{}" for removed in removed_sets):
+        return []
     brackets, inside = enclosed(whole)
-    builder = _BUILDER.fullmatch(inside) if brackets == "{}" else None
-    parts = [_intersection(part) for part in items_of(builder[2] if builder else whole, rf"\\cup|{OR}")]
+    builder = _SET_BUILDER.fullmatch(inside) if brackets == "{}" else None
+    parts = [_intersection(part) for part in items_of(builder["condition"] if builder else whole, _UNION)]
     pieces = [piece for part in parts for piece in part]
     variables = {piece.variable for piece in pieces} - {""}
-    if not pieces or not all(parts) or len(variables) > 1 or any(enclosed(part)[0] != "{}" for part in removed):
+    if not pieces or not all(parts) or len(variables) > 1:
         return []
-    if len(parts) > 1 and any(piece.brackets == _HOLE for piece in pieces):
+    holes = [piece for piece in pieces if piece.is_hole]
+    if holes and len(parts) > 1:
         return []  # another part may fill the hole
-    holes = [piece for piece in pieces if piece.brackets == _HOLE]
-    holes += [Interval(point, point, _HOLE) for part in removed for point in items_of(enclosed(part)[1])]
-    pieces = [piece for piece in pieces if piece not in holes]
-    # Pieces that touch become one, with a hole where neither holds the point between them.
-    while touching := next(((a, b) for a, b in permutations(pieces, 2) if a.high == b.low), None):
+    holes += [_hole(point) for removed in removed_sets for point in items_of(enclosed(removed).inside)]
+    variable = "" if builder else "".join(variables)  # a set-builder's letter is its own affair
+    pieces = _merged([piece for piece in pieces if not piece.is_hole]) + holes
+    return [piece._replace(variable=variable) for piece in pieces]
+
+
+def _hole(point: str, variable: str = "") -> Interval:
+    return Interval(point, point, _HOLE, variable)
+
+
+def _merged(pieces: list[Interval]) -> list[Interval]:
+    """Pieces that touch become one, with a hole where neither holds the point between them."""
+    holes = []
+    while touching := next(((left, right) for left, right in permutations(pieces, 2) if left.high == right.low), None):
         left, right = touching
-        holes += [Interval(left.high, left.high, _HOLE)] * (left.brackets[1] + right.brackets[0] == _HOLE)
-        pieces = [each for each in pieces if each not in touching] + [_spanning(left, right)]
-    return [piece._replace(variable="" if builder else "".join(variables)) for piece in pieces + holes]
+        if left.brackets.endswith(")") and right.brackets.startswith("("):
+            holes.append(_hole(left.high))
+        pieces = [piece for piece in pieces if piece not in touching] + [_spanning(left, right)]
+    return pieces + holes
 
 
 def _spanning(left: Interval, right: Interval) -> Interval:
@@ -58,39 +86,61 @@ def _spanning(left: Interval, right: Interval) -> Interval:
 
 
 def _intersection(text: str) -> list[Interval]:
-    """Of bounds from either side and excluded points, as in `x > 1 and x < 3` or `x > 0, x \\ne 1`."""
-    parts = [_condition(part) for part in items_of(text, r",|\\text\{ ?and ?\}| and ")]
-    if len(parts) == 1:
-        return parts[0]
-    spans = [part[0] for part in parts if part and all(piece.brackets == _HOLE for piece in part[1:])]
-    lows, highs = [each for each in spans if each.low != _LOWEST], [each for each in spans if each.high != _HIGHEST]
-    if len(spans) < len(parts) or len({each.variable for each in spans}) != 1 or max(len(lows), len(highs)) > 1:
+    """The set left by bounds from either side and by excluded points, as in `x > 1 and x < 3` or `x > 0, x ≠ 1`."""
+    conditions = [_condition(part) for part in items_of(text, _AND)]
+    if len(conditions) == 1:
+        return conditions[0]
+    if not all(conditions):
         return []
-    return [_spanning((lows or spans)[0], (highs or spans)[0]), *(hole for part in parts for hole in part[1:])]
+    spans = [condition[0] for condition in conditions]
+    holes = [piece for condition in conditions for piece in condition[1:]]
+    if not all(piece.is_hole for piece in holes) or len({span.variable for span in spans}) != 1:
+        return []
+    bounded_below = [span for span in spans if span.low != _LOWEST]
+    bounded_above = [span for span in spans if span.high != _HIGHEST]
+    if len(bounded_below) > 1 or len(bounded_above) > 1:
+        return []
+    return [_spanning((bounded_below or spans)[0], (bounded_above or spans)[0]), *holes]
 
 
 def _condition(text: str) -> list[Interval]:
-    if (member := re.fullmatch(rf"({VARIABLE}) ?\\in(?![a-z])(.+)", text)) and "\\in " not in member[2]:
-        return [piece._replace(variable=member[1]) for piece in _condition(member[2].strip())]
-    brackets, inside = enclosed(f"({_LOWEST}, {_HIGHEST})" if text == "\\mathbb{R}" else text)
-    ends = items_of(inside, ",")
+    """The set that one interval, list of points or inequality gives."""
+    member = _MEMBERSHIP.fullmatch(text)
+    if member and "\\in " not in member["set"]:
+        return [piece._replace(variable=member["variable"]) for piece in _condition(member["set"].strip())]
+    if text == "\\mathbb{R}":
+        return [Interval(_LOWEST, _HIGHEST, "()")]
+    brackets, inside = enclosed(text)
+    items = items_of(inside, ",")
     if brackets == "{}":
-        return [Interval(point, point, "[]") for point in ends]
-    if brackets and len(ends) == 2 and "=" not in inside:
-        return [Interval(compact(ends[0]), compact(ends[1]).removeprefix("+"), brackets)]
+        return [Interval(point, point, "[]") for point in items]
+    if brackets and len(items) == 2 and "=" not in inside:
+        low, high = items
+        return [_between(low, high, brackets)]
     return [] if member else _solved(*read_relation(text))
 
 
+def _between(low: str, high: str, brackets: str, variable: str = "") -> Interval:
+    return Interval(compact(low), compact(high).removeprefix("+"), brackets, variable)
+
+
 def _solved(sides: list[str], signs: list[str]) -> list[Interval]:
-    places = {2: [0, 1], 3: [1]}.get(len(sides), [])
-    at = next((place for place in places if re.fullmatch(VARIABLE, sides[place])), None)
-    if at is None or (len(signs) > 1 and not set(signs) <= {"<", "\\le"}):
-        return []
-    if signs == ["\\ne"]:
-        return [Interval(_LOWEST, _HIGHEST, "()", sides[at]), Interval(sides[1 - at], sides[1 - at], _HOLE, sides[at])]
-    if signs == ["="]:
-        return [Interval(sides[1 - at], sides[1 - at], "[]", sides[at])]
-    low, before = (sides[0], signs[0]) if at else (_LOWEST, "<")
-    high, after = (sides[-1], signs[-1]) if at < len(signs) else (_HIGHEST, "<")
-    brackets = "(["[before != "<"] + ")]"[after != "<"]
-    return [Interval(compact(low), compact(high).removeprefix("+"), brackets, sides[at])]
+    """The set that a relation gives, if its variable stands alone: `x < 3`, `1 ≤ x < 3`, `x = 2` or `x ≠ 2`."""
+    match sides, signs:
+        case [left, right], ["=" | "\\ne" as sign] if _is_variable(left) or _is_variable(right):
+            variable, point = (left, right) if _is_variable(left) else (right, left)
+            if sign == "=":
+                return [Interval(point, point, "[]", variable)]
+            return [Interval(_LOWEST, _HIGHEST, "()", variable), _hole(point, variable)]
+        case [variable, high], [sign] if _is_variable(variable):
+            return _solved([_LOWEST, variable, high], ["<", sign])
+        case [low, variable], [sign] if _is_variable(variable):
+            return _solved([low, variable, _HIGHEST], [sign, "<"])
+        case [low, variable, high], ["<" | "\\le" as before, "<" | "\\le" as after] if _is_variable(variable):
+            brackets = ("(" if before == "<" else "[") + (")" if after == "<" else "]")
+            return [_between(low, high, brackets, variable)]
+    return []
+
+
+def _is_variable(text: str) -> bool:
+    return bool(re.fullmatch(VARIABLE, text))

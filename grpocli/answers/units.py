@@ -4,10 +4,12 @@ import re
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import cached_property, lru_cache
+from typing import NamedTuple
 
-from grpocli.answers.normalise import compact, unwrap_text
+from grpocli.answers.normalise import compact, single_spaced, unwrap_text
 from grpocli.answers.numbers import exact_value
-from grpocli.answers.syntax import rewritten
+from grpocli.answers.patterns import Rewrite, rewritten, verbose
+from grpocli.answers.sides import ANSWER, Side
 from grpocli.answers.vocabulary import ADJECTIVES, FILLERS, NUMBER_WORDS, is_noun
 
 # Each group spells one unit. Plurals are found by rule.
@@ -25,13 +27,47 @@ _SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "bi
 _POWERS = {"square": "^2", "sq": "^2", "cubic": "^3"}
 # They tell values apart, and leave the sign as it is. "Loss" or "south" may not, so the gold must have them too.
 _DIRECTIONS = {"north", "east", "left", "increase", "gain", "profit"}
+_ORDINAL_ENDINGS = ("st", "nd", "rd", "th")
+_ONE_LETTER_UNITS = "mgshL"  # those that an answer may write without \text
+_LONGEST_TAIL = 80  # characters
 
-_CURRENCY = re.compile("|".join(map(re.escape, _CURRENCIES)))
-_TAIL_START = re.compile(r"\\text ?\{|\^\\circ|\\%|(?<=[\d} ])[A-Za-z]")
-_SPELLINGS = {r"\^\\circ": " degree ", r"\\%|per cent\b": " percent ", " ?/ ?": " per ", r"\\cdot|-(?=[a-z]{3})": " "}
-_SPELLINGS |= {r"(?<=\w) +squared": "^2", r"(?<=\w) +cubed": "^3", r"\bin (?=all|total|each|the)|^ *more (?=\w)": ""}
-_WORD = re.compile(r"(?:(square|sq|cubic)\.? )?([A-Za-z]+)(?:\.|'s)? ?(?:\^\{?(-?[1-4])\}?)? ?")
-_MAX_TAIL = 80
+_CURRENCY = re.compile("|".join(map(re.escape, _CURRENCIES)))  # \$ or €
+# The tail is whatever follows the amount.
+_TAIL_START = verbose(
+    r"""
+    \\text\s?\{ | \^\\circ | \\%        # 5 \text{ cm}, 5^\circ or 5\%
+    | (?<=[\d}\s]) [A-Za-z]             # 5 cm or 5cm
+    """
+)
+_END_OF_AMOUNT = verbose(r"[\w})\]!] \s? $")  # the last character of 12 or \sqrt{2}, but not of "2 +"
+_TRIGONOMETRY = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")  # \sin
+_EULERS_NUMBER = re.compile(r"e [-+]")  # 2e - 1 is not 0.2
+
+_DEGREE_SIGN = re.compile(r"\^\\circ")  # 30^\circ
+_PERCENT = re.compile(r"\\%|per cent\b")  # 5\% or 5 per cent
+_SLASH = re.compile(" ?/ ?")  # km/h
+_UNIT_JOINT = verbose(r"\\cdot | -(?=[a-z]{3})")  # N \cdot m or kilowatt-hours
+_SQUARED = re.compile(r"(?<=\w) +squared")  # cm squared
+_CUBED = re.compile(r"(?<=\w) +cubed")  # cm cubed
+_IDLE_WORD = verbose(r"\bin[ ](?=all|total|each|the) | ^[ ]*more[ ](?=\w)")  # 5 in all (no inch), or 5 more apples
+_TAIL_SPELLINGS: list[Rewrite] = [
+    (_DEGREE_SIGN, " degree "),
+    (_PERCENT, " percent "),
+    (_SLASH, " per "),
+    (_UNIT_JOINT, " "),
+    (_SQUARED, "^2"),
+    (_CUBED, "^3"),
+    (_IDLE_WORD, ""),
+]
+_WORD = verbose(
+    r"""
+    (?: (?P<power>square|sq|cubic) \.? \s )?        # square feet
+    (?P<spelling>[A-Za-z]+) (?:\.|'s)? \s?          # in. or day's
+    (?: \^ \{? (?P<exponent>-?[1-4]) \}? )? \s?     # s^{-1}
+    """
+)
+_PLURAL_S = re.compile("(?<=..)s$")  # the s of lbs, but not of ms
+_INFLECTION = re.compile("(?:ie|e|y)?s?$")  # the endings of both berry and berries
 
 
 @dataclass(frozen=True)
@@ -45,73 +81,117 @@ class Quantity:
     @cached_property
     def number(self) -> Fraction | None:
         """Its exact value, if the amount is one number in digits or words."""
-        if re.search(r"e [-+]", self.amount):
-            return None  # 2e - 1 is Euler's number, not 0.2
-        words = " ".join(unwrap_text(self.amount).lower().replace("-", " ").split())
+        if _EULERS_NUMBER.search(self.amount):
+            return None
+        words = single_spaced(unwrap_text(self.amount).lower().replace("-", " "))
         value = Fraction(NUMBER_WORDS.index(words)) if words in NUMBER_WORDS else exact_value(compact(self.amount))
         return None if value is None else value * self.scale
 
     @property
     def kind(self) -> str:
+        """A description for people, such as "the number 5 in cm"."""
         amount = "an expression" if self.number is None else f"the number {self.amount}"
-        return " in ".join([amount + f" times {self.scale:,}" * (self.scale != 1), *sorted(self.units)])
+        if self.scale != 1:
+            amount += f" times {self.scale:,}"
+        return " in ".join([amount, *sorted(self.units)])
 
     @property
     def share(self) -> Fraction:
+        """What one of its units is as a share: a hundredth for a percentage, and otherwise 1."""
         return Fraction(1, 100 if "percent" in self.units else 1)
 
+    @property
+    def formula(self) -> str:
+        """The amount with its scale, for algebra."""
+        return self.amount if self.scale == 1 else f"{self.scale} \\cdot ({self.amount})"
+
+    @property
+    def is_in_degrees(self) -> bool:
+        return self.units == {"degree"}
+
+    @property
+    def is_in_radians(self) -> bool:
+        return self.units <= {"radian"} and "\\pi" in self.amount
+
+    @property
+    def formula_in_radians(self) -> str:
+        """The formula of an angle in degrees, converted."""
+        return f"\\frac{{({self.formula}) \\pi}}{{180}}"
+
     def conflicts_with(self, other: "Quantity") -> bool:
+        """Whether each names a unit that the other lacks. One of them may say less than the other."""
         return not (self.units <= other.units or other.units <= self.units)
 
 
-@lru_cache(maxsize=4096)
-def split_unit(text: str, vouched: frozenset[str] | None = frozenset()) -> Quantity:
-    """`vouched` are the gold's words, which an answer may use too. It is None when the text is itself a gold.
+class _Word(NamedTuple):
+    """One word of a tail, with the "square" before it or the exponent after it."""
 
-    The m of `5 m` and the cm of `5cm` are units in an answer; in a gold they may be variables.
-    """
+    power: str
+    spelling: str
+    exponent: str
+
+    @property
+    def scale(self) -> int | None:
+        return None if self.power or self.exponent else _SCALES.get(self.spelling.lower().removesuffix("s"))
+
+
+@lru_cache(maxsize=4096)
+def split_unit(text: str, side: Side = ANSWER) -> Quantity:
+    """The text as a quantity. If no unit can be split off, all of it is the amount."""
     currency = " ".join(sorted({_CURRENCIES[sign] for sign in _CURRENCY.findall(text)}))
     text = _CURRENCY.sub(" ", text).strip()
-    for start in _TAIL_START.finditer(text, max(1, len(text) - _MAX_TAIL)):
+    for start in _TAIL_START.finditer(text, max(1, len(text) - _LONGEST_TAIL)):
         amount, tail = text[: start.start()], text[start.start() :]
-        if _may_follow(amount, tail, vouched is None) and (found := _read_tail(amount, tail, currency, vouched)):
-            return found
+        if _may_follow(amount, tail, side) and (quantity := _read_tail(amount, tail, currency, side)):
+            return quantity
     return Quantity(text, frozenset({currency} - {""}))
 
 
-def _may_follow(amount: str, tail: str, is_gold: bool) -> bool:
-    if tail.startswith("^") and re.search(r"\\(?:sin|cos|tan|cot|sec|csc)", amount):
+def _may_follow(amount: str, tail: str, side: Side) -> bool:
+    """Whether the tail may be a unit, rather than more of the formula.
+
+    The m of `5 m` and the cm of `5cm` are units in an answer; in a gold they may be variables.
+    """
+    if tail.startswith("^") and _TRIGONOMETRY.search(amount):
         return False  # those degrees are the angle's
     if tail.startswith(("\\", "^")):
-        return "\\text" not in amount and re.search(r"[\w})\]!] ?$", amount) is not None
+        return "\\text" not in amount and bool(_END_OF_AMOUNT.search(amount))
     if exact_value(compact(amount)) is None:
         return False
     word = re.split("[^A-Za-z]", tail)[0]
-    spaced = amount.endswith(" ")
+    is_spaced = amount.endswith(" ")
     if len(word) == 1:
-        return not is_gold and spaced and word in "mgshL"
+        return not side.is_gold and is_spaced and word in _ONE_LETTER_UNITS
     if _unit(word) or word in _POWERS:
-        return not is_gold or spaced
-    return word in ("st", "nd", "rd", "th") or (spaced and len(word) >= 4 and bool(re.search("[aeiou]", word)))
+        return not side.is_gold or is_spaced
+    looks_like_a_word = len(word) >= 4 and any(vowel in word for vowel in "aeiou")
+    return word in _ORDINAL_ENDINGS or (is_spaced and looks_like_a_word)
 
 
 def _unit(word: str) -> str | None:
+    """The usual spelling of a unit of measure; None for any other word."""
     spelled = word if len(word) == 1 else word.lower()  # M may be a million, and is no metre
-    return _CANONICAL.get(spelled) or _CANONICAL.get(re.sub("(?<=..)s$", "", spelled))
+    return _CANONICAL.get(spelled) or _CANONICAL.get(_PLURAL_S.sub("", spelled))
 
 
-def _read_tail(amount: str, tail: str, currency: str, vouched: frozenset[str] | None) -> Quantity | None:
+def _read_tail(amount: str, tail: str, currency: str, side: Side) -> Quantity | None:
     """The amount with what its tail says of it; None if a word there might deny, bound or change it."""
-    tail = " ".join(rewritten(unwrap_text(tail), _SPELLINGS).split())
+    tail = single_spaced(rewritten(unwrap_text(tail), _TAIL_SPELLINGS))
     if not tail or _WORD.sub("", tail):
         return None
-    words, scale = _WORD.findall(tail), 1
-    while words and not words[0][0] and not words[0][2] and words[0][1].lower().removesuffix("s") in _SCALES:
-        scale *= _SCALES[words.pop(0)[1].lower().removesuffix("s")]
+    words, scale = [_Word(*groups) for groups in _WORD.findall(tail)], 1
+    while words and (factor := words[0].scale):
+        scale *= factor
+        del words[0]
+    units = _units_named(words, currency, side)
+    return None if units is None else Quantity(amount.strip(), units, scale)
+
+
+def _units_named(words: list[_Word], currency: str, side: Side) -> frozenset[str] | None:
     # All the units make one measure, so that naming many of them matches none.
     measure, noun, adjectives, is_dividing = currency, "", set(), False
-    for power, spelled, exponent in words:
-        word, unit = spelled.lower(), _unit(spelled)
+    for power, spelling, exponent in words:
+        word, unit = spelling.lower(), _unit(spelling)
         if word == "per":
             is_dividing = True
         elif unit in ("celsius", "fahrenheit") or word in _DIRECTIONS or word in ADJECTIVES:
@@ -124,8 +204,8 @@ def _read_tail(amount: str, tail: str, currency: str, vouched: frozenset[str] | 
                 measure += ("/" if is_dividing else " ") + unit
         elif word in FILLERS:
             continue
-        elif power or exponent or word in _POWERS or not is_noun(word, vouched):
+        elif power or exponent or word in _POWERS or not is_noun(word, side):
             return None
         elif not is_dividing:
-            noun = re.sub("(?:ie|e|y)?s?$", "", word)  # the last is what is counted
-    return Quantity(amount.strip(), frozenset({measure.strip(), noun, *adjectives} - {""}), scale)
+            noun = _INFLECTION.sub("", word)  # the last is what is counted
+    return frozenset({measure.strip(), noun, *adjectives} - {""})

@@ -2,6 +2,8 @@
 
 import re
 
+from grpocli.answers.sides import Side
+
 _ONES = "zero one two three four five six seven eight nine".split()
 _TEENS = "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen".split()
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()
@@ -67,15 +69,15 @@ def is_qualifier(word: str) -> bool:
     return bool(_QUALIFIER.fullmatch(word))
 
 
-def is_noun(word: str, vouched: frozenset[str] | None) -> bool:
-    """Whether it is a known noun, or one of the `vouched` words, which the gold has too. A gold has no `vouched`."""
-    is_known = vouched is None or singulars(word) & (_NOUN_SET | vouched) or _PLURAL_NOUN.fullmatch(word)
+def is_noun(word: str, side: Side) -> bool:
+    """Whether it is a known noun, or a word that the gold has too."""
+    is_known = side.is_gold or singulars(word) & (_NOUN_SET | side.trusted_words) or _PLURAL_NOUN.fullmatch(word)
     return bool(is_known) and len(word) > 1 and not is_qualifier(word)
 
 
-def only_introduces(text: str, vouched: frozenset[str]) -> bool:
+def only_introduces(text: str, side: Side) -> bool:
     """Whether the text before a value is made of words that leave the value as it is."""
     figures = {name.lower() for name in re.findall(r"(?<=. )[A-Z]{2,4}\b", text) if [*name] == sorted(name)}  # as ABC
     words = [word for word in words_of(text) if word not in figures or is_qualifier(word)]
-    is_known = all(word in _LEADS or word in FILLERS or is_noun(word, vouched) for word in words)
+    is_known = all(word in _LEADS or word in FILLERS or is_noun(word, side) for word in words)
     return bool(words) and is_known and not re.search("[^A-Za-z,() ]|of (?:the )?(?:answer|result)", text)

@@ -1,0 +1,58 @@
+"""Decide whether a decimal is a rounding of an exact value, as in `√2 ≈ 1.41`."""
+
+import re
+from collections.abc import Callable
+from fractions import Fraction
+
+from grpocli.answers.normalise import compact
+from grpocli.answers.numbers import exact_value
+from grpocli.answers.patterns import verbose
+from grpocli.answers.sides import GOLD, Side
+from grpocli.answers.syntax import is_expression
+from grpocli.answers.units import split_unit
+
+Same = Callable[[str, str], bool]  # reads its first text as an answer, and its second as a gold
+
+_DECIMAL = verbose(
+    r"""
+    -? (?=\.?\d) (?P<whole>\d*) (?: \.(?P<places>\d+) )?            # -1.41
+    (?P<power> (?:\\times|\\cdot)10\^.+ | [eE][-+]?\d+ )?           # \times10^{3} or e3
+    """
+)
+_CLOSING_WORDS = re.compile(r"(?<=\d) [A-Za-z ]+$")  # the words of 1.41 light years
+_LARGEST_STEP = 10**100  # algebra would be slow with a larger one
+_FEWEST_FIGURES = 3
+
+
+def rounds_to(exact: str, rounded: str, same: Same, side: Side) -> bool:
+    """Whether `exact` rounds to the last place of `rounded`. After a decimal point it may also be cut off there."""
+    value, rounding = split_unit(exact, side), split_unit(rounded, side)
+    decimal = _read_decimal(rounding.amount)
+    if not decimal or rounding.number is None or value.conflicts_with(rounding):
+        return False
+    whole, places, power = decimal.groups("")
+    # The rounding is `steps` times `step`, which is one in its last place, with its sign and in the value's terms.
+    steps = int(whole + places)
+    step = Fraction(-1 if rounding.number < 0 else 1, 10 ** len(places)) * (exact_value(f"1{power}") or 1)
+    step *= rounding.scale * rounding.share / value.share
+    to_nearest, cut_off = Fraction(1, 2), Fraction(0)
+    offsets = [to_nearest, cut_off] if places else [to_nearest]
+    if value.number is not None:
+        return any((value.number / step + offset) // 1 == steps for offset in offsets)
+    if not is_expression(value.amount) or max(abs(step), 1 / abs(step)) > _LARGEST_STEP:
+        return False
+    in_steps = f"\\frac{{{step.denominator * value.scale}}}{{{step.numerator}}} \\cdot ({value.amount})"
+    return any(same(f"\\lfloor {in_steps} + {float(offset)} \\rfloor", str(steps)) for offset in offsets)
+
+
+def is_long_decimal(text: str) -> bool:
+    """Whether it is a decimal of three figures or more. Closing zeros are no figures, since 142.0 is a whole number."""
+    decimal = _read_decimal(_CLOSING_WORDS.sub("", split_unit(text, GOLD).amount))
+    if not decimal:
+        return False
+    whole, places, _ = decimal.groups("")
+    return bool(places.rstrip("0")) and len((whole + places).strip("0")) >= _FEWEST_FIGURES
+
+
+def _read_decimal(amount: str) -> re.Match[str] | None:
+    return _DECIMAL.fullmatch(compact(amount).replace(",", ""))

@@ -1,0 +1,14 @@
+"""The two sides of a comparison, which are not read alike."""
+
+from typing import NamedTuple
+
+
+class Side(NamedTuple):
+    """Who wrote a text. A gold's author is trusted, whereas a model in training will exploit any lenient reading."""
+
+    is_gold: bool
+    trusted_words: frozenset[str] = frozenset()  # words that an answer may use because the problem does
+
+
+GOLD = Side(is_gold=True)
+ANSWER = Side(is_gold=False)
