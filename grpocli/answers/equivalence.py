@@ -25,21 +25,21 @@ _POWER = re.compile(r"(?:[-+*/]|\\times|\\cdot)? ?\d+\^(?!\{?1\b)(?:\d|\{\d+\})"
 _OPERATION = re.compile(r"[\d)}] ?(?:[-+*/(]|\\(?:times|cdot|div))|\\(?:int|sum|prod|lim)(?![a-z])")
 
 
-def matches_any(answer: str, golds: Sequence[str], algebra: Algebra) -> bool:
+def matches_any(answer: str, golds: Sequence[str], question: str, algebra: Algebra) -> bool:
     if len(answer) > MAX_ANSWER_LENGTH or not (answer := canonical(answer)):
         return False
     alternatives = [canonical(gold) for gold in golds if len(gold) <= MAX_ANSWER_LENGTH]
     return answer in alternatives or any(Comparison(algebra, answer, gold).holds() for gold in alternatives)
 
 
-def exact_match(answer: str, golds: Sequence[str]) -> bool | None:
+def exact_match(answer: str, golds: Sequence[str], question: str = "") -> bool | None:
     """The verdict of the exact rules alone; None where it takes algebra."""
 
     def no_algebra(answer: str, gold: str) -> bool:
         raise NotImplementedError
 
     try:
-        return matches_any(answer, golds, no_algebra)
+        return matches_any(answer, golds, question, no_algebra)
     except NotImplementedError:
         return None
 

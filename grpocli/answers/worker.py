@@ -31,12 +31,12 @@ class Worker:
         self._cpu_seconds = cpu_seconds
         self.process: subprocess.Popen[bytes] | None = None
 
-    def judge(self, answer: str, golds: Sequence[str]) -> tuple[Reason, str]:
+    def judge(self, answer: str, golds: Sequence[str], question: str) -> tuple[Reason, str]:
         """The reason, and what went wrong if the grader itself failed."""
         if self.process is None or self.process.poll() is not None:
             self._start()
         try:
-            self._connection.send((answer, golds, self._cpu_seconds))
+            self._connection.send((answer, golds, question, self._cpu_seconds))
             if self._connection.poll(min(self._cpu_seconds * _WALL_SECONDS_PER_CPU_SECOND, _LONGEST_WAIT_SECONDS)):
                 return self._connection.recv()
             failure = Reason.TIMEOUT, "the grading process did not answer"
@@ -66,11 +66,13 @@ class Worker:
         raise RunError("The grading process did not start; its error is above. Check that math-verify imports.")
 
 
-def _judge(algebra: Algebra, answer: str, golds: Sequence[str], cpu_seconds: float) -> tuple[Reason, str]:
+def _judge(
+    algebra: Algebra, answer: str, golds: Sequence[str], question: str, cpu_seconds: float
+) -> tuple[Reason, str]:
     # CPU time rather than wall time, so that a busy machine gives the same rewards as an idle one.
     signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
     try:
-        return Reason.CORRECT if matches_any(answer, golds, algebra) else Reason.WRONG, ""
+        return Reason.CORRECT if matches_any(answer, golds, question, algebra) else Reason.WRONG, ""
     except (MemoryError, OverflowError, RecursionError):
         return Reason.TIMEOUT, ""
     except Exception as error:  # reported to the run, which counts errors apart from wrong answers
