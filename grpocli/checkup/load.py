@@ -10,7 +10,8 @@ import torch
 from grpocli.checkup.bench import QWEN_1_5B, Bench, Finding
 from grpocli.checkup.machine import fastest_seconds
 from grpocli.config.config import Config
-from grpocli.config.memory import GIB, Footprint, ModelShape
+from grpocli.config.memory.learner import LearnerMemory
+from grpocli.config.memory.sizes import GIB, ModelShape
 from grpocli.config.views import LearnerConfig
 from grpocli.learner.learner import Learner
 from grpocli.model import kernels
@@ -51,8 +52,7 @@ def learner_under_load(bench: Bench) -> Iterator[Finding]:
         yield Finding.skipped("needs a GPU")
         return
     peak = max(world.gather(torch.cuda.max_memory_allocated() - held_before))
-    parts = Footprint(shape, world.size, capacity).by_phase(config)["train"]
-    planned = sum(size for name, size in parts.items() if name != "sampler")
+    planned = sum(LearnerMemory(shape, config, world.size).while_training().values())
     is_near = _PEAK_RANGE[0] <= peak / planned <= _PEAK_RANGE[1]
     yield Finding.of(is_near, f"training peaks at {peak / GIB:.1f} GiB, and the plan says {planned / GIB:.1f}")
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from grpocli.checkup.bench import TINY, Bench, Finding
-from grpocli.config.memory import GIB
+from grpocli.config.memory.sizes import GIB
 from grpocli.model.loading import load_weights
 from grpocli.run import Run, open_run
 

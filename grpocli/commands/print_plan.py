@@ -1,20 +1,24 @@
 """`--print_plan`: show what a run would do, with as much as is at hand of the GPUs, the model and the data."""
 
 import logging
+import math
+from dataclasses import dataclass
 
 import psutil
 import torch
 
 from grpocli.cluster.devices import has_native_bf16
+from grpocli.cluster.host_memory import granted_memory
 from grpocli.config.config import Config
 from grpocli.config.hardware import settle
-from grpocli.config.memory import GIB, Footprint, ModelShape
+from grpocli.config.memory.footprint import Footprint
+from grpocli.config.memory.planner import plan_memory
+from grpocli.config.memory.sizes import GIB, ModelShape
 from grpocli.config.notes import notes
-from grpocli.config.planner import plan_memory
 from grpocli.errors import Unavailable, UserError
 from grpocli.objective.plugins import enter_plugins
 from grpocli.report.console import Console
-from grpocli.report.memory_plan import choices_line, memory_lines, storage_lines, why_it_will_not_fit
+from grpocli.report.memory_plan import choices_line, disk_line, memory_lines, why_it_will_be_slow, why_it_will_not_fit
 from grpocli.report.plan import plan_lines
 from grpocli.reward.scorer import reward_names
 from grpocli.startup.grading_plan import grading_lines
@@ -24,33 +28,25 @@ from grpocli.startup.models import find_models
 
 log = logging.getLogger(__name__)
 
-_ASSUMED_GPU_BYTES = 80 * GIB
+_ASSUMED_GIB = 80
 _ASSUMED_GPUS = 8
 
 
+@dataclass(frozen=True)
+class _Machine:
+    """The devices that a plan is made for, which on a login node are not the ones at hand."""
+
+    device: str
+    local_ranks: int
+    capacity: float
+    is_assumed: bool = False
+
+
 def print_plan(config: Config) -> int:
-    cluster = config.cluster
-    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    is_meant_for_gpus = (cluster.gpus or 1) > 1 or cluster.num_groups > 1 or "vllm_gpu_ratio" in config.given
-    is_meant_for_gpus |= config.mode.gpu_memory is not None
-    on_gpu = cluster.device == "cuda" or (cluster.device == "auto" and (visible > 0 or is_meant_for_gpus))
-    local_ranks = cluster.gpus or ((visible or _ASSUMED_GPUS) if on_gpu else 1)
-    ranks = local_ranks * cluster.num_groups
-    if config.mode.strict and config.sampler.sampler == "vllm":
-        settle(config.with_values(print_plan=False), "cuda" if on_gpu else "cpu", ranks)
     with Console(enabled=True) as console:
-        capacity = psutil.virtual_memory().total / local_ranks
-        if on_gpu and config.mode.gpu_memory:
-            capacity = config.mode.gpu_memory * GIB
-            config = config.with_values(sampler="vllm") if config.sampler.sampler == "auto" else config
-        elif on_gpu and visible:
-            capacity = torch.cuda.get_device_properties(0).total_memory
-        elif on_gpu:
-            log.info(f"No GPU is visible, so the plan assumes {local_ranks} of 80 GiB a node, with vLLM installed.")
-            capacity = _ASSUMED_GPU_BYTES
-            config = config.with_values(sampler="vllm") if config.sampler.sampler == "auto" else config
-        native_bf16 = has_native_bf16("cuda" if on_gpu and visible else "cpu")
-        config = settle(config, "cuda" if on_gpu else "cpu", ranks, native_bf16=native_bf16)
+        machine = _machine(config)
+        ranks = machine.local_ranks * config.cluster.num_groups
+        config = _settled(config, machine, ranks)
         enter_plugins(config.objective, reward_names(config.reward))
         config, shape, inputs = _what_is_at_hand(config)
         prompts = len(inputs.problems) if inputs and inputs.problems else None
@@ -59,17 +55,50 @@ def print_plan(config: Config) -> int:
         guess = [] if shape else [("Model size", "guessed from its name, or else taken to be 1.5B")]
         shape = shape or ModelShape.guessed_from(config.model.pretrain) or ModelShape.guessed_from("1.5B")
         assert shape is not None
-        footprint = Footprint(shape, ranks, capacity, _teacher_parameters(config))
+        knows_the_host = machine.device == "cuda" and not machine.is_assumed
+        footprint = Footprint(
+            shape,
+            ranks,
+            machine.capacity,
+            teacher_parameters=_teacher_parameters(config),
+            context=inputs.context if inputs else 0,
+            host_capacity=granted_memory() / machine.local_ranks if knows_the_host else math.inf,
+            nodes=config.cluster.num_groups,
+        )
         planned = plan_memory(config, footprint)
         rows = [*plan_lines(planned, ranks, prompts), *grading_lines(planned, inputs), *guess]
         rows += [choices_line(planned, footprint), *memory_lines(planned, footprint)]
         if not config.mode.eval_only:
-            rows += storage_lines(
-                planned, footprint, config.total_steps(prompts) if prompts else config.optimiser.max_steps
-            )
-        problem = why_it_will_not_fit(config, planned, footprint)
-        console.table([*rows, ("Will not fit", problem)] if problem else rows)
+            steps = config.total_steps(prompts) if prompts else config.optimiser.max_steps
+            rows.append(disk_line(planned, footprint, steps))
+        if problem := why_it_will_not_fit(config, planned, footprint):
+            rows.append(("Will not fit", problem))
+        elif slowness := why_it_will_be_slow(config, planned, footprint):
+            rows.append(("Will be slow", slowness))
+        console.table(rows)
     return UserError.exit_status if problem and config.mode.strict else 0
+
+
+def _machine(config: Config) -> _Machine:
+    cluster, gib = config.cluster, config.mode.gpu_memory
+    visible = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    is_meant_for_gpus = gib or (cluster.gpus or 1) > 1 or cluster.num_groups > 1 or "vllm_gpu_ratio" in config.given
+    if cluster.device == "cpu" or (cluster.device == "auto" and not (visible or is_meant_for_gpus)):
+        return _Machine("cpu", cluster.gpus or 1, psutil.virtual_memory().total / (cluster.gpus or 1))
+    gpus = cluster.gpus or visible or _ASSUMED_GPUS
+    if visible and not gib:
+        return _Machine("cuda", gpus, torch.cuda.get_device_properties(0).total_memory)
+    gib = gib or _ASSUMED_GIB
+    log.info(f"The plan assumes vLLM, and {gpus} × {gib:g} GiB of GPU a node. --gpus and --gpu_memory change that.")
+    return _Machine("cuda", gpus, gib * GIB, is_assumed=True)
+
+
+def _settled(config: Config, machine: _Machine, ranks: int) -> Config:
+    if config.mode.strict and config.sampler.sampler == "vllm":
+        settle(config.with_values(print_plan=False), machine.device, ranks)  # which refuses if vLLM is missing
+    if machine.is_assumed and config.sampler.sampler == "auto":
+        config = config.with_values(sampler="vllm")
+    return settle(config, machine.device, ranks, native_bf16=machine.is_assumed or has_native_bf16(machine.device))
 
 
 def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, Inputs | None]:

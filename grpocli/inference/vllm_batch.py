@@ -1,7 +1,10 @@
-"""Step a vLLM engine in rounds. Its requests stay alive between them, so nothing is prefilled again."""
+"""Step a vLLM engine in rounds. Its requests stay alive between them, so nothing is prefilled again.
+
+Only ids and log-probs are needed, so they are read from the engine's core. Its output processor, which would build
+records and text for every token, never runs.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from grpocli.errors import RunError
@@ -12,48 +15,10 @@ from grpocli.trajectory import Status, Trajectory
 _STEPS_BETWEEN_STOP_CHECKS = 16
 
 
-class _StopFinder:
-    """Takes the place of vLLM's detokenizer, which would decode every token to find a stop string."""
-
-    def __init__(self, stops: ChatFormat, trajectory: Trajectory) -> None:
-        self._stops, self._earlier = stops, trajectory.end_of_turn(stops.stop_reach).tolist()
-        self.output_token_ids: list[int] = []
-
-    def num_output_tokens(self) -> int:
-        return len(self.output_token_ids)
-
-    def get_next_output_text(self, finished: bool, delta: bool) -> str:
-        return ""
-
-    def update(self, new_token_ids: list[int], stop_terminated: bool) -> str | None:
-        """vLLM ends the request if this returns a text."""
-        stops, tokens = self._stops, self.output_token_ids
-        for token in new_token_ids:
-            tokens.append(token)
-            if token in stops.may_end_stop_string and stops.ends_in_stop_string(
-                self._earlier + tokens[-stops.stop_reach :]
-            ):
-                return "stop"
-        return None
-
-
-@dataclass(frozen=True)
-class _Request:
-    """One turn of a trajectory in the engine, which takes all earlier tokens for part of the prompt."""
-
-    trajectory: Trajectory
-    sampled_before: int
-    state: Any  # vLLM's own, which is read once a round: streaming would build an output object for every token
-
-    @property
-    def is_behind(self) -> bool:
-        return self.sampled_before + self.state.detokenizer.num_output_tokens() < self.trajectory.quota
-
-
 class VllmBatch:
-    """The trajectories in a vLLM engine.
+    """The trajectories in a vLLM engine. Each turn is one request, whose prompt is all the earlier tokens.
 
-    `request` hands one to the engine and returns its name. `agrees` makes a replica's ranks stop together.
+    `request` hands one to the engine and returns its id there. `agrees` makes a replica's ranks stop together.
     """
 
     def __init__(
@@ -67,47 +32,58 @@ class VllmBatch:
         self.usage = Usage()
         self._engine, self._request, self._agrees = engine, request, agrees
         self._policy_version, self._stops = policy_version, stops
-        self._requests: dict[str, _Request] = {}
+        self._running: dict[str, Trajectory] = {}
 
     def add(self, trajectories: Sequence[Trajectory]) -> None:
-        outputs = self._engine.output_processor
         for trajectory in trajectories:
-            name = self._request(trajectory)
-            (internal_name,) = outputs.external_req_ids[name]
-            state = outputs.request_states[internal_name]
-            if self._stops.stop_strings:
-                state.detokenizer = _StopFinder(self._stops, trajectory)
-            self._requests[name] = _Request(trajectory, trajectory.sampled, state)
+            self._running[self._request(trajectory)] = trajectory
 
     def advance(self, stop: Callable[[], bool]) -> Iterator[Trajectory]:
-        scheduler = self._engine.engine_core.engine_core.scheduler
-        while any(each.is_behind for each in reversed(self._requests.values())):
+        while any(each.sampled < each.quota for each in reversed(self._running.values())):
             if self.usage.steps % _STEPS_BETWEEN_STOP_CHECKS == 0 and self._agrees(stop()):
                 return
-            finished = [output for output in self._engine.step() if output.finished]
-            self.usage.count(len(scheduler.running) + len(finished))
-            yield from map(self._finish, finished)
-        for request in self._requests.values():
-            self._copy(request, request.state.detokenizer.output_token_ids, request.state.logprobs_processor.logprobs)
+            outputs = self._engine.engine_core.get_output().outputs
+            self.usage.count(len(outputs))
+            yield from self._release(self._record(outputs))
 
     def close(self) -> None:
-        self._engine.abort_request(list(self._requests))
-        self._requests.clear()
+        self._release(list(self._running))
         # Where vLLM schedules ahead, a batch is still under way, and it holds cache blocks that a wake must reset.
         while self._engine.engine_core.engine_core.batch_queue:
-            self._engine.step()
+            self._engine.engine_core.get_output()
 
-    def _finish(self, request_output: Any) -> Trajectory:
-        (output,) = request_output.outputs
-        if output.finish_reason not in ("stop", "length"):
-            raise RunError(f"vLLM ended a response with {output.finish_reason!r}. Its log above says why.")
-        request = self._requests.pop(request_output.request_id)
-        self._copy(request, output.token_ids, output.logprobs)
-        request.trajectory.status = Status.WAITING
-        request.trajectory.stopped |= output.finish_reason == "stop"
-        return request.trajectory
+    def _record(self, outputs: Sequence[Any]) -> list[str]:
+        """Appends one step's tokens to their trajectories, and returns the requests whose turn has ended."""
+        may_end_stop_string, ended = self._stops.may_end_stop_string, []
+        for output in outputs:
+            trajectory = self._running[output.request_id]
+            for position, token in enumerate(output.new_token_ids):  # several where a draft was accepted
+                # The first column is the sampled token's.
+                trajectory.append(token, output.new_logprobs.logprobs.item(position, 0), self._policy_version)
+                if token in may_end_stop_string and self._ends_in_stop_string(trajectory):
+                    trajectory.stop()
+                    ended.append(output.request_id)
+                    break
+            else:
+                if output.finish_reason is not None:
+                    _end_turn(trajectory, str(output.finish_reason))
+                    ended.append(output.request_id)
+        return ended
 
-    def _copy(self, request: _Request, tokens: Sequence[int], logprobs: Any) -> None:
-        trajectory = request.trajectory
-        for index in range(trajectory.sampled - request.sampled_before, len(tokens)):
-            trajectory.append(tokens[index], logprobs.logprobs[index], self._policy_version)
+    def _ends_in_stop_string(self, trajectory: Trajectory) -> bool:
+        return self._stops.ends_in_stop_string(trajectory.end_of_turn(self._stops.stop_reach))
+
+    def _release(self, request_ids: list[str]) -> list[Trajectory]:
+        """Aborting ends those that the core still decodes, and makes the output processor forget all of them."""
+        if request_ids:
+            self._engine.abort_request(request_ids, internal=True)
+        return [self._running.pop(each) for each in request_ids]
+
+
+def _end_turn(trajectory: Trajectory, reason: str) -> None:
+    if reason == "stop":
+        trajectory.stop()
+    elif reason == "length":
+        trajectory.status = Status.WAITING
+    else:
+        raise RunError(f"vLLM ended a response with {reason!r}. Its log above says why.")

@@ -17,12 +17,13 @@ import torch
 import torch.distributed as dist
 
 from grpocli.cluster.world import World
+from grpocli.config.memory.vllm import LORA_RANKS, sleep_level
 from grpocli.config.values import vllm_arguments
 from grpocli.config.views import VllmConfig
 from grpocli.errors import RunError, UserError, first_line
 from grpocli.inference.sampler import Batch, SamplingParams
 from grpocli.inference.vllm_batch import VllmBatch
-from grpocli.inference.vllm_inputs import LORA_RANKS, engine_arguments, sleep_level, write_adapter
+from grpocli.inference.vllm_inputs import EngineSize, engine_arguments, write_adapter
 from grpocli.inference.vllm_weights import reload_weights
 from grpocli.model.source import locate
 from grpocli.model.weights import Weights
@@ -92,7 +93,7 @@ def _arguments_for_model(config: VllmConfig, arguments: dict[str, Any]) -> dict[
         _note_merging("it has no LoRA support for this model")
     elif rank:
         found |= {"enable_lora": True, "max_lora_rank": min(each for each in LORA_RANKS if each >= rank)}
-    if not found.get("enable_lora") and sleep_level(config) == 2 and arguments["load_format"] == "hf":
+    if not found.get("enable_lora") and sleep_level(config.sampler) == 2 and arguments["load_format"] == "hf":
         found["load_format"] = "dummy"  # the first wake replaces every weight, so reading them would be wasted
     if "enable_extensible_kv_cache" in inspect.signature(EngineArgs).parameters:
         found["enable_extensible_kv_cache"] = False  # it would cap torch's allocator for the learner too
@@ -131,19 +132,17 @@ def _use_stream(stream: Any) -> None:
 class VllmSampler:
     """A vLLM engine on this rank's device, which gets the learner's weights each time that it wakes."""
 
-    def __init__(
-        self, config: VllmConfig, chat_format: ChatFormat, context: int, cache_bytes: float, world: World
-    ) -> None:
+    def __init__(self, config: VllmConfig, chat_format: ChatFormat, size: EngineSize, world: World) -> None:
         _prepare_environment(world)
         from vllm import LLM
 
         if world.device.type == "cpu":
             _keep_cpu_replicas_on_gloo()
         self._config, self._chat_format = config.sampler, chat_format
-        self._sleep_level = sleep_level(config)
+        self._sleep_level = sleep_level(config.sampler)
         self._request_numbers = count()
         self._learner_threads = torch.get_num_threads()
-        arguments = engine_arguments(config, context, cache_bytes, world.rank)
+        arguments = engine_arguments(config, size, world.rank)
         arguments["model"] = str(locate("pretrain", arguments["model"], weights=True).folder)
         arguments["tokenizer"] = str(locate("tokenizer", arguments["tokenizer"]).tokenizer_folder)
         try:
@@ -159,6 +158,8 @@ class VllmSampler:
         self._serves_adapter = arguments.get("enable_lora", False)
         self._holds_base = True  # the frozen weights under an adapter, which it has just read itself
         self._adapter: Any = None
+        if not self._serves_adapter:
+            self.sleep()  # so that the first weights, too, load while the cache's room is free
 
     def wake(self, weights: Weights | None) -> float:
         """The weights wake and load before the KV cache does, which leaves room for gathering them."""
@@ -235,12 +236,9 @@ class VllmSampler:
             ignore_eos=True,  # the ids above are all that may end a response
             detokenize=False,
             logprobs=0,
-            flat_logprobs=True,
-            output_kind=vllm.sampling_params.RequestOutputKind.FINAL_ONLY,
         )
         name, context = str(next(self._request_numbers)), tokens_input(trajectory.context.tolist())
-        self.llm.llm_engine.add_request(name, context, parameters, lora_request=self._adapter)
-        return name
+        return self.llm.llm_engine.add_request(name, context, parameters, lora_request=self._adapter)
 
     def _replica_agrees(self, stop: bool) -> bool:
         """Tensor-parallel ranks must leave the loop at the same step."""

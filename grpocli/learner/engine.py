@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from grpocli.cluster.world import World
-from grpocli.config.memory import REDUCTION_BUCKET
+from grpocli.config.memory.learner import reduction_bucket
 from grpocli.config.sections import EngineConfig, OptimiserConfig
 from grpocli.model.parts import whole_shape
 
@@ -30,6 +30,8 @@ def import_deepspeed() -> Any:
         # It asks for float16 instructions, but torch emulates them, so --fp16 can be tried on any machine.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.utils.logger.setLevel(logging.ERROR)
+    # Stage 1 prints its memory at start-up, whatever the logger's level.
+    deepspeed.runtime.bf16_optimizer.see_memory_usage = lambda *_, **__: None
     # It calls collectives by their old names, which users can do nothing about.
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
     return deepspeed
@@ -49,8 +51,10 @@ class _GuardedAdamW(torch.optim.AdamW):
         return None if self.overflow else super().step(closure)
 
 
-def deepspeed_config(config: EngineConfig, stage: int, max_norm: float, dtype: torch.dtype, device: str) -> Any:
-    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": REDUCTION_BUCKET[device]}
+def deepspeed_config(
+    config: EngineConfig, stage: int, max_norm: float, dtype: torch.dtype, trained_parameters: int, device: str
+) -> Any:
+    zero: dict[str, Any] = {"stage": stage, "reduce_bucket_size": reduction_bucket(device, trained_parameters)}
     if device == "cuda" and stage >= 2:
         zero["overlap_comm"] = True  # each bucket is reduced while backward computes the next
     if config.adam_offload:
@@ -90,7 +94,8 @@ class Engine:
         dtype = next(module.parameters()).dtype
         self.stage = config.zero_stage or int(dtype != torch.float32)
         self._adam = self._build_adam(optimiser)
-        settings = deepspeed_config(config, self.stage, optimiser.max_norm, dtype, world.device.type)
+        trained = sum(math.prod(whole_shape(each)) for each in self.parameters.values())
+        settings = deepspeed_config(config, self.stage, optimiser.max_norm, dtype, trained, world.device.type)
         # DeepSpeed casts buffers with the weights, but rotary frequencies are wrong in half precision.
         buffers = [
             (owner, name, each) for owner in module.modules() for name, each in owner.named_buffers(recurse=False)

@@ -114,10 +114,18 @@ class Learner:
 
     def rehearse(self, tokens: int, longest: int) -> None:
         """Collective, before any training or restoring: a pack of that many tokens, in sequences of up to `longest`."""
+        with self._training():
+            self.models.rehearse(self._made_up_pack(tokens, longest))
+
+    def rehearse_pass(self, tokens: int, longest: int, after_backward: Callable[[], None]) -> None:
+        """The same without the update, for measuring. Below ZeRO-3 the learner survives running out of memory."""
+        with self._training():
+            self.models.rehearse_pass(self._made_up_pack(tokens, longest), after_backward)
+
+    def _made_up_pack(self, tokens: int, longest: int) -> list[Trajectory]:
         count, rng = math.ceil(tokens / longest), np.random.default_rng(0)
         ids = rng.integers(self._vocabulary_size, size=(count, max(2, tokens // count)), dtype=np.int32)
-        with self._training():
-            self.models.rehearse([Trajectory.made_up(each[:1], each[1:]) for each in ids])
+        return [Trajectory.made_up(each[:1], each[1:]) for each in ids]
 
     def audit(self, group: Group, step: int) -> Metrics:
         """Only checks the sampler, since spoiled weights are one reason why a step has nothing to train on."""
@@ -191,9 +199,11 @@ class Learner:
         trained = [model for model in (self.models.policy, self.models.critic) if model is not None]
         for model in trained:
             set_training(model, True)
-        yield
-        for model in trained:
-            set_training(model, False)
+        try:
+            yield
+        finally:
+            for model in trained:
+                set_training(model, False)
 
     def _backward(self, batch: MicroBatch, accumulator: MetricsAccumulator, pass_number: int) -> None:
         logprobs, entropy = self.models.engine(batch.trajectories, self._rollout.temperature, batch.kept)

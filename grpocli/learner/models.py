@@ -67,9 +67,25 @@ class Models:
 
     def rehearse(self, trajectories: list[Trajectory]) -> None:
         """An update of the untrained models, which takes the memory of a real one and changes nothing."""
+        self.engine.backward(self.engine([FILLER], 1.0)[0].sum() * 0.0)  # a real pack meets the sum of earlier ones
         self.engine.idle_update(self.engine(trajectories, 1.0)[0], self.engine.counters())
         if critic := self.engines.get("critic"):
             critic.idle_update(critic(trajectories), critic.counters())
+
+    def rehearse_pass(self, trajectories: list[Trajectory], after_backward: Callable[[], None]) -> None:
+        """Runs the policy forward and backward. Below ZeRO-3, DeepSpeed and the other ranks know nothing of it."""
+        if self.engine.stage == 3:
+            self.engine.backward(self.engine(trajectories, 1.0)[0].sum() * 0.0)
+            after_backward()
+            self.engine.idle_update(self.engine([FILLER], 1.0)[0], self.engine.counters())
+            return
+        # The gradient of what enters the first layer takes backward through all of them, and reaches no weight.
+        embedded: list[Tensor] = []
+        embeddings = self.policy.model.get_input_embeddings()
+        with embeddings.register_forward_hook(lambda _, inputs, output: embedded.append(output.requires_grad_())):
+            logprobs = self.policy(trajectories, 1.0)[0]
+        torch.autograd.grad(logprobs.sum(), embedded)
+        after_backward()
 
     def _load_reference(self, config: LearnerConfig, loader: ModelLoader, world: World) -> AdapterOff | FrozenModel:
         if config.reference_is_the_base and self.policy.state_dict_adapter.source.adapter is None:

@@ -20,8 +20,8 @@ from grpocli.report.problems_file import ProblemsFile
 from grpocli.rollout.batch import RolloutBatch
 from grpocli.rollout.evaluation import best_metric
 from grpocli.startup import wiring
-from grpocli.startup.memory import confirm_plan
 from grpocli.startup.preflight import Setup
+from grpocli.startup.rehearsal import confirm_plan
 from grpocli.storage.best import BEST_MODEL, read_best
 from grpocli.storage.store import RunStore
 from grpocli.trajectory import Group

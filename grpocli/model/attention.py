@@ -12,8 +12,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
+from grpocli.config.memory.learner import KEPT_KEYS_PER_TOKEN
 from grpocli.model.layout import Layout
 
 IMPLEMENTATION = "grpocli_packed"
@@ -68,11 +70,18 @@ class SegmentAttention:
             for lengths in (self._query_lengths, self._key_lengths)
         )
         self._pieces = list(_pieces(layout, _CPU_PIECE if device.type == "cpu" else max(self._query_lengths)))
+        # Each segment gets a copy of its prefix's keys. With long prompts and short responses those outweigh all else.
+        self._copies_many_keys = len(self._key_slots) > KEPT_KEYS_PER_TOKEN * len(layout.token_ids)
         self._masks: dict[tuple[int, int, int | None], Tensor] = {}
 
     def __call__(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
+        if self._copies_many_keys and (self._flash or not query.is_cpu) and torch.is_grad_enabled():
+            return checkpoint(self._attend, query, key, value, scale, window, use_reentrant=False)
+        return self._attend(query, key, value, scale, window)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         # index_select, unlike indexing, sums its gradient in a fixed order on the CPU.
         key = key.index_select(0, self._key_slots)
         value = value.index_select(0, self._key_slots)

@@ -34,12 +34,12 @@ def choose_path(decoder: Decoder, role: str, *, flash: bool, longest: int) -> No
     model, backbone = decoder.model, decoder.backbone
     sequences = _probe_sequences(model)
     head_problem = _head_problem(decoder, sequences[0])
-    problem = head_problem or _config_problem(backbone)
+    problem = head_problem or packing_obstacle(backbone)
     if problem is None:
         stock_name = backbone.config._attn_implementation
         stock = [backbone(input_ids=decoder.tensor(ids)[None]).last_hidden_state[0] for ids in sequences]
         backbone.set_attn_implementation(IMPLEMENTATION)
-        flash = flash and model.device.type == "cuda" and model.dtype != torch.float32
+        flash = flash and model.device.type != "cpu" and model.dtype != torch.float32
         if flash and (flash_problem := _packing_problem(decoder, sequences, stock, True, longest)):
             log.info(f"The {role} does without flash attention: {flash_problem}.")
             flash = False
@@ -107,10 +107,16 @@ def _head_problem(decoder: Decoder, ids: TokenIds) -> str | None:
     hidden = decoder.backbone(input_ids=inputs).last_hidden_state
     if differs(head(hidden), model(input_ids=inputs).logits, hidden.dtype):
         return "it transforms its logits"
+    return head_feature(model)
+
+
+def head_feature(model: Any) -> str | None:
+    """What the config says that the model does to its logits, if anything."""
     return _named_feature(model.config.get_text_config(), _HEAD_FEATURES)
 
 
-def _config_problem(model: Any) -> str | None:
+def packing_obstacle(model: Any) -> str | None:
+    """Why this backbone cannot run on packed rows, as far as its config and its modules show."""
     config = model.config.get_text_config()
     if not model._can_set_attn_implementation():
         return "its attention cannot be replaced"

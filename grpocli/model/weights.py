@@ -64,4 +64,5 @@ class Weights:
     @torch.no_grad()
     def _start_and_delta(self, adapted: Adapted) -> tuple[Tensor, Tensor]:
         with self.gathered(list(adapted.factors.values())):
-            return self.whole(adapted.weight), adapted.delta()
+            delta = adapted.delta()
+            return self.whole(adapted.weight).to(delta.device), delta  # the start may be waiting on the host

@@ -9,7 +9,7 @@ import torch
 
 from grpocli.cluster.resources import peak_resident_bytes
 from grpocli.cluster.world import World
-from grpocli.config.memory import GIB
+from grpocli.config.memory.sizes import GIB
 from grpocli.errors import RunError, first_line
 from grpocli.records import Metrics, Progress
 from grpocli.report.console import Console

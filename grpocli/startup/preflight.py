@@ -11,7 +11,7 @@ from grpocli.cluster.heartbeat import DOWNLOADING
 from grpocli.cluster.world import Mapper, World
 from grpocli.config.config import Config
 from grpocli.config.hardware import settle
-from grpocli.config.memory import Footprint
+from grpocli.config.memory.footprint import Footprint
 from grpocli.config.notes import notes
 from grpocli.config.views import VllmConfig
 from grpocli.inference.vllm_sampler import check_vllm

@@ -8,7 +8,7 @@ import torch
 from grpocli.cluster.replicas import Replicas
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
-from grpocli.config.memory import Footprint
+from grpocli.config.memory.footprint import Footprint
 from grpocli.config.values import source_shares, unescape
 from grpocli.config.views import LearnerConfig
 from grpocli.inference.sampler import Sampler, SamplingParams
@@ -25,7 +25,7 @@ from grpocli.rollout.conversation import Conversation
 from grpocli.rollout.labels import Labeller
 from grpocli.rollout.scheduler import Scheduler
 from grpocli.startup.inputs import Inputs
-from grpocli.startup.sampler import start_sampler
+from grpocli.startup.sampler import model_to_evaluate, start_sampler
 
 
 def model_loader(config: Config, inputs: Inputs, world: World) -> ModelLoader:
@@ -38,7 +38,7 @@ def build_learner(config: Config, inputs: Inputs, world: World) -> Learner:
 
 
 def untrained_weights(config: Config, inputs: Inputs, world: World) -> Weights:
-    return Weights(model_loader(config, inputs, world).frozen(config.model.pretrain, "model"), lambda _: nullcontext())
+    return Weights(model_to_evaluate(config, model_loader(config, inputs, world)), lambda _: nullcontext())
 
 
 def build_process_scorer(config: Config, inputs: Inputs, world: World) -> ProcessScorer | None:

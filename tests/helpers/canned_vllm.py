@@ -1,27 +1,27 @@
-"""vLLM's real scheduler and output processor, scheduling ahead as on a GPU, around a model that makes its tokens up.
+"""vLLM's real engine on the paper GPU, scheduling ahead as on a real one, around a model that makes its tokens up.
 
-python tests/helpers/canned_vllm.py MODEL   times the host's work for each decoding step
+python tests/helpers/canned_vllm.py   times the host's work for each decoding step
 """
 
-import os
-import sys
+import paper_gpu  # isort: skip
+
+import tempfile
 import time
 import zlib
-from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
-from vllm.v1.executor.uniproc_executor import ExecutorWithExternalLauncher
+from paper_worker import PaperWorker
+from planned import asked
+from published import write_config
+from tiny import make_prompt, make_tokenizer
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
-from grpocli.cluster.placement import Placement
-from grpocli.cluster.world import join
-from grpocli.config.hardware import settle
-from grpocli.config.resolve import resolve
-from grpocli.inference import vllm_sampler
+from grpocli.config.memory.sizes import GIB
+from grpocli.config.memory.vllm import EngineLimits
 from grpocli.inference.sampler import SamplingParams
-from grpocli.model.tokenizer import load_tokenizer
+from grpocli.inference.vllm_inputs import EngineSize
 from grpocli.prompts.chat_format import ChatFormat
-from grpocli.records import Prompt
 from grpocli.trajectory import Trajectory
 
 
@@ -31,73 +31,68 @@ def next_token(prompt_start, position, vocabulary):
     return code % vocabulary, -(code % 64) / 8
 
 
-class CannedExecutor(ExecutorWithExternalLauncher):
-    """A real worker answers at start-up, and is never asked to run a batch."""
+class CannedWorker(PaperWorker):
+    cache_bytes = preemptions = 0
+    seconds = 0.0  # of making tokens up, which is no work of vLLM's or ours
 
-    preemptions = 0
+    def determine_available_memory(self):
+        self._prompt_starts = {}
+        return self.cache_bytes
 
-    def _init_executor(self):
-        super()._init_executor()
-        self.vllm_config.scheduler_config.async_scheduling = True  # the CPU platform has just turned it off
-        self._requests, self._vocabulary = {}, self.model_config.get_vocab_size()
-
-    def execute_model(self, scheduled, non_block=False):
-        type(self).preemptions += len(scheduled.preempted_req_ids or ())
-        computed = dict(
-            zip(
-                scheduled.scheduled_cached_reqs.req_ids,
-                scheduled.scheduled_cached_reqs.num_computed_tokens,
-                strict=True,
-            )
-        )
+    def execute_model(self, scheduled):
+        started, cached = time.process_time(), scheduled.scheduled_cached_reqs
+        self.preemptions += len(scheduled.preempted_req_ids or ())
+        computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
         for new in scheduled.scheduled_new_reqs:
-            self._requests[new.req_id] = tuple(new.prompt_token_ids[:3])
+            self._prompt_starts[new.req_id] = tuple(new.prompt_token_ids[:3])
             computed[new.req_id] = new.num_computed_tokens
-        names = list(scheduled.num_scheduled_tokens)
+        names, vocabulary = list(scheduled.num_scheduled_tokens), self.vocab_size
         drawn = [
-            next_token(self._requests[name], computed[name] + count, self._vocabulary)
+            next_token(self._prompt_starts[name], computed[name] + count, vocabulary)
             for name, count in scheduled.num_scheduled_tokens.items()
         ]
         tokens, logprobs = (np.array([[each[part]] for each in drawn]) for part in (0, 1))
         figures = LogprobsLists(tokens, logprobs, np.ones(len(names), int))
         self._output = ModelRunnerOutput(names, {name: at for at, name in enumerate(names)}, tokens.tolist(), figures)
-        return self.sample_tokens(None)
+        self.seconds += time.process_time() - started
+        return self._output
 
-    def sample_tokens(self, grammar_output, non_block=False):
-        (future := Future()).set_result(self._output)
-        return future
+    def sample_tokens(self, grammar_output):
+        return self._output
 
 
 def canned_sampler(model, cache_bytes, context):
     """One for each process. Its `_chat_format` may be replaced between batches."""
-    os.environ["VLLM_USE_V2_MODEL_RUNNER"] = "0"
-    stock = vllm_sampler.engine_arguments
-    changes = {"distributed_executor_backend": CannedExecutor, "max_num_seqs": 1024}
-    vllm_sampler.engine_arguments = lambda *parts: stock(*parts) | changes
-    config = settle(resolve({"pretrain": model, "prompt_data": "unused", "sampler": "vllm"}), "cpu", 1)
-    chat_format = ChatFormat(load_tokenizer("pretrain", model), frozenset())
-    sampler = vllm_sampler.VllmSampler(config, chat_format, context, cache_bytes, join(Placement(), "cpu"))
+    CannedWorker.cache_bytes = cache_bytes
+    config = asked(pretrain=model, gpus=1, vllm_gpu_ratio=0.5, vllm_sleep=False)
+    size, chat_format = EngineSize(context, 0, EngineLimits(256, 8192)), ChatFormat(make_tokenizer(), frozenset())
+    card = {"total": 80 * GIB, "free": 80 * GIB}
+    sampler = paper_gpu.start_on_paper(config, size, chat_format, **card, worker=f"{__name__}.CannedWorker")
     assert sampler.llm.llm_engine.engine_core.engine_core.batch_queue is not None
     return sampler
 
 
 def trajectories(count, limit):
-    prompts = [Prompt(key, "", "", np.array([4 + key % 20, 4 + key // 20, 5], np.int32), ()) for key in range(count)]
-    return [Trajectory(prompt, turn_limit=limit) for prompt in prompts]
+    prompts = [np.array([4 + key % 20, 4 + key // 20, 5], np.int32) for key in range(count)]
+    return [Trajectory(make_prompt(key, ids), turn_limit=limit) for key, ids in enumerate(prompts)]
 
 
-def time_the_host(model, requests=128, steps=100):
-    sampler = canned_sampler(model, 2**31, 512)
-    tokenizer = sampler._chat_format.tokenizer
-    for stops in ((), ("</answer>",)) * 4:
-        sampler._chat_format = chat_format = ChatFormat(tokenizer, frozenset(), stops)
-        assert chat_format.may_end_stop_string is not None  # a run works this out once
-        batch = sampler.open_batch(SamplingParams(1, steps))
-        batch.add(trajectories(requests, steps))
-        started = time.process_time()
-        list(batch.advance(bool))
-        print(f"{1000 * (time.process_time() - started) / steps:.2f} ms a step with the stop strings {stops}")
+def host_milliseconds(sampler, batch, requests=128, steps=200):
+    """For each decoding step."""
+    worker = paper_gpu.worker_of(sampler)
+    batch.add(trajectories(requests, steps))
+    started = time.process_time() - worker.seconds
+    list(batch.advance(lambda: False))
+    elapsed = time.process_time() - worker.seconds - started
+    batch.close()
+    return 1000 * elapsed / steps
 
 
 if __name__ == "__main__":
-    time_the_host(sys.argv[1])
+    with tempfile.TemporaryDirectory() as folder:
+        make_tokenizer().save_pretrained(folder)
+        timed = canned_sampler(write_config(folder, "Qwen2.5-1.5B"), 20 * GIB, 4096)
+    for stop_strings in ((), ("</answer>",)):
+        timed._chat_format = replace(timed._chat_format, stop_strings=stop_strings)
+        best = min(host_milliseconds(timed, timed.open_batch(SamplingParams(1, 200))) for _ in range(7))
+        print(f"{best:.2f} ms a step with the stop strings {stop_strings}")

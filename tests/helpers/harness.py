@@ -10,6 +10,7 @@ import socket
 import sys
 import time
 from array import array
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -305,6 +306,12 @@ def on_two_ranks(function, *args, expected_status=None, **kwargs):
         for rank in ranks:
             rank.join(5)
             rank.kill()
+
+
+def in_a_process(function, *args, **kwargs):
+    """Its result, from a process whose global state it may change."""
+    with ProcessPoolExecutor(1, mp_context=FORKS) as pool:
+        return pool.submit(function, *args, **kwargs).result()
 
 
 def _call(function, args, kwargs, world):

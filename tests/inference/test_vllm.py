@@ -9,13 +9,16 @@ from pathlib import Path
 from statistics import median
 
 import pytest
+import torch
 from families import FAMILIES, write_family
 from harness import Command, arguments, assert_same_run, metrics_of, read_jsonl, train
 from reciters import write_babbler
+from safetensors.torch import load_file
 from sweep import sampled
 from tiny import ROOT, write_problems
 
 from grpocli.inference.vllm_sampler import VllmSampler
+from grpocli.learner.frozen_base import FrozenBase
 from grpocli.model.weights import Weights
 from grpocli.rollout import balance
 from grpocli.rollout.worker import RolloutWorker
@@ -71,6 +74,38 @@ def test_logprobs_agree_after_updates_though_sleep_spoils_the_weights(flags, tmp
     assert_agreement(flags["run_dir"])
     assert "merged weights" not in command.output
     assert "raw prompt" not in command.output
+
+
+def spoil_whichever_copy_is_away():
+    """As on one card, where vLLM's weights are gone while it sleeps and the learner's while it is awake."""
+    spoil_during_sleep()
+    offload = FrozenBase.offload
+
+    def spoiling(self):
+        left_behind = [each.data for each in self._parameters if not self._is_offloaded]
+        offload(self)
+        for each in left_behind:
+            each.fill_(torch.nan)
+        print("The frozen weights have left.", flush=True)
+
+    FrozenBase.offload = spoiling
+
+
+def test_with_loras_frozen_weights_in_one_place_at_a_time_a_run_agrees_and_resumes(flags, tmp_path):
+    flags |= {"lora_rank": 2, "beta": 0.1, "save_ckpt": True, "max_steps": 4, "eval_steps": 1, "save_best": "held"}
+    flags |= {"eval_data": write_problems(tmp_path / "held.jsonl", 2)}
+    Command(flags | {"run_dir": tmp_path / "unswapped"}, tmp_path / "log").succeed()
+    for steps in (2, 4):
+        swapped = flags | {"ref_offload": True, "max_steps": steps}
+        (command := Command(swapped, tmp_path / "log", prepare=spoil_whichever_copy_is_away)).succeed()
+        assert command.output.count("The frozen weights have left.") >= 3
+    assert_agreement(flags["run_dir"])
+    assert_same_run(tmp_path / "unswapped", flags["run_dir"])
+    best, unswapped_best = (
+        load_file(next(Path(folder).glob("best_model/*.safetensors")))
+        for folder in (flags["run_dir"], tmp_path / "unswapped")
+    )
+    assert all(torch.equal(best[name], unswapped_best[name]) for name in unswapped_best)
 
 
 FAMILIES_AND_RANKS = [(family, rank) for family in FAMILIES for rank in (0, 2) if family != "gpt_oss"]
@@ -294,14 +329,15 @@ def test_renormalised_log_probs_agree_and_thinking_is_closed_across_pauses(flags
 def count_cached_tokens():
     from grpocli.inference.vllm_batch import VllmBatch
 
-    finish = VllmBatch._finish
+    record = VllmBatch._record
 
-    def counting(self, output):
-        if len(output.prompt_token_ids) > 600:
-            print("computed", len(output.prompt_token_ids) - output.num_cached_tokens, flush=True)
-        return finish(self, output)
+    def counting(self, outputs):
+        for prefill in (each.prefill_stats for each in outputs):
+            if prefill and prefill.num_prompt_tokens > 600:
+                print("computed", prefill.num_computed_tokens, flush=True)
+        return record(self, outputs)
 
-    VllmBatch._finish = counting
+    VllmBatch._record = counting
 
 
 @pytest.mark.parametrize("carries", [False, True])

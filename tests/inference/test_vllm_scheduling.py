@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import pytest
-from harness import FORKS
+from harness import in_a_process
 from tiny import EOS, VOCABULARY
 
 from grpocli.inference.sampler import SamplingParams
@@ -25,9 +25,9 @@ def expected(prompt, stops):
 
 
 def check_every_way(model):
-    from canned_vllm import CannedExecutor, canned_sampler, trajectories
+    from canned_vllm import canned_sampler, paper_gpu, trajectories
 
-    sampler = canned_sampler(model, cache_bytes=2**21, context=512)
+    sampler = canned_sampler(model, cache_bytes=2**19, context=512)
     plain = sampler._chat_format
     for stops in (plain, replace(plain, stop_ids=frozenset({EOS})), replace(plain, stop_strings=("ab", "1+"))):
         sampler._chat_format = stops
@@ -44,11 +44,9 @@ def check_every_way(model):
             for row in rows:
                 assert list(zip(row.token_ids, row.logprobs, strict=True)) == expected(row.prompt, stops)
                 assert row.stopped or row.sampled == LIMIT
-    assert CannedExecutor.preemptions
+    assert not sampler.llm.llm_engine.has_unfinished_requests(), "its output processor has forgotten them all"
+    assert paper_gpu.worker_of(sampler).preemptions
 
 
 def test_tokens_and_logprobs_are_exact_in_whole_batches_in_rounds_and_under_preemption(models):
-    process = FORKS.Process(target=check_every_way, args=(models(),))
-    process.start()
-    process.join()
-    assert process.exitcode == 0
+    in_a_process(check_every_way, models())

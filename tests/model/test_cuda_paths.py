@@ -17,20 +17,21 @@ from harness import compare_with_naive, make_learner, sample_all
 from tiny import make_groups, make_prompt, make_tokenizer
 from torch.nn.attention import varlen
 
-from grpocli.checkup.bench import QWEN_1_5B, TINY
+from grpocli.checkup.bench import TINY
 from grpocli.cluster import devices, network
 from grpocli.cluster import world as world_module
 from grpocli.cluster.placement import Placement
 from grpocli.commands.launch import launch
 from grpocli.config.hardware import settle
-from grpocli.config.memory import GIB, Footprint, ModelShape
+from grpocli.config.memory.sizes import GIB
+from grpocli.config.memory.vllm import EngineLimits, sleep_level
 from grpocli.config.resolve import resolve
 from grpocli.errors import UserError
 from grpocli.inference.decoding import flash_cache
 from grpocli.inference.decoding.kv_cache import KVCache, prefill
 from grpocli.inference.sampler import SamplingParams
 from grpocli.inference.torch_sampler import TorchSampler
-from grpocli.inference.vllm_inputs import engine_arguments, sleep_level
+from grpocli.inference.vllm_inputs import EngineSize, engine_arguments
 from grpocli.inference.vllm_sampler import check_vllm
 from grpocli.learner.engine import deepspeed_config, import_deepspeed
 from grpocli.learner.models import recompute_layers
@@ -118,7 +119,7 @@ def test_masked_attention_gets_what_the_memory_efficient_kernel_needs(monkeypatc
             cache.load(slice(0, 3), prompt)
             cache.move([2], [0], 5)
             assert cache.decode(np.array([[7, 8], [5, 5]])).shape == (2, 128)
-    assert len(calls) == 2 * (2 + 1 + 1)
+    assert len(calls) == 2 * (2 + 2 + 1 + 1), "training attends again in backward, since most keys are copies"
 
 
 def varlen_2_11(query, key, value, query_starts, key_starts, most_queries, most_keys, *, scale, window_size):
@@ -185,28 +186,26 @@ def test_decoding_by_flash_attention_gives_the_same_samples(world, models, monke
         assert trajectory.logprobs.tolist() == pytest.approx(plain[key].logprobs.tolist(), abs=1e-4)
 
 
-@pytest.mark.parametrize("checkpointing", [True, False])
-def test_the_plans_activations_are_near_a_traced_peak(checkpointing):
-    policy = storageless_policy(QWEN_1_5B | {"num_hidden_layers": 6})
-    if checkpointing:
-        recompute_layers(policy)
+def test_a_long_prompts_keys_are_not_kept_once_for_each_response():
+    policy = storageless_policy(SHAPE)
     set_training(policy, True)
-    for parameter in policy.parameters():  # as ZeRO-2 does
-        parameter.register_post_accumulate_grad_hook(lambda each: setattr(each, "grad", None))
-    with Device() as device:
-        policy(random_group(128, [2032] * 8, 151_936), 1.0)[0].sum().backward()
-    shape = ModelShape.of(policy.model)
-    config = on_a_gpu(gradient_checkpointing=checkpointing, max_tokens_per_device=16_384)
-    assert 0.6 < device.peak / Footprint(shape, 8, 80 * GIB).by_phase(config)["train"]["activations"] < 1.1
+    kept = []
+    for responses in ([4] * 2, [4] * 64):
+        with Device() as device:
+            hidden = policy.hidden_states(random_group(4000, responses, 40_000))[0]
+            kept.append(device.live)
+            hidden.sum().backward()
+    assert kept[1] < 1.5 * kept[0]
 
 
 def test_defaults_on_a_gpu():
     config = on_a_gpu(fp32_head=True, vllm_args='{"hf_overrides": {"a": 1}, "quantization": "fp8"}')
-    arguments = engine_arguments(config, 100, 0, 0)
+    arguments = engine_arguments(config, EngineSize(100, 0, EngineLimits(7, 2048)), 0)
     assert (config.model.compile, config.dtype_name, arguments["enable_prefix_caching"]) == (True, "bfloat16", True)
     assert (arguments["hf_overrides"], arguments["quantization"]) == ({"a": 1, "head_dtype": "float32"}, "fp8")
-    assert (sleep_level(config), sleep_level(on_a_gpu(vllm_args='{"speculative_config": {}}'))) == (2, 1)
-    assert deepspeed_config(config.engine, 2, 1.0, torch.bfloat16, "cuda")["zero_optimization"]["overlap_comm"]
+    assert (arguments["max_num_seqs"], arguments["max_num_batched_tokens"]) == (7, 2048)
+    assert [sleep_level(each.sampler) for each in (config, on_a_gpu(vllm_args='{"speculative_config": {}}'))] == [2, 1]
+    assert deepspeed_config(config.engine, 2, 1.0, torch.bfloat16, 10**9, "cuda")["zero_optimization"]["overlap_comm"]
     assert import_deepspeed().ops.__compatible_ops__ == {}
 
 

@@ -25,7 +25,7 @@ from safetensors.torch import load_file
 from sweep import sampled
 from tiny import REWARDS, ROOT, write_problems
 
-from grpocli.config.planner import PLANNED
+from grpocli.config.memory.planner import PLANNED
 from grpocli.config.resolve import resolve
 from grpocli.errors import AlreadyFinished, RunError, UserError
 

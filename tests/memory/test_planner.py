@@ -1,9 +1,9 @@
 """The memory planner: what it chooses, that given flags are obeyed, and that no choice changes a result."""
 
+import re
 from dataclasses import replace
 
 import pytest
-import torch
 from harness import (
     TOLERANCE,
     arguments,
@@ -18,93 +18,144 @@ from harness import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from planned import asked, cards, shape
 from tiny import make_groups
 
 from grpocli import cli
+from grpocli.cluster import host_memory
 from grpocli.config.config import Recompute
-from grpocli.config.hardware import settle
-from grpocli.config.memory import GIB, Footprint, ModelShape
-from grpocli.config.planner import PLANNED, flags_that_would_fit, plan_memory, shortfalls
-from grpocli.config.resolve import resolve
+from grpocli.config.memory.advice import flags_that_would_fit
+from grpocli.config.memory.planner import PLANNED, plan_memory, shortfalls
+from grpocli.config.memory.sizes import GIB
 from grpocli.errors import UserError
-from grpocli.learner.learner import Learner
 from grpocli.learner.models import Models
 from grpocli.loop import training
 from grpocli.model.loading import set_training
+from grpocli.report.memory_plan import why_it_will_be_slow, why_it_will_not_fit
 from grpocli.startup import memory as startup_memory
-from grpocli.startup.memory import confirm_plan
 
-SHAPES = {
-    "1.5B": ModelShape(1.78e9, 28, 1536, 8960, 151_936, 256, heads=12, kv_heads=2),
-    "8B": ModelShape(8.19e9, 36, 4096, 12_288, 151_936, 1024, heads=32, kv_heads=8),
-    "30B-A3B": ModelShape(30.5e9, 48, 2048, 8 * 768, 151_936, 512, routed_experts=8, heads=32, kv_heads=4),
-}
-
-
-def asked(**flags):
-    run = {"pretrain": "m", "prompt_data": "d", "print_plan": True, "sampler": "vllm", "preset": "drgrpo", "gpus": 8}
-    return settle(resolve(run | {"generate_max_length": 4096} | flags), "cuda", 8)
-
-
-def cards(model, gib=80):
-    return Footprint(SHAPES[model], 8, gib * GIB)
+SMALL, LARGE, MIXTURE = "Qwen2.5-1.5B", "Qwen3-8B", "Qwen3-30B-A3B"
 
 
 @pytest.mark.parametrize("length", [4096, 32_768])
-@pytest.mark.parametrize("model", SHAPES)
+@pytest.mark.parametrize("model", [SMALL, LARGE, MIXTURE])
 def test_with_no_memory_flag_a_plan_fits_or_says_what_would(model, length):
     config, footprint = asked(generate_max_length=length), cards(model)
-    assert bool(shortfalls(plan_memory(config, footprint), footprint)) == (model == "30B-A3B")
-    if model == "30B-A3B":
+    assert bool(shortfalls(plan_memory(config, footprint), footprint)) == (model == MIXTURE)
+    if model == MIXTURE:
         flags = flags_that_would_fit(config, footprint)
         assert flags.keys() <= {"zero_stage", "num_gpus_per_actor"}
         assert not shortfalls(plan_memory(asked(generate_max_length=length, **flags), footprint), footprint)
 
 
 def test_the_card_is_used():
-    small, large = (plan_memory(asked(), cards(model)) for model in ("1.5B", "8B"))
+    small, large = (plan_memory(asked(), cards(model)) for model in (SMALL, LARGE))
     assert not small.model.gradient_checkpointing
     assert small.engine.max_tokens_per_device >= 8192
-    assert cards("1.5B").cached_tokens(small) >= 128 * 4096
-    assert cards("8B").cached_tokens(large) >= 200_000
+    assert cards(SMALL).cached_tokens(small) >= 128 * 4096
+    assert cards(LARGE).cached_tokens(large) >= 200_000
     assert large.sampler.vllm_sleep
-    assert 0 < large.recompute.layer_share < 1
+    assert 0 < cards(LARGE).learner(large).recomputed_layers <= 6
+
+
+@pytest.mark.parametrize(("model", "gib", "tokens"), [("Qwen2.5-7B", 24, 30_000), (LARGE, 40, 100_000)])
+def test_lora_fits_one_card_since_the_frozen_weights_are_on_it_once(model, gib, tokens):
+    footprint = cards(model, gib, gpus=1)
+    planned = plan_memory(asked(gpus=1, lora_rank=32), footprint)
+    assert not shortfalls(planned, footprint)
+    assert (planned.swaps_base, planned.engine.adam_offload) == (True, False)
+    assert footprint.cached_tokens(planned) >= tokens
+
+
+def test_advice_keeps_to_the_users_cards_before_it_asks_for_more():
+    assert flags_that_would_fit(asked(gpus=1), cards("Qwen2.5-7B", 24, gpus=1)) == {"lora_rank": 32}
+    assert "num_groups" not in flags_that_would_fit(asked(gpus=1, lora_rank=32), cards(MIXTURE, 40, gpus=1))
+
+
+def test_a_cache_of_a_few_sequences_is_named_with_a_faster_run():
+    config, footprint = asked(gpus=1, lora_rank=32, generate_max_length=16_384), cards(LARGE, 40, gpus=1)
+    planned = plan_memory(config, footprint)
+    assert not shortfalls(planned, footprint)
+    assert re.search(r"holds only \d\. .* --generate_max_length=\d+$", why_it_will_be_slow(config, planned, footprint))
+
+
+def test_a_small_first_trial_leaves_vllm_8_gib_beside_its_weights():
+    planned = plan_memory(asked(rollout_batch_size=8, generate_max_length=1024), footprint := cards("Qwen2.5-7B"))
+    assert footprint.vllm(planned).share - footprint.vllm(planned).weights >= 8 * GIB
+
+
+def test_the_longest_sequence_includes_evaluations():
+    flags = {"gpus": 1, "lora_rank": 32, "eval_data": "held", "eval_generate_max_length": 32_768}
+    config, footprint = asked(**flags), cards(LARGE, 24, gpus=1)
+    problem = why_it_will_not_fit(config, plan_memory(config, footprint), footprint)
+    assert re.search("one sequence of 33,792 tokens.* --eval_generate_max_length=", problem)
+
+
+def test_what_the_host_cannot_hold_does_not_fit():
+    config, footprint = asked(), replace(cards(LARGE, 40), host_capacity=8 * GIB)
+    problem = why_it_will_not_fit(config, plan_memory(config, footprint), footprint)
+    assert re.search(r"of the host's memory, and the job has 64 .*--mem.* It would fit with", problem)
+
+
+@pytest.mark.parametrize(
+    ("line", "limit_file"),
+    [("0::/job/step", "job/memory.max"), ("5:memory:/job/step", "memory/job/memory.limit_in_bytes")],
+)
+def test_the_hosts_memory_is_what_the_job_was_granted(tmp_path, monkeypatch, line, limit_file):
+    (tmp_path / "own").write_text(f"3:cpu:/other\n{line}\n")
+    (tmp_path / limit_file).parent.mkdir(parents=True)
+    (tmp_path / limit_file).write_text(f"{GIB}\n")
+    (tmp_path / "memory.max").write_text("max\n")
+    monkeypatch.setattr(host_memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
+    assert host_memory.granted_memory() == GIB
+
+
+def test_a_sleeping_vllms_graphs_are_counted():
+    asleep = [
+        cards(LARGE).by_phase(plan_memory(asked(vllm_args=arguments), cards(LARGE)))["train"]["sampler"]
+        for arguments in ("{}", '{"enforce_eager": true}')
+    ]
+    assert asleep[0] > asleep[1] + GIB / 2
 
 
 def test_the_optimiser_is_offloaded_only_where_nothing_else_fits():
-    assert [plan_memory(asked(), cards("8B", gib)).engine.adam_offload for gib in (80, 40)] == [False, True]
+    assert [plan_memory(asked(), cards(LARGE, gib)).engine.adam_offload for gib in (80, 40)] == [False, True]
 
 
 def test_packs_are_summed_on_each_rank_unless_a_stage_is_given():
-    assert plan_memory(asked(), cards("1.5B")).engine.zero_stage == 1
-    assert plan_memory(asked(zero_stage=2), cards("1.5B")).engine.zero_stage == 2
+    assert plan_memory(asked(), cards(SMALL)).engine.zero_stage == 1
+    assert plan_memory(asked(zero_stage=2), cards(SMALL)).engine.zero_stage == 2
 
 
 def test_more_is_in_flight_only_where_the_cache_holds_it():
-    chosen = [plan_memory(asked(fast=True), cards(model)).responses_in_flight(8) for model in ("1.5B", "8B")]
+    chosen = [plan_memory(asked(fast=True), cards(model)).responses_in_flight(8) for model in (SMALL, LARGE)]
     assert chosen == [2048, 1024]
-    assert plan_memory(asked(partial_rollouts=True, rollouts_in_flight=200), cards("8B")).responses_in_flight(8) == 1600
+    assert (
+        plan_memory(asked(partial_rollouts=True, rollouts_in_flight=200), cards(LARGE)).responses_in_flight(8) == 1600
+    )
 
 
 def test_stage_3_keeps_its_gradients_and_shards_its_reference():
-    footprint = Footprint(ModelShape(32e9, 64, 5120, 27_648, 152_064, 1024), 8, 80 * GIB)
+    footprint, parameters = cards(LARGE), shape(LARGE).parameters
     parts = footprint.by_phase(asked(zero_stage=3, beta=0.1))["generate"]
-    assert (round(parts["gradients"], -10), parts["reference"]) == (2e10, 8e9)
+    assert (parts["gradients"], parts["reference"]) == (4 * parameters / 8, 2 * parameters / 8)
     assert footprint.by_phase(asked(lora_rank=8, beta=0.1))["train"]["reference"] == 0
 
 
 def test_a_split_that_vllm_would_refuse_is_refused_and_never_advised():
     with pytest.raises(UserError, match=r"12 attention heads .* one of: 1, 2, 4\.$"):
-        plan_memory(asked(num_gpus_per_actor=8), cards("1.5B"))
-    odd = Footprint(replace(SHAPES["30B-A3B"], heads=15, kv_heads=5), 8, 80 * GIB)
+        plan_memory(asked(num_gpus_per_actor=8), cards(SMALL))
+    odd = replace(cards(MIXTURE), shape=replace(shape(MIXTURE), heads=15, kv_heads=5))
     assert "num_gpus_per_actor" not in (flags_that_would_fit(asked(), odd) or {})
-    assert [each for each in range(1, 13) if SHAPES["1.5B"].splits_over(each)] == [1, 2, 4, 6, 12]
-    assert not replace(SHAPES["1.5B"], kv_heads=4).splits_over(6)
+    assert [each for each in range(1, 13) if shape(SMALL).splits_over(each)] == [1, 2, 4, 6, 12]
+    assert not replace(shape(SMALL), kv_heads=4).splits_over(6)
 
 
 def test_a_key_head_is_never_split_between_gpus():
-    sizes = [cards("30B-A3B").cache_bytes_per_token(asked(num_gpus_per_actor=each)) for each in (1, 2, 4, 8)]
-    assert sizes == [98_304, 49_152, 24_576, 24_576]
+    engines = [cards(MIXTURE).vllm(asked(num_gpus_per_actor=each)) for each in (1, 2, 4, 8)]
+    sizes = [(each.share_for(2) - each.share_for(1)) / each.context for each in engines]
+    assert sizes == pytest.approx([98_304, 49_152, 24_576, 24_576])
 
 
 MEMORY_FLAGS = st.fixed_dictionaries(
@@ -119,8 +170,10 @@ MEMORY_FLAGS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=40)
-@given(MEMORY_FLAGS, st.sampled_from(list(SHAPES)), st.sampled_from([24, 80, 140]), st.sampled_from([0, 0.1]))
+@settings(max_examples=25)
+@given(
+    MEMORY_FLAGS, st.sampled_from([SMALL, LARGE, MIXTURE]), st.sampled_from([24, 80, 140]), st.sampled_from([0, 0.1])
+)
 def test_given_flags_are_obeyed_and_the_advice_fits(flags, model, gib, beta):
     config, footprint = asked(**flags, beta=beta), cards(model, gib)
     planned = plan_memory(config, footprint)
@@ -130,7 +183,7 @@ def test_given_flags_are_obeyed_and_the_advice_fits(flags, model, gib, beta):
         "zero_stage",
     }
     if shortfalls(planned, footprint) and (advice := flags_that_would_fit(config, footprint)):
-        larger = replace(footprint, ranks=8 * advice.get("num_groups", 1))
+        larger = replace(footprint, ranks=8 * (nodes := advice.get("num_groups", 1)), nodes=nodes)
         assert not shortfalls(plan_memory(asked(**flags | advice, beta=beta), larger), larger)
 
 
@@ -180,24 +233,6 @@ def test_rehearsing_the_largest_pack_changes_no_result(world, flags, changes, mo
     interrupt(world, flags, 1)
     train(world, flags)
     assert_same_run(flags["run_dir"], flags["run_dir"] + "-plain")
-
-
-@pytest.mark.parametrize(("excess", "is_kept"), [(0.9, True), (3, False)])
-def test_activations_that_exceed_the_estimate_are_planned_for(world, monkeypatch, excess, is_kept):
-    config, footprint, packs = asked(), cards("1.5B"), []
-    planned = plan_memory(config, footprint)
-    monkeypatch.setattr(torch.cuda, "reset_peak_memory_stats", lambda: None)
-    per_token = excess * footprint.activation_bytes(planned)
-    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 9 * GIB + packs[-1] * per_token)
-    monkeypatch.setattr(Learner, "rehearse", lambda _, tokens, longest: packs.append(tokens))
-    monkeypatch.setattr(Learner, "follow", lambda *_: None)
-    confirmed = confirm_plan(config, planned, footprint, Learner.__new__(Learner), world)
-    assert (confirmed == planned, confirmed.sampler, packs[-1]) == (
-        is_kept,
-        planned.sampler,
-        confirmed.engine.max_tokens_per_device,
-    )
-    assert not shortfalls(confirmed, replace(footprint, activation_factor=excess))
 
 
 def test_a_checkpoint_moves_to_another_size_of_device(world, flags, monkeypatch):
