@@ -29,7 +29,23 @@ _LCM_OF_LETTERS = verbose(r"\\(?:operatorname\{)? lcm \}? (?= [ ]? \( [^()]* [a-
 _SMALL_GAMMA = re.compile(r"\\gamma")  # \gamma^2 - 1
 _CAPITAL_GAMMA = re.compile(r"\\Gamma(?! ?\()")  # \Gamma^2, but not the function \Gamma(5)
 _PRIME = verbose(r"(?<=[A-Za-z]) (?: ' | \^\{?\\prime\}? )")  # x' or x^{\prime}
+_INDEXED_CONSTANT = verbose(
+    r"""
+    \\[A-Za-z]+                                                             # \Theta_2 is passed over
+    | (?P<letter>[EIe]) [ ]?_ (?: \{ (?P<group> (?:[^{}]|\{[^{}]*\})* ) \} | (?P<token>\\[A-Za-z]+|\w) )     # E_2
+    """
+)
 _POWER_OF_T = verbose(r"\^ (?: T | \{T\} )")  # 2^T
+
+
+def _as_variable(indexed: re.Match[str]) -> str:
+    """E_2 as a plain letter whose subscript spells out the original in numbers."""
+    if not indexed["letter"]:
+        return indexed[0]
+    name = indexed["letter"] + (indexed["group"] or indexed["token"] or "").replace(" ", "")
+    return f" z_{{904{int.from_bytes(name.encode())}}} "
+
+
 # Each of these keeps the parser from a misreading. The numbered names mean nothing, and clash with no real one.
 _PARSER_REPAIRS: list[Rewrite] = [
     (_IMPLIED_PRODUCT, r"\1 \\cdot "),  # it takes an integer beside a rational for a mixed number, so 2(3) is 5
@@ -39,6 +55,7 @@ _PARSER_REPAIRS: list[Rewrite] = [
     (_LCM_OF_LETTERS, "f_{902}"),
     (_SMALL_GAMMA, r"\\omicron"),  # it takes a gamma for a function that swallows what follows
     (_CAPITAL_GAMMA, r"\\Omicron"),
+    (_INDEXED_CONSTANT, _as_variable),  # it takes the letter for a constant, and fails on the subscript or drops it
     (_PRIME, "_{903}"),  # it drops a prime
     (_POWER_OF_T, "^{(T)}"),  # it takes the T for a transpose
 ]

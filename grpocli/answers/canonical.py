@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from grpocli.answers.normalise import normalise, single_spaced, without_hidden
 from grpocli.answers.patterns import Rewrite, rewritten, verbose
+from grpocli.answers.plain_text import as_latex
 from grpocli.answers.syntax import SIGNS, items_of
 
 _STYLE = verbose(
@@ -59,7 +60,7 @@ _RESPELLINGS: list[Rewrite] = [
 def canonical(text: str) -> str:
     # Any style becomes bold, which `normalise` drops together with its braces.
     text = normalise(_STYLE.sub(r"\\mathbf\g<brace> ", without_hidden(text)))
-    text = _ROWS.sub(_environment_as_list, text)
+    text = _ROWS.sub(_environment_as_list, as_latex(text))
     if "\\\\" in text and "\\begin" not in text:
         text = _rows_as_list(text)
     return single_spaced(rewritten(text, _RESPELLINGS))

@@ -10,25 +10,17 @@ from typing import NamedTuple
 from grpocli.answers.clauses import split_clause
 from grpocli.answers.names import is_constant, is_name
 from grpocli.answers.normalise import compact, unwrap_text
+from grpocli.answers.options import read_option
 from grpocli.answers.patterns import verbose
 from grpocli.answers.prose import without_wording
+from grpocli.answers.question import counted_words, options_in
 from grpocli.answers.rounding import Same, is_long_decimal, rounds_to
 from grpocli.answers.sides import Side
 from grpocli.answers.syntax import OR, SIGNS, enclosed, items_of, split, without_commas
 from grpocli.answers.units import split_unit
-from grpocli.answers.vocabulary import is_qualifier, singulars, words_of
+from grpocli.answers.vocabulary import SCALES, is_qualifier, may_be_counted, singulars, words_of
 
-_OPTION_WITH_VALUE = verbose(
-    r"""
-    (?: \( (?P<bracketed> [A-J] | [a-e](?=\)\s) ) \) \s?+       # (D) 36
-      | (?P<bare>[A-J]) [).:] \s )                              # D. 36
-    (?![+*/=^]) (?P<value>.+)
-    """
-)
-_OPTION_LETTER = verbose(r"\b[A-J]\b | \([a-e]\)")  # C or (c)
-_MATHEMATICS = verbose(r"\d | \\pi | \b[a-z]\b")  # 36, \pi or x
 _LABELLED_VALUE = verbose(r"(?P<label> [A-Za-z]{3,} (?:\s[A-Za-z]+){0,3} ) \s?:\s? (?P<value>.+)")  # Total cost: 3
-_PERSONS_LABEL = verbose(r"(?P<name>[A-Z][a-z]+) \s? [:=]")  # the start of Ann: 3
 _LENGTH = re.compile(r"\|([A-Z]{2})\|")  # |PQ|, which names the same as PQ
 _CHAIN_SIGNS = rf"{SIGNS}|\\in ?(?=\\\{{)"  # those of a relation, and the \in of x \in \{3, 8\}
 _MOST_LAYERS = 4  # of words around a value
@@ -42,7 +34,8 @@ class Claim(NamedTuple):
     value: str = ""  # what the name or the chain stands for; empty where the statement is itself the value
     rounded: str = ""  # an answer's closing rounding, of three figures or more
     clause: str = ""  # such as "for all real x"
-    other_forms: tuple[str, ...] = ()  # only a gold has any
+    links: tuple[str, ...] = ()  # the chain's other forms of the value, without its roundings
+    is_option: bool = False  # whether the statement is an option's letter, and the value what follows it
 
     @property
     def stated(self) -> str:
@@ -50,23 +43,27 @@ class Claim(NamedTuple):
         return self.value or self.statement
 
 
-def answer_side(answer: str, gold: str) -> Side:
-    """An answer may use the gold's words, and the names of the people in a list such as `Ann: 3, Bo: 4`."""
-    labels = [_PERSONS_LABEL.match(unwrap_text(item)) for item in items_of(answer)]
-    names = {label["name"].lower() for label in labels if label}
-    words = words_of(gold)
-    if len(names) == len(labels) > 1:
-        words += names
-    trusted = frozenset(each for word in words if not is_qualifier(word) for each in singulars(word))
-    return Side(is_gold=False, trusted_words=trusted)
+def answer_side(gold: str, question: str) -> Side:
+    """An answer may use the gold's words, and those for what the question counts."""
+    gold_words = words_of(gold)
+    words = [word for word in gold_words if not is_qualifier(word)]
+    # Asked for dozens, `7 dozen` states 7, unless the gold is itself written as `7 dozen`.
+    gold_scales = SCALES.keys() & {each for word in gold_words for each in singulars(word)}
+    words += [word for word in counted_words(question) if may_be_counted(word) and not singulars(word) & gold_scales]
+    trusted = frozenset(each for word in words for each in singulars(word))
+    # In a list, what describes a noun only has to tell the items apart.
+    return Side(
+        is_gold=False, trusted_words=trusted, may_paraphrase=len(items_of(gold)) > 1, options=options_in(question)
+    )
 
 
 def settle(text: str, same: Same, side: Side) -> Claim:
     """The one claim that a canonical text makes. `same` checks the links of a chain."""
     clause = ""
     for _ in range(_MOST_LAYERS):
-        if option := _option(text, side):
-            return option._replace(clause=clause)
+        if option := read_option(text, side):
+            letter = f"({option.letter})"
+            return Claim(letter, name=letter.upper(), value=option.text, clause=clause, is_option=True)
         statement = text
         if not clause:
             statement, clause = split_clause(text)
@@ -82,19 +79,6 @@ def settle(text: str, same: Same, side: Side) -> Claim:
     if labelled and is_name(f"\\text{{{labelled['label']}}}", labelled["value"], side):
         return Claim(text, name=compact(labelled["label"]), value=labelled["value"], clause=clause)
     return _chain(_alternatives_as_links(text, same), same, side)._replace(clause=clause)
-
-
-def _option(text: str, side: Side) -> Claim | None:
-    """An option's letter with its value. In an answer that must be mathematics, since words could reject the option."""
-    option = _OPTION_WITH_VALUE.fullmatch(unwrap_text(text))
-    if not option:
-        return None
-    amount = split_unit(option["value"], side).amount
-    is_mathematics = not words_of(amount) and _MATHEMATICS.search(amount) and "?" not in amount
-    if _OPTION_LETTER.search(amount) or not (side.is_gold or is_mathematics):
-        return None
-    letter = f"({option['bracketed'] or option['bare']})"
-    return Claim(letter, name=letter.upper(), value=option["value"])
 
 
 def _alternatives_as_links(text: str, same: Same) -> str:
@@ -123,19 +107,22 @@ def _chain(text: str, same: Same, side: Side) -> Claim:
     if enclosed(name).brackets == "()":
         return Claim(text) if links else _point(text, items_of(enclosed(name).inside), first)
     if side.is_gold and all(map(is_constant, [first, *links])):
-        return Claim(text, name=name, value=first, other_forms=tuple(links))
+        return Claim(text, name=name, value=first, links=tuple(links))
 
-    rounded, may_round = "", False
+    rounded, may_round, equal_links = "", False, [first]
     for sign, link in zip(signs[name_count:], links, strict=True):
         may_round = may_round or sign == "\\approx"
         if same(_as_share(link), _as_share(first)):
+            equal_links.append(link)
             if _adds_a_unit(link, first, side):
                 first = link
         elif not (may_round and rounds_to(first, link, same, side)):
             return Claim(text)
         elif is_long_decimal(link):
             rounded = link if split_unit(first).share != 1 else _as_share(link)
-    return Claim(text, name=name, value=first, rounded=rounded)
+    return Claim(
+        text, name=name, value=first, rounded=rounded, links=tuple(link for link in equal_links if link != first)
+    )
 
 
 def _as_share(text: str) -> str:

@@ -53,7 +53,14 @@ _DENIAL_BEFORE = regex.compile(
     VERBOSE | REVERSE | IGNORECASE,
 )
 _DOUBLE_NEGATIVE = regex.compile(
-    rf"(?: \bno | \bnone | {_NOT} ) (?:\sbe)? \s \w+ \s than $  # cannot be less than", VERBOSE | IGNORECASE
+    rf"""
+    (?: \bno | \bnone | {_NOT} ) (?:\sbe)? \s \w+ \s than $                     # cannot be less than
+    | (?: \bno | \bnone | \bnothing | {_NOT} (?:\s\w+)? \s any\w* )             # no solutions other than x =
+      (?: \s (?! (?:and|but|so|thus|hence|then|any\w*|every\w*|all)\b ) [\w-]+ ){{0,5}} ,?
+      \s (?: other\sthan | except(?:\sfor)? ) (?: \s [a-z] \s? = )? $
+    | {_NOT} \s be \s anything \s but $
+    """,
+    VERBOSE | IGNORECASE,
 )
 _DENIAL_AFTER = regex.compile(
     rf"""

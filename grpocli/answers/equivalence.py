@@ -1,35 +1,41 @@
-"""Decide whether an answer equals a gold one: settle what each claims, then compare the readings of one type."""
+"""Decide whether an answer is right: settle what it and the gold claim, then compare the readings of one type."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from fractions import Fraction
 from itertools import product
 
 from grpocli.answers.canonical import canonical
 from grpocli.answers.claims import Claim, answer_side, settle
 from grpocli.answers.clauses import domains_agree
+from grpocli.answers.copies import Algebra, repeats_expression, repeats_relation
+from grpocli.answers.expressions import parse
+from grpocli.answers.names import is_constant
 from grpocli.answers.normalise import compact
+from grpocli.answers.plain_text import meanings_of
 from grpocli.answers.reading import Items, Value, readings
 from grpocli.answers.reals import Interval
 from grpocli.answers.renaming import in_golds_letters
-from grpocli.answers.rounding import is_long_decimal
+from grpocli.answers.rounding import is_long_decimal, printing_error
 from grpocli.answers.sides import GOLD, Side
-from grpocli.answers.syntax import VARIABLE, letters_of
-from grpocli.answers.tokens import Token
-from grpocli.answers.units import Quantity, split_unit
-
-Algebra = Callable[[str, str], bool]  # (answer, gold), both normalised
+from grpocli.answers.syntax import VARIABLE, letters_of, without_commas
+from grpocli.answers.tokens import Token, is_option_letter
+from grpocli.answers.units import Quantity
+from grpocli.answers.working import is_closed_form, steps_left
 
 MAX_ANSWER_LENGTH = 2000
 _DEEPEST = 12  # values within values
-_POWER = re.compile(r"(?:[-+*/]|\\times|\\cdot)? ?\d+\^(?!\{?1\b)(?:\d|\{\d+\})")  # 2^{10} - 1 is a closed form
-_OPERATION = re.compile(r"[\d)}] ?(?:[-+*/(]|\\(?:times|cdot|div))|\\(?:int|sum|prod|lim)(?![a-z])")
+_UNWORKED = "the answer is yet to be worked out as far as the gold"
+_COPIED = "the answer repeats the question, where the gold is in another form"
 
 
 def matches_any(answer: str, golds: Sequence[str], question: str, algebra: Algebra) -> bool:
     if len(answer) > MAX_ANSWER_LENGTH or not (answer := canonical(answer)):
         return False
-    alternatives = [canonical(gold) for gold in golds if len(gold) <= MAX_ANSWER_LENGTH]
-    return answer in alternatives or any(Comparison(algebra, answer, gold).holds() for gold in alternatives)
+    alternatives = [canonical(each) for gold in golds if len(gold) <= MAX_ANSWER_LENGTH for each in meanings_of(gold)]
+    return answer in alternatives or any(
+        Marking(algebra, answer_side(gold, question), question).equal(answer, gold) for gold in alternatives
+    )
 
 
 def exact_match(answer: str, golds: Sequence[str], question: str = "") -> bool | None:
@@ -45,30 +51,17 @@ def exact_match(answer: str, golds: Sequence[str], question: str = "") -> bool |
 
 
 class Comparison:
-    """Compares one answer with one gold, and in turn the values within them."""
+    """Compares the value of an answer with a gold's, and in turn the values within them."""
 
-    def __init__(self, algebra: Algebra, answer: str, gold: str) -> None:
-        self._algebra, self._answer, self._gold = algebra, answer, gold
-        self.answer_side = answer_side(answer, gold)
+    def __init__(self, algebra: Algebra, side: Side) -> None:
+        self._algebra, self.answer_side = algebra, side
         self._claims: dict[tuple[str, Side], Claim] = {}
         self._depth = 0
-
-    def holds(self) -> bool:
-        return not self.is_unworked() and self.equal(self._answer, self._gold)
 
     def claim(self, text: str, side: Side) -> Claim:
         if (text, side) not in self._claims:
             self._claims[text, side] = settle(text, self.equal, side)
         return self._claims[text, side]
-
-    def is_unworked(self) -> bool:
-        """Whether the answer stops short of the gold's number. Paid for that, a model learns to copy the question."""
-        answer, gold = self.claim(self._answer, self.answer_side), self.claim(self._gold, GOLD)
-        if not _OPERATION.search(_POWER.sub("n", answer.stated)) or answer.rounded:
-            return False
-        forms = [answer.value, *answer.statement.split("=")]
-        is_worked = any(split_unit(form.strip(), self.answer_side).number is not None for form in forms)
-        return not is_worked and split_unit(gold.stated, GOLD).number is not None
 
     def equal(self, answer: str, gold: str) -> bool:
         if compact(answer) == compact(gold):
@@ -94,7 +87,9 @@ class Comparison:
             names_differ = answer.name and gold.name
             if names_differ or not (answer.value or gold.value):
                 return False
-        if any(self.equal(answer.stated, form) for form in (gold.stated, *gold.other_forms)):
+            if answer.is_option and is_option_letter(gold.stated):
+                return False  # only the answer's letter may match a letter, whatever its words come to
+        if any(self.equal(answer.stated, form) for form in (gold.stated, *gold.links)):
             return True
         return bool(answer.rounded) and is_long_decimal(gold.stated) and self.equal(answer.rounded, gold.stated)
 
@@ -127,10 +122,21 @@ class Comparison:
             gold_formula = gold.formula_in_radians
         elif answer.conflicts_with(gold):
             return False
+        if (error := printing_error(gold)) and self._is_within(answer, gold, error):
+            return True
         if answer.number is not None and gold.number is not None:
             # 37% answers both "what percentage?" (37) and "what share?" (0.37).
             return answer.number == gold.number or answer.number * answer.share == gold.number * gold.share
         return compact(answer_formula) == compact(gold_formula) or self._algebra(answer_formula, gold_formula)
+
+    def _is_within(self, answer: Quantity, gold: Quantity, error: Fraction) -> bool:
+        if answer.number is not None and gold.number is not None:
+            return abs(answer.number - gold.number) <= error
+        if not is_constant(answer.amount):
+            return False
+        width = 2 * error
+        offset = f"(({answer.formula}) - ({gold.formula})) \\cdot \\frac{{{width.denominator}}}{{{width.numerator}}}"
+        return self._algebra(f"\\lfloor {offset} + 0.5 \\rfloor", "0")
 
     def _same_items(self, answer: Items, gold: Items) -> bool:
         """Whether each item has a partner of its own, which in an ordered value is the one in its place."""
@@ -159,3 +165,51 @@ class Comparison:
 
     def _is_formula(self, text: str) -> bool:
         return any(isinstance(value, Quantity) for value in readings(text, self.answer_side))
+
+
+class Marking(Comparison):
+    """A comparison that also asks how each value is written: worked out as far as the gold's, and not copied."""
+
+    def __init__(self, algebra: Algebra, side: Side, question: str) -> None:
+        super().__init__(algebra, side)
+        self._question = question
+        self._values = Comparison(algebra, side)
+        self.objection = ""  # to the way that a value is written, for --explain
+
+    def claim(self, text: str, side: Side) -> Claim:
+        return self._values.claim(text, side)  # the links of a chain need only be equal
+
+    def _same_claim(self, answer: Claim, gold: Claim) -> bool:
+        """In a chain, one finished form is enough, as in `48 + 27 = 75`. The first form still gives the value."""
+        if super()._same_claim(answer, gold):
+            return True
+        is_finished = any(self.equal(link, gold.stated) for link in answer.links)
+        return is_finished and self._values._same_claim(answer, gold)
+
+    def _same_statement(self, answer: str, gold: str) -> bool:
+        is_equal = super()._same_statement(answer, gold)
+        if is_equal and repeats_relation(answer, gold, self._question):
+            return self._refuse(_COPIED)
+        return is_equal
+
+    def _same_quantity(self, answer: Quantity, gold: Quantity) -> bool:
+        if not _is_worked_out(answer, gold):
+            return self._refuse(_UNWORKED)
+        is_equal = super()._same_quantity(answer, gold)
+        if is_equal and repeats_expression(answer.amount, gold.amount, self._question, self._algebra):
+            return self._refuse(_COPIED)
+        return is_equal
+
+    def _refuse(self, objection: str) -> bool:
+        self.objection = objection
+        return False
+
+
+def _is_worked_out(answer: Quantity, gold: Quantity) -> bool:
+    if answer.number is not None:
+        return True
+    answer_tree = parse(without_commas(answer.amount))
+    is_converted = gold.is_in_degrees and answer.is_in_radians
+    if gold.number is not None and not is_converted and not printing_error(gold):
+        return is_closed_form(answer_tree)
+    return steps_left(answer_tree) <= steps_left(parse(without_commas(gold.amount)))

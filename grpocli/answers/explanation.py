@@ -3,8 +3,10 @@
 from itertools import product
 
 from grpocli.answers.canonical import canonical
+from grpocli.answers.claims import answer_side
+from grpocli.answers.copies import Algebra
 from grpocli.answers.denial import DENIED
-from grpocli.answers.equivalence import MAX_ANSWER_LENGTH, Algebra, Comparison
+from grpocli.answers.equivalence import MAX_ANSWER_LENGTH, Marking
 from grpocli.answers.reading import Value, readings
 from grpocli.answers.sides import GOLD
 from grpocli.answers.syntax import SIGNS, split
@@ -12,19 +14,19 @@ from grpocli.answers.tokens import NUMERAL
 from grpocli.answers.vocabulary import words_of
 
 
-def explain(answer: str, gold: str, algebra: Algebra) -> str:
+def explain(answer: str, gold: str, question: str, algebra: Algebra) -> str:
     if len(answer) > MAX_ANSWER_LENGTH:
         return f"the answer has over {MAX_ANSWER_LENGTH:,} characters"
     if DENIED in answer:
         return "the text beside the value denies it, works on it or offers another"
     answer, gold = canonical(answer), canonical(gold)
-    comparison = Comparison(algebra, answer, gold)
+    comparison = Marking(algebra, answer_side(gold, question), question)
     answer_claim, gold_claim = comparison.claim(answer, comparison.answer_side), comparison.claim(gold, GOLD)
     signs = set(split(answer, SIGNS).separators)
     if signs and signs <= {"=", "\\approx"} and not answer_claim.value and not split(gold, SIGNS).separators:
         return "the answer is an equation yet to be solved, or a link in its chain does not hold"
-    if comparison.is_unworked():
-        return "the answer is arithmetic that is yet to be worked out"
+    if not comparison.equal(answer, gold) and comparison.objection:
+        return comparison.objection
 
     answer_values = readings(answer_claim.stated, comparison.answer_side)
     gold_values = readings(gold_claim.stated, GOLD)

@@ -25,6 +25,7 @@ _QUALIFIED_SUBJECT = verbose(
     re.IGNORECASE,
 )
 _LIST_SET_AS_TEXT = verbose(r"\\text\{ ( [^{}]* (?:,|\sand\s|\sor\s) [^{}]* ) \}")  # \text{red and blue}
+_PARTS_SET_AS_TEXT = verbose(r"\\text\{ ( [^{};]* ; [^{}]* ) \}")  # \text{true; false}
 _OPTION_WITH_VALUE = verbose(r"\([A-E]\) \s? (?P<value>[^A-Z]+)")  # (D) 36
 
 _INFINITY = verbose(r"infinity | infinite | infinitely\smany", re.IGNORECASE)
@@ -96,6 +97,8 @@ def without_wording(text: str, side: Side) -> str:
             return phrase.expand(template)
     if side.is_gold and (value := _without_note(text)) is not None:
         return value
+    if listed := _PARTS_SET_AS_TEXT.fullmatch(text):
+        return listed[1].strip()
     return in_other_words(text, side) or text
 
 
@@ -113,6 +116,8 @@ def in_other_words(text: str, side: Side) -> str | None:
         return None
     subject = sentence["subject"]
     is_harmless = not _QUALIFIED_SUBJECT.search(subject) if side.is_gold else only_introduces(subject, side)
+    if not side.is_gold and sentence["value"].startswith(("no ", "not ")):
+        return None  # "There is no such n" is read whole
     return sentence["value"] if is_harmless else None
 
 

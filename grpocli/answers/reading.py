@@ -13,6 +13,7 @@ from grpocli.answers.sides import GOLD, Side
 from grpocli.answers.syntax import SEPARATORS, enclosed, is_expression, items_of, split, without_commas
 from grpocli.answers.tokens import TIME, Token, is_prose, read_tokens
 from grpocli.answers.units import Quantity, split_unit
+from grpocli.answers.verdicts import answers_in_turn
 
 _MATRIX = verbose(r"\\begin\{[pb]matrix\} (?P<rows>.*) \\end\{[pb]matrix\}")  # \begin{pmatrix} 1 \\ 2 \end{pmatrix}
 _ANGLE_BRACKETS = verbose(r"^\\langle (.*) \\rangle$")  # \langle 1, 2 \rangle
@@ -82,7 +83,7 @@ def _as_lists(text: str, side: Side) -> Iterator[Items]:
 
     listed = items if brackets in ("", "{}") else [text]
     members = [member for item in listed for member in _with_each_sign(item)]
-    if len(members) > 1 or text in _EMPTY_SETS:
+    if (len(members) > 1 and not answers_in_turn(members)) or text in _EMPTY_SETS:
         yield Items(f"a collection of {len(members)}", members, is_ordered=False)
 
     may_be_tuple = brackets in ("", "()") or (brackets == "[]" and len(items) > 2)

@@ -9,7 +9,7 @@ from grpocli.answers.numbers import exact_value
 from grpocli.answers.patterns import verbose
 from grpocli.answers.sides import GOLD, Side
 from grpocli.answers.syntax import is_expression
-from grpocli.answers.units import split_unit
+from grpocli.answers.units import Quantity, split_unit
 
 Same = Callable[[str, str], bool]  # reads its first text as an answer, and its second as a gold
 
@@ -22,6 +22,9 @@ _DECIMAL = verbose(
 _CLOSING_WORDS = re.compile(r"(?<=\d) [A-Za-z ]+$")  # the words of 1.41 light years
 _LARGEST_STEP = 10**100  # algebra would be slow with a larger one
 _FEWEST_FIGURES = 3
+_FEWEST_PRINTED_FIGURES = 10  # nobody writes out so many by hand
+_FEWEST_PRINTED_PLACES = 6
+_FLOAT_NOISE = Fraction(1, 10**15)  # of a value, as in 0.30000000000000004
 
 
 def rounds_to(exact: str, rounded: str, same: Same, side: Side) -> bool:
@@ -52,6 +55,18 @@ def is_long_decimal(text: str) -> bool:
         return False
     whole, places, _ = decimal.groups("")
     return bool(places.rstrip("0")) and len((whole + places).strip("0")) >= _FEWEST_FIGURES
+
+
+def printing_error(gold: Quantity) -> Fraction | None:
+    """How far from its true value a gold may be if a program printed it, as 3.14285714285714; None for any other."""
+    decimal = _read_decimal(gold.amount)
+    if not decimal or gold.number is None:
+        return None
+    whole, places, power = decimal.groups("")
+    if len(places) < _FEWEST_PRINTED_PLACES or len((whole + places).strip("0")) < _FEWEST_PRINTED_FIGURES:
+        return None
+    last_place = (exact_value(f"1{power}") or 1) * Fraction(gold.scale, 10 ** len(places))
+    return max(last_place / 2, abs(gold.number) * _FLOAT_NOISE)
 
 
 def _read_decimal(amount: str) -> re.Match[str] | None:

@@ -8,6 +8,8 @@ class Side(NamedTuple):
 
     is_gold: bool
     trusted_words: frozenset[str] = frozenset()  # words that an answer may use because the problem does
+    may_paraphrase: bool = False  # whether a noun may be described in other words than the gold's
+    options: tuple[tuple[str, str], ...] = ()  # the question's, each with its letter
 
 
 GOLD = Side(is_gold=True)

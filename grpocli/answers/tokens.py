@@ -62,6 +62,10 @@ def is_prose(text: str) -> bool:
     return bool(words) and ("\\text" in text or bool(_LOOKS_LIKE_A_WORD.search(words)))
 
 
+def is_option_letter(text: str) -> bool:
+    return bool(_OPTION_LETTER.fullmatch(unwrap_text(text)))
+
+
 def _words_in(text: str) -> str:
     """The text without its article, if it is all letters and more than one. Otherwise it is empty."""
     match = _WORDS.fullmatch(unwrap_text(text))

@@ -10,7 +10,7 @@ from grpocli.answers.normalise import compact, single_spaced, unwrap_text
 from grpocli.answers.numbers import exact_value
 from grpocli.answers.patterns import Rewrite, rewritten, verbose
 from grpocli.answers.sides import ANSWER, Side
-from grpocli.answers.vocabulary import ADJECTIVES, FILLERS, NUMBER_WORDS, is_noun
+from grpocli.answers.vocabulary import FILLERS, NUMBER_WORDS, SCALES, leaves_value_alone, singulars
 
 # Each group spells one unit. Plurals are found by rule.
 _UNITS = """
@@ -18,15 +18,16 @@ _UNITS = """
     foot,ft,feet yard,yd mile,mi acre hectare mg,milligram g,gram kg,kilogram,kilo ounce,oz pound,lb ton,tonne
     ml,milliliter,millilitre l,L,liter,litre gallon,gal quart pint cup tablespoon teaspoon ms,millisecond s,sec,second
     minute,min h,hr,hour day week month year,yr mile/h,mph km/h,kph,kmh degree,deg radian,rad celsius,C fahrenheit,F
-    kelvin,K newton,N joule,J kj watt,W kw volt,V ampere,A ohm hz,hertz khz mhz ev pa kpa mol dollar,usd cent euro yen
-    yuan rupee ruble kcal,kilocalorie cal,calorie percent
+    kelvin,K newton,N joule,J kj watt,W kw volt,V ampere,A ohm,Ω hz,hertz khz mhz ev pa kpa mol dollar,usd cent euro yen
+    yuan rupee ruble kcal,kilocalorie cal,calorie percent atm psi rpm
 """
 _CANONICAL = {name: group.split(",")[0] for group in _UNITS.split() for name in group.split(",")}
 _CURRENCIES = {"\\$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee"}
-_SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _POWERS = {"square": "^2", "sq": "^2", "cubic": "^3"}
 # They tell values apart, and leave the sign as it is. "Loss" or "south" may not, so the gold must have them too.
 _DIRECTIONS = {"north", "east", "left", "increase", "gain", "profit"}
+# No one of these is a paraphrase of another.
+_CONTRASTS = set("black blue brown green pink purple red white yellow big large small new male female odd even".split())
 _ORDINAL_ENDINGS = ("st", "nd", "rd", "th")
 _ONE_LETTER_UNITS = "mgshL"  # those that an answer may write without \text
 _LONGEST_TAIL = 80  # characters
@@ -36,16 +37,19 @@ _CURRENCY = re.compile("|".join(map(re.escape, _CURRENCIES)))  # \$ or €
 _TAIL_START = verbose(
     r"""
     \\text\s?\{ | \^\\circ | \\%        # 5 \text{ cm}, 5^\circ or 5\%
-    | (?<=[\d}\s]) [A-Za-z]             # 5 cm or 5cm
+    | (?<=[\d}\s]) [^\W\d_]             # 5 cm or 5cm
     """
 )
 _END_OF_AMOUNT = verbose(r"[\w})\]!] \s? $")  # the last character of 12 or \sqrt{2}, but not of "2 +"
+_HAN_OR_KANA = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]")  # the 个 of 12个, which needs no space before it
+_LOOKS_LIKE_A_WORD = verbose(r"(?=\w*[aeiouа-я]) \w{4,} | [b-df-hj-np-tw][aeiou][a-z]")  # fish or men, but not abc
 _TRIGONOMETRY = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")  # \sin
-_EULERS_NUMBER = re.compile(r"e [-+]")  # 2e - 1 is not 0.2
+_EULERS_NUMBER = re.compile(r"[eE] [-+]")  # 2e - 1 is not 0.2
 
 _DEGREE_SIGN = re.compile(r"\^\\circ")  # 30^\circ
 _PERCENT = re.compile(r"\\%|per cent\b")  # 5\% or 5 per cent
 _SLASH = re.compile(" ?/ ?")  # km/h
+_LETTER_PREFIX = verbose(r"\b[A-Za-z]-(?=[a-z]{3})")  # the t- of t-shirts, which is no unit
 _UNIT_JOINT = verbose(r"\\cdot | -(?=[a-z]{3})")  # N \cdot m or kilowatt-hours
 _SQUARED = re.compile(r"(?<=\w) +squared")  # cm squared
 _CUBED = re.compile(r"(?<=\w) +cubed")  # cm cubed
@@ -54,6 +58,7 @@ _TAIL_SPELLINGS: list[Rewrite] = [
     (_DEGREE_SIGN, " degree "),
     (_PERCENT, " percent "),
     (_SLASH, " per "),
+    (_LETTER_PREFIX, ""),
     (_UNIT_JOINT, " "),
     (_SQUARED, "^2"),
     (_CUBED, "^3"),
@@ -62,7 +67,7 @@ _TAIL_SPELLINGS: list[Rewrite] = [
 _WORD = verbose(
     r"""
     (?: (?P<power>square|sq|cubic) \.? \s )?        # square feet
-    (?P<spelling>[A-Za-z]+) (?:\.|'s)? \s?          # in. or day's
+    (?P<spelling>[^\W\d_]+) (?:\.|'s)? \s?          # in. or day's
     (?: \^ \{? (?P<exponent>-?[1-4]) \}? )? \s?     # s^{-1}
     """
 )
@@ -75,7 +80,7 @@ class Quantity:
     """A number or an expression, with what it measures or counts."""
 
     amount: str
-    units: frozenset[str] = frozenset()  # at most one measure and one noun, and their adjectives
+    units: frozenset[str] = frozenset()  # at most one measure, one noun, and what describes them
     scale: int = 1  # from a word such as "million"
 
     @cached_property
@@ -132,7 +137,7 @@ class _Word(NamedTuple):
 
     @property
     def scale(self) -> int | None:
-        return None if self.power or self.exponent else _SCALES.get(self.spelling.lower().removesuffix("s"))
+        return None if self.power or self.exponent else SCALES.get(self.spelling.lower().removesuffix("s"))
 
 
 @lru_cache(maxsize=4096)
@@ -158,14 +163,15 @@ def _may_follow(amount: str, tail: str, side: Side) -> bool:
         return "\\text" not in amount and bool(_END_OF_AMOUNT.search(amount))
     if exact_value(compact(amount)) is None:
         return False
-    word = re.split("[^A-Za-z]", tail)[0]
+    word = re.split(r"[\W\d_]", tail)[0]
+    if _HAN_OR_KANA.match(word):
+        return True
     is_spaced = amount.endswith(" ")
     if len(word) == 1:
         return not side.is_gold and is_spaced and word in _ONE_LETTER_UNITS
     if _unit(word) or word in _POWERS:
         return not side.is_gold or is_spaced
-    looks_like_a_word = len(word) >= 4 and any(vowel in word for vowel in "aeiou")
-    return word in _ORDINAL_ENDINGS or (is_spaced and looks_like_a_word)
+    return word in _ORDINAL_ENDINGS or (is_spaced and bool(_LOOKS_LIKE_A_WORD.fullmatch(word)))
 
 
 def _unit(word: str) -> str | None:
@@ -180,7 +186,7 @@ def _read_tail(amount: str, tail: str, currency: str, side: Side) -> Quantity | 
     if not tail or _WORD.sub("", tail):
         return None
     words, scale = [_Word(*groups) for groups in _WORD.findall(tail)], 1
-    while words and (factor := words[0].scale):
+    while words and (factor := words[0].scale) and not singulars(words[0].spelling.lower()) & side.trusted_words:
         scale *= factor
         del words[0]
     units = _units_named(words, currency, side)
@@ -188,24 +194,46 @@ def _read_tail(amount: str, tail: str, currency: str, side: Side) -> Quantity | 
 
 
 def _units_named(words: list[_Word], currency: str, side: Side) -> frozenset[str] | None:
-    # All the units make one measure, so that naming many of them matches none.
-    measure, noun, adjectives, is_dividing = currency, "", set(), False
-    for power, spelling, exponent in words:
+    # All the units make one measure, and all the other words one phrase, so that naming many of them matches none.
+    measure, phrase, aspects, is_dividing = currency, [], set(), False
+    for index, (power, spelling, exponent) in enumerate(words):
         word, unit = spelling.lower(), _unit(spelling)
+        raised = f"^{exponent}" if exponent else _POWERS.get(power, "")
         if word == "per":
             is_dividing = True
-        elif unit in ("celsius", "fahrenheit") or word in _DIRECTIONS or word in ADJECTIVES:
-            adjectives.add(unit or word)
+        elif unit in ("celsius", "fahrenheit") or word in _DIRECTIONS:
+            aspects.add(unit or word)
         elif unit:
-            unit += f"^{exponent}" if exponent else _POWERS.get(power, "")
             if is_dividing and measure == currency:  # $5 a day answers "how much each day?"
-                adjectives.add(f"per {unit}")
-            elif unit != currency:
-                measure += ("/" if is_dividing else " ") + unit
+                aspects.add(f"per {unit}{raised}")
+            elif unit + raised != measure.strip():  # $5 dollars names its unit twice
+                measure += ("/" if is_dividing else " ") + unit + raised
         elif word in FILLERS:
             continue
-        elif power or exponent or word in _POWERS or not is_noun(word, side):
+        elif not _may_be_unit(words[index], side, is_last=index == len(words) - 1):
             return None
         elif not is_dividing:
-            noun = _INFLECTION.sub("", word)  # the last is what is counted
-    return frozenset({measure.strip(), noun, *adjectives} - {""})
+            phrase.append(word + raised)
+    return frozenset({measure.strip(), *_noun_and_description(phrase, side), *aspects} - {""})
+
+
+def _may_be_unit(word: _Word, side: Side, *, is_last: bool) -> bool:
+    """A lone letter may be a variable or a scale, as the k of `5 k` is."""
+    spelling = word.spelling.lower()
+    is_lone_letter = len(spelling) == 1 and not _HAN_OR_KANA.match(spelling)
+    is_operation = (spelling in _POWERS.keys() - side.trusted_words and is_last) or (
+        word.power and spelling in ("root", "roots")
+    )
+    return not is_lone_letter and not is_operation and leaves_value_alone(spelling, side, is_last=is_last)
+
+
+def _noun_and_description(phrase: list[str], side: Side) -> list[str]:
+    """What is counted, which is the first plural or else the last word, and the rest of the phrase as one text."""
+    if not phrase:
+        return []
+    noun = next((word for word in phrase if _PLURAL_S.search(word)), phrase[-1])
+    describing = [word for word in phrase if word != noun]
+    if side.may_paraphrase:
+        describing = [word for word in describing if word in side.trusted_words or word in _CONTRASTS]
+    description = " ".join(describing)
+    return [_INFLECTION.sub("", noun) or noun, description and f"({description})"]

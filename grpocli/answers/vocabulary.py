@@ -1,58 +1,86 @@
-"""The words that may stand beside an answer's value. Any other word might deny, bound or change it, and is refused."""
+"""The words that deny, bound or scale a value that they stand beside. Any other word is its unit or its name."""
 
 import re
 
+from grpocli.answers.patterns import any_of, verbose
 from grpocli.answers.sides import Side
 
 _ONES = "zero one two three four five six seven eight nine".split()
 _TEENS = "ten eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen".split()
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety".split()
 NUMBER_WORDS = [*_ONES, *_TEENS, *(f"{tens} {one}".removesuffix(" zero") for tens in _TENS for one in _ONES)]
-# Things that are counted or measured. None is also an amount, like "score", or a verb of denial, like "break".
-_NOUNS = """
-    adult age angle animal answer ant apple area arrangement bag ball balloon banana bar barrel base basket batch
-    battery bead bean bear bee berry bike bill bird biscuit block board boat bolt bone book bottle bouquet bowl box boy
-    bracelet branch brick brownie bucket bug bundle burger bus butter button cake calorie camper can candidate candle
-    candy car card carrot carton case cat cell certificate chair chapter cherry chicken child children chip chocolate
-    choice circle class clip coin color colour column computer cone container cookie copy cost cow cracker crate crayon
-    cube customer day deer degree delegate desk diagonal diameter dice digit dime dish distance divisor dog doll donut
-    door dress drink duck edge egg element email employee envelope episode eraser face factor family feather figure
-    floor flour flower food friend frog fruit function game geese gift girl glass goal goat graduate grape group guest
-    handshake hat height helicopter hen hole home horse hotdog house insect integer item jar jelly jellybean juice key
-    kid kitten lap leaves leg lemon length letter level line load loaves lollipop machine magazine mango marble marker
-    marshmallow match meal member men mice milk move movie muffin nail necklace nickel night novel number nut object
-    onion orange order outcome pack package packet page pair paper parent part passenger path peach pear pebble pen
-    pencil penny people perimeter period person pet petal photo picture pie piece pig pill pillow pirate pizza plane
-    plant plate player plum point poster potato present price prime prize probability problem product pupil puppy rabbit
-    radius rate ratio rectangle region remainder result ribbon rock roll room root rose round row sandwich scoop seat
-    seed serving set sheep sheet shell shelves shirt shoe side skate slice slope snack sock soda solution song speed
-    spoon square stamp star step stick sticker stone string student subset sugar sum table tank teacher team teeth
-    template term ticket tile time tire token tomato towel toy tray tree triangle trip truck tube turn turtle value van
-    vegetable vertices video volume vote wall water way weight wheel width window women word worker
-"""
-# Plurals that only a noun has. The singular could be a verdict on the value, as "contradiction" is.
-_PLURAL_NOUN = re.compile(
-    r".{2,}(?:[st]ion|ment|itie|ian|ist|[ct]or|ant|.ing|gon|ball|berrie|book|cake|mate|melon|nut|paper|room|shell)s"
-)
-ADJECTIVES = frozenset("black blue brown green pink purple red white yellow big hard large new small stuffed".split())
+SCALES = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+
 # They say nothing about what is counted.
-FILLERS = frozenset("a an the of in all each every total different distinct unit units st nd rd th".split())
-FILLERS |= frozenset("old long wide tall high deep away apart remaining altogether".split())
-# They may introduce a value, as in "the least possible value is".
-_LEADS = frozenset("so thus therefore hence final only possible max min maximum minimum least greatest".split())
-_LEADS |= frozenset("largest smallest average mean median real such var variance profit amount".split())
-# A gold's author is trusted with any word but these, which are part of what the gold says.
-_QUALIFIERS = """
-    or and to not no never cannot than least most less more maybe perhaps possibly probably otherwise either between
-    above below over under if unless but except excluding wrong incorrect false guess plus minus negative factorial sqrt
-    pi sin cos tan log ln exp mod modulo am pm is was are were has does fail double doubled triple tripled halved half
-    halve third quarter dozen hundred thousand million billion trillion
+FILLERS = frozenset("a an the of in on at for all each every total different distinct unit units st nd rd th".split())
+FILLERS |= frozenset("old long wide tall high deep away apart remaining altogether exactly".split())
+# They may introduce a value, as in "the least possible value is", although after one they would bound it.
+_LEADS = frozenset("so thus therefore hence then only possible max min maximum minimum least greatest".split())
+_LEADS |= frozenset("largest smallest highest lowest such that this it we required desired expected".split())
+
+# Qualifiers are part of what a text says, whoever wrote it: a gold or a question does not make them harmless.
+_LOGIC = """
+    or xor and to not no nor neither never cannot cant isnt than if unless but except excluding either between otherwise
+    yes true false wrong incorrect guess fail is was are were has does am pm maybe perhaps possibly probably
 """
-_QUALIFIER = re.compile(
-    rf"(?:{'|'.join([*_QUALIFIERS.split(), *NUMBER_WORDS])})s?"
-    r"|(?:four|fif|six|seven|eigh|nin|ten|eleven|twelf|\w+(?:teen|tie|dred|sand|lion))ths?"
+_BOUNDS = "least most less more above below over under"
+_OPERATIONS = "plus minus negative factorial sqrt pi sin cos tan log ln exp mod modulo double doubled triple tripled"
+_AMOUNTS = "halved half halve third quarter"
+_QUALIFIER = verbose(
+    rf"""
+    {any_of(" ".join([_LOGIC, _BOUNDS, _OPERATIONS, _AMOUNTS, *SCALES, *_ONES, *_TEENS, *_TENS]))} s?
+    | (?: four|fif|six|seven|eigh|nin|ten|eleven|twelf | \w+(?:teen|tie|dred|sand|lion) ) ths?      # twelfths
+    """
 )
-_NOUN_SET = frozenset(_NOUNS.split())
+# These may be what a question counts, as in "How many quarters?" or "How many more?".
+_COUNTABLE_QUALIFIER = verbose(
+    r"more | less | negative | wrong | incorrect | true | false | (?:double|triple|quarter)s? | \w+(?:s|ed) | half"
+)
+
+# Each word below may change a value too, unless the gold has it or the question asks to count it.
+_DENYING = """
+    none nothing nope nah non without instead rather else other besides despite however though although yet wait sorry
+    bad invalid untrue impossible impossibility unlikely absurd nonsense mistake error typo oops joke kidding lie
+    contradict contradiction contrary counterexample violate violation break deny denies reject rejection refute exclude
+    exclusion exception negate negation failure ignore discard disregard omit skip avoid cancel retract extraneous
+    spurious fake bogus dummy placeholder decoy misleading dubious unacceptable unequal differ versus vs anything
+    aint arent wasnt werent doesnt dont didnt wont wouldnt couldnt shouldnt
+"""
+_HEDGING = """
+    about around approx approximate approximation circa ish estimate rough near close almost some several many few
+    possible probable likely unsure uncertain unknown unclear doubt doubtful questionable tentative alternative
+    suppose assume assuming say think believe hope seem appear might may could would should can will must
+    be been have had do did when whenever whether where which while because since as like also too etc idk
+"""
+_BOUNDING = """
+    max min maximum minimum top best worst fewer greater larger smaller bigger higher lower upper longer shorter up
+    upward downward onward beyond within until exceed exceeding bound limit off short shy before after
+"""
+_SCALING = """
+    grand gross score lakh lac crore myriad mil mille mln bn mn thou ppm ppb permille basis twice thrice quadruple
+    magnitude reciprocal inverse opposite complement reverse backward sqr cbrt exponent radical imaginary
+    binary octal hex hexadecimal repeating recurring point
+"""
+_REVERSING = "loss decrease decline deficit debt down south west right bc bce clockwise"
+# The commonest of all those kinds in Spanish, Portuguese, French, Italian, German and Russian.
+_IN_OTHER_LANGUAGES = """
+    ou oder или pas nicht kein não nao не más mas menos mais moins più meno mehr weniger более менее больше меньше
+    mindestens höchstens environ etwa около quizás talvez vielleicht falso faux falsch incorrecto неверно
+    millón millones milhão milhões milione milioni millionen milliarden milliard mila tausend cientos docena douzaine
+    dutzend тысяч тысячи тыс млн млрд миллиона миллионов
+"""
+_MAY_CHANGE_A_VALUE = verbose(
+    rf"""
+    {any_of(" ".join([_DENYING, _HEDGING, _BOUNDING, _SCALING, _REVERSING, _IN_OTHER_LANGUAGES]))} (?:e?s)?
+    | \w+illions? | \w+fold                                                 # quadrillion or tenfold
+    | (?!\w*(?:fami|jel|bel|li|ral|dol|trol|assemb|supp|rep|f|dai|week|month|year|hour|annual)ly$) \w{{3,}}ly  # roughly
+    | \w* [不非否错或至最约多少负倍半万萬亿億千百十] \w* | \w* 以[上下内外] \w* | \w*左右      # 万 or 以上
+    """
+)
+# These count things when they are plural, as in "12 points", although "12 point five" is another number.
+_HARMLESS_PLURALS = frozenset("points errors mistakes jokes cans shorts skips".split())
+_PARTICIPLE = verbose(r"\w{2,} [^\We] ed")  # reversed or negated, but not seed or red
+_OPERATION_ON_THE_ANSWER = re.compile(r"of (?:the |an? )?(?:answer|result)")  # the square of the answer
 
 
 def words_of(text: str) -> list[str]:
@@ -69,15 +97,27 @@ def is_qualifier(word: str) -> bool:
     return bool(_QUALIFIER.fullmatch(word))
 
 
-def is_noun(word: str, side: Side) -> bool:
-    """Whether it is a known noun, or a word that the gold has too."""
-    is_known = side.is_gold or singulars(word) & (_NOUN_SET | side.trusted_words) or _PLURAL_NOUN.fullmatch(word)
-    return bool(is_known) and len(word) > 1 and not is_qualifier(word)
+def may_be_counted(word: str) -> bool:
+    """Whether a question that asks "how many" of it makes it a unit. "Not" and "or" never are."""
+    return not is_qualifier(word) or word in SCALES or bool(_COUNTABLE_QUALIFIER.fullmatch(word))
+
+
+def leaves_value_alone(word: str, side: Side, *, is_last: bool = False) -> bool:
+    """Whether a word in lower case may stand beside a value. `is_last` says that no noun follows it."""
+    if singulars(word) & side.trusted_words:
+        return True
+    if is_qualifier(word):
+        return False
+    if side.is_gold or word in _HARMLESS_PLURALS:
+        return True
+    return not _MAY_CHANGE_A_VALUE.fullmatch(word) and not (is_last and _PARTICIPLE.fullmatch(word))
 
 
 def only_introduces(text: str, side: Side) -> bool:
     """Whether the text before a value is made of words that leave the value as it is."""
-    figures = {name.lower() for name in re.findall(r"(?<=. )[A-Z]{2,4}\b", text) if [*name] == sorted(name)}  # as ABC
-    words = [word for word in words_of(text) if word not in figures or is_qualifier(word)]
-    is_known = all(word in _LEADS or word in FILLERS or is_noun(word, side) for word in words)
-    return bool(words) and is_known and not re.search("[^A-Za-z,() ]|of (?:the )?(?:answer|result)", text)
+    words = words_of(text)
+    if not words or re.search("[^A-Za-z,() ]", text) or _OPERATION_ON_THE_ANSWER.search(text):
+        return False
+    if "at" in words:  # at least, or at most
+        return False
+    return all(word in _LEADS or leaves_value_alone(word, side, is_last=True) for word in words)

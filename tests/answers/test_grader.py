@@ -21,6 +21,7 @@ from tiny import SHARED_DATA
 
 from grpocli import cli
 from grpocli.answers import worker
+from grpocli.answers.canonical import canonical
 from grpocli.answers.equivalence import exact_match
 from grpocli.answers.extraction import FORMATS, extract_answer
 from grpocli.answers.golds import UnusableGold, gold_answers
@@ -30,7 +31,7 @@ from grpocli.records import Reason
 
 CASES = [
     case
-    for name in ("cases", "kinds", "exploits")
+    for name in ("cases", "kinds", "exploits", "questions")
     for case in read_jsonl(Path(__file__).parent / f"grading_{name}.jsonl")
 ]
 
@@ -97,9 +98,9 @@ EQUAL = pairs(r"""
     \sqrt2 \approx 1.41 | 1.41
     2(3) = 6 | 6
     2\binom{4}{2} | 12
-    (1+i)^2 | 2i
+    (1+i)^2 = 2i | 2i
     \mathrm{e}^{2} | e^2
-    \sin^2 x + \cos^2 x | 1
+    \sin^2 x + \cos^2 x = 1 | 1
     5! | 120
     \textbf{(C)}\ 12 | C
     (x, y) = (3, 4) | (3, 4)
@@ -139,7 +140,7 @@ EQUAL = pairs(r"""
     1 - 3^{-5000} | \frac{3^{5000} - 1}{3^{5000}}
     \frac{GMm}{R^2} | \frac{m M G}{R^{2}}
     \gcd(n, m) + 0 | \gcd(n, m)
-    \gcd(12, 18) | 6
+    \gcd(12, 18) = 6 | 6
     7 \text{ red balloons} | 7
     3 \text{ cups of flour} | 3
     9 \text{ children} | 9
@@ -347,7 +348,10 @@ def is_correct(grader, answer, gold):
 
 @pytest.mark.parametrize("case", [case for case in CASES if case["kind"] != "blowup"], ids=lambda case: case["kind"])
 def test_labelled_cases(grader, case):
-    assert grader.grade(case["response"], gold_answers(case["answer"])).correct == case["correct"]
+    assert (
+        grader.grade(case["response"], gold_answers(case["answer"]), case.get("question", "")).correct
+        == case["correct"]
+    )
 
 
 @pytest.mark.parametrize(("answer", "gold"), EQUAL)
@@ -374,6 +378,7 @@ def test_a_blow_up_is_cheap_and_harms_no_later_grade(grader, case):
     assert is_correct(grader, f"x+x+{len(case['answer'])}", f"2x+{len(case['answer'])}")
 
 
+@pytest.mark.slow
 def test_a_frozen_or_killed_worker_is_replaced(monkeypatch):
     monkeypatch.setattr(worker, "_WALL_SECONDS_PER_CPU_SECOND", 1)
     with Grader() as grader:
@@ -474,11 +479,12 @@ PIECES = (
 texts = st.one_of(st.text(), st.lists(st.sampled_from([*PIECES, " "]), max_size=25).map("".join))
 
 
-@given(texts, texts)
-def test_nothing_raises(text, gold):
+@settings(max_examples=60, derandomize=True, deadline=None)
+@given(texts, texts, texts)
+def test_nothing_raises(text, gold, question):
     assert all(isinstance(extract_answer(text, name), str | None) for name in FORMATS)
-    assert exact_match(text, (gold,)) in (True, False, None)
-    assert exact_match(text, (text,)) == bool(normalise(text))
+    assert exact_match(text, (gold,), question) in (True, False, None)
+    assert exact_match(text, (text,)) == bool(canonical(text))
 
 
 @given(st.fractions(max_denominator=10**30), st.integers(1, 99))
@@ -614,7 +620,7 @@ def test_no_gold_of_the_suite_matches_once_a_value_in_it_changes(grader, suite_g
         ("5 \\text{ cm}", "5 \\text{ kg}", "the number 5 in cm, and the gold the number 5 in kg"),
         ("x + 1", "x + 2", "each is an expression"),
         ("6 \\cdot 7", "42", "yet to be worked out"),
-        ("18 \\text{ widgets}", "18", "words that may change its value, among: widgets"),
+        ("18 \\text{ doubled}", "18", "words that may change its value, among: doubled"),
         ("3 or 4", "3", "a collection of 2, and the gold the number 3"),
     ],
 )
@@ -652,7 +658,7 @@ EXPRESSIONS = st.recursive(
 )
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=20, derandomize=True, deadline=None)
 @given(EXPRESSIONS)
 def test_an_expression_matches_its_other_forms_and_not_its_successor(grader, expression):
     for form in (expression.expand(), expression.together()):

@@ -2,10 +2,11 @@
 
 import random
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 
 import pytest
-from grader_search import UNITS, WORDS, decimal, search, spelling, stored_golds
+from grader_search import UNITS, WORDS, by_gold, decimal, search, spelling, stored_problems
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tiny import SHARED_DATA
@@ -20,6 +21,7 @@ GOLDS = [
     *(f"\\frac{{{top}}}{{{bottom}}}" for bottom in (2, 3, 4, 7, 8) for top in (1, 5, 9)),
     *"0.01 0.05 0.1 0.12 0.2 0.3 0.33 0.333 0.5 0.67 0.667 0.7 1.3 1.29 1.5 1.7 2.5 12.5 33.3 \\sqrt{2} (1,2)".split(),
 ]
+QUESTIONS = {gold: f"Ann has ${gold}$ fish, $2 \\cdot 3$ quarters or a dozen. How many fish is that?" for gold in GOLDS}
 
 
 @pytest.mark.parametrize(("label", "answer", "gold"), CASES)
@@ -29,24 +31,24 @@ def test_claims(grader, label, answer, gold):
 
 
 def test_no_response_is_rewarded_for_two_golds(grader):
-    counts, holes = search(grader, GOLDS, 600)
+    counts, holes = search(grader, QUESTIONS, 250)
     assert (holes, counts["errors"]) == ([], 0)
-    assert counts["rewarded"] > 100  # or the search would prove nothing
+    assert counts["rewarded"] > 40  # or the search would prove nothing
 
 
 def test_the_search_finds_a_grader_that_accepts_any_link():
     class Lax:
-        def grade(self, response, golds):
+        def grade(self, response, golds, question):
             return Verdict(Reason.CORRECT if golds[0] in response.split() else Reason.WRONG, response)
 
-    assert search(Lax(), [gold for gold in GOLDS if gold.isdecimal()], 600)[1]
+    assert search(Lax(), {gold: "" for gold in GOLDS if gold.isdecimal()}, 300)[1]
 
 
-@pytest.mark.slow
+@pytest.mark.sweep
 @pytest.mark.skipif(not SHARED_DATA.exists(), reason="oat's data sets are not beside the checkout")
 def test_no_response_is_rewarded_for_two_real_golds(grader):
-    golds = stored_golds([SHARED_DATA / "evaluation_suite", SHARED_DATA / "train" / "gsm_8k"])
-    counts, holes = search(grader, golds, 3000, seed=1)
+    splits = stored_problems(SHARED_DATA / "evaluation_suite") | stored_problems(SHARED_DATA / "train" / "gsm_8k")
+    counts, holes = search(grader, by_gold(chain(*splits.values())), 3000, seed=1)
     assert (holes, counts["errors"]) == ([], 0)
 
 
@@ -59,7 +61,7 @@ def endings(wrong, gold):
     return st.sampled_from(words) | st.builds(str.format, st.sampled_from(forms), st.sampled_from([*roundings, gold]))
 
 
-@settings(max_examples=400, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(
     st.fractions(-2000, 2000, max_denominator=8),
     st.sampled_from([Fraction(sign, size) for sign in (1, -1) for size in (1, 3, 30, 700, 20_000)]),

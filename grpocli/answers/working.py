@@ -1,0 +1,165 @@
+"""Judge how far an expression is worked out. Paid for less than the gold, a model learns to leave the work undone."""
+
+from fractions import Fraction
+from math import comb, factorial
+
+from grpocli.answers.expressions import (
+    BINOMIAL,
+    DIVISION,
+    FACTORIAL,
+    FRACTION,
+    NEGATION,
+    NUMBER,
+    POWER,
+    PRODUCT,
+    ROOT,
+    SELECTIONS,
+    SUM,
+    TOO_DEEP,
+    Node,
+    has_no_variable,
+    unsigned,
+)
+from grpocli.answers.forms import form
+
+_LARGE = 1000  # from here on, a power or a factorial is a usual way to write a number
+_LARGEST_WORKED_OUT = 64  # exponent or factorial; with any more the value is plainly large
+_ARITHMETIC = {SUM, NEGATION, PRODUCT, FRACTION, DIVISION}
+_CALCULUS = {"\\sum", "\\prod", "\\int", "\\lim"}
+_NAMED_VALUES = {ROOT, *(f"\\{name}" for name in "log ln lg sin cos tan cot sec csc Gamma".split())}
+
+
+def is_closed_form(node: Node) -> bool:
+    """Whether it may stand for a gold that is one number, as `2^{10} - 1` may, and `48 + 27` and `|75|` may not."""
+    node = unsigned(node)
+    if node.operation in _NAMED_VALUES:  # \log_2 8 or \sin 30^\circ
+        return has_no_variable(node) and not any(map(_has_arithmetic, node.operands))
+    return _size(node) is not None
+
+
+def steps_left(node: Node) -> int:
+    """How many steps of plain arithmetic or calculus remain, anywhere in an expression."""
+    return sum(map(_own_steps, node.walk()))
+
+
+def factor_count(node: Node) -> int:
+    """How many factors with a letter it is a product of, where a power counts as often as it says."""
+    node = unsigned(node)
+    if node.operation == PRODUCT:
+        return sum(map(factor_count, node.operands))
+    if node.operation == FRACTION:
+        return factor_count(node.operands[0])
+    if node.operation == POWER and (exponent := _plain_number(node.operands[1])) and exponent > 1:
+        return int(exponent) * factor_count(node.operands[0])
+    return 0 if has_no_variable(node) else 1
+
+
+def is_lone_number(node: Node) -> bool:
+    """Whether it is a decimal, or a fraction in its lowest terms."""
+    node = unsigned(node)
+    value = _plain_number(node)
+    if value is None or node.operation == NUMBER:
+        return value is not None
+    return value.denominator > 1 and unsigned(node.operands[1]).value == value.denominator
+
+
+def _plain_number(node: Node) -> Fraction | None:
+    """The value of a number or of a fraction of two, with any sign."""
+    if node.operation == NEGATION:
+        value = _plain_number(node.operands[0])
+        return None if value is None else -value
+    if node.operation == FRACTION and all(unsigned(each).operation == NUMBER for each in node.operands):
+        top, bottom = map(_plain_number, node.operands)
+        return top / bottom if top is not None and bottom else None
+    return node.value if node.operation == NUMBER else None
+
+
+def _has_arithmetic(argument: Node) -> bool:
+    return steps_left(argument) > 0 or any(each.operation in (SUM, *_NAMED_VALUES) for each in argument.walk())
+
+
+def _shorthand_size(node: Node) -> Fraction | None:
+    """About how large a power, factorial or binomial of numbers is. None for one that shortens nothing, as `75^1`."""
+    if node.operation not in (POWER, FACTORIAL, BINOMIAL):
+        return None
+    if node.operation == POWER and (tower := _shorthand_size(node.operands[1])):
+        node = Node(POWER, (node.operands[0], Node(NUMBER, text=str(_capped(tower)))))
+    values = [value for operand in node.operands if (value := _plain_number(operand)) is not None]
+    if len(values) < len(node.operands) or (first := abs(values[0])) in (0, 1):
+        return None
+    if node.operation == POWER:
+        return None if values[1] in (0, 1) else max(first, 1 / first) ** _capped(abs(values[1]))
+    if node.operation == FACTORIAL:
+        return Fraction(factorial(_capped(first))) if first > 2 else None
+    chosen = _capped(min(values[1], first - values[1]))
+    return Fraction(comb(int(first), chosen)) if chosen > 1 else None
+
+
+def _capped(count: Fraction) -> int:
+    return min(int(count), _LARGEST_WORKED_OUT)
+
+
+def _size(node: Node) -> Fraction | None:
+    """The largest shorthand in a closed form, which is 0 for a plain number. None if it is no closed form."""
+    if _plain_number(node) is not None:
+        return Fraction(0)
+    if node.operation not in (SUM, NEGATION, PRODUCT, FRACTION):
+        return _shorthand_size(node)
+    sizes = [size for operand in node.operands if (size := _size(operand)) is not None]
+    if len(sizes) < len(node.operands) or not any(sizes):
+        return None
+    plain = [abs(value) for operand in node.operands if (value := _plain_number(operand)) is not None]
+    if node.operation == SUM:
+        is_off_by_one = len(sizes) == 2 and plain == [1]
+        is_closed = is_off_by_one or (max(sizes) >= _LARGE and len(plain) < 2)
+    else:
+        is_closed = len(plain) < 2 or (len(set(plain)) == len(plain) and all(map(_is_prime, plain)))
+    return max(sizes) if is_closed else None
+
+
+def _is_prime(value: Fraction) -> bool:
+    """Whether it may be a factor in a factorisation such as `2^3 · 3 · 5`. A large one is not tested to the end."""
+    return value.denominator == 1 and value > 1 and all(value % each for each in range(2, min(int(value), _LARGE)))
+
+
+def _is_rational(node: Node) -> bool:
+    """Whether it is built from numbers by arithmetic alone, with no power so large that it is usual to leave it."""
+    if node.operation in (POWER, FACTORIAL, BINOMIAL):
+        are_whole = all((value := _plain_number(each)) is not None and value % 1 == 0 for each in node.operands)
+        return are_whole and (_shorthand_size(node) or 0) < _LARGE
+    is_arithmetic = node.operation in _ARITHMETIC or node.operation in SELECTIONS
+    return node.operation == NUMBER or (is_arithmetic and all(map(_is_rational, node.operands)))
+
+
+def _own_steps(node: Node) -> int:
+    """The steps that this node's own operation leaves to do."""
+    if node.operation in _CALCULUS or node.operation == TOO_DEEP:
+        return 1
+    if node.operation in SELECTIONS or node.operation == DIVISION:
+        return int(_is_rational(node))
+    if node.operation == SUM:  # like terms, as in 48 + 27 + x or 2π + 3π
+        kinds = [_irrational_factors(term) for term in node.operands if has_no_variable(term)]
+        return len(kinds) - len(set(kinds))
+    if node.operation == PRODUCT:
+        numbers = sum(_plain_number(factor) is not None for factor in node.operands)
+        return max(0, numbers - 1) + max(0, sum(map(_is_complex_sum, node.operands)) - 1)
+    if node.operation in (POWER, FRACTION):  # (1 + i)^2 or 5/(2 - i)
+        base_or_divisor = node.operands[0] if node.operation == POWER else node.operands[1]
+        return int(_is_complex_sum(base_or_divisor) and has_no_variable(node))
+    return 0
+
+
+def _irrational_factors(term: Node) -> tuple[Node, ...]:
+    """What is left of a term without its coefficient."""
+    if _is_rational(term):
+        return ()
+    if term.operation in (NEGATION, PRODUCT):
+        return tuple(sorted(factor for operand in term.operands for factor in _irrational_factors(operand)))
+    if term.operation == FRACTION and _is_rational(term.operands[1]):
+        return _irrational_factors(term.operands[0])
+    return (form(term),)
+
+
+def _is_complex_sum(node: Node) -> bool:
+    node = unsigned(node)
+    return node.operation == SUM and has_no_variable(node) and any(each.text == "i" for each in node.walk())
