@@ -16,12 +16,11 @@ def names(used):
         used.default_pg_timeout,
         used.do_not_compile,
         used.format_help,
-        used.get_next_output_text,
         used.inference_mode,
         used.is_fp16_supported,
         used.on_broken_pipe,
         used.parse_number,
-        used.stop_terminated,
+        used.see_memory_usage,
         used.task_type,
     )
     by_plugins = (

@@ -130,15 +130,12 @@ def trace(model, gib, *, rehearses=False, activation_factor=1.0, **flags):
         learner.rehearse(2, 2)  # creates Adam's state
         memory.reset_peak()
         learner.train(groups, step=1)
-        training_peak = memory.peak
-        if config.swaps_base:
-            learner.models.offload_base()
-        unswapped = config.with_values(swap_optimizer=False)  # swapping would take real memory of the host
+        unswapped = config.with_values(swap_optimizer=False, ref_offload=False)  # nothing can leave the meta device
         planned = {
-            phase: sum(size for part, size in parts.items() if part != "sampler")
-            for phase, parts in footprint.by_phase(unswapped).items()
+            "generate": sum(footprint.learner(unswapped).while_generating().values()),
+            "train": sum(footprint.learner(config).while_training().values()),
         }
-        return Trace(planned, loading_peak, training_peak, memory.live, config)
+        return Trace(planned, loading_peak, memory.peak, memory.live, config)
 
 
 if __name__ == "__main__":

@@ -142,7 +142,7 @@ class LearnerMemory:
         model, shape, width = self.config.model, self.shape, self._width
         norms = shape.norm_width * (width if model.compile else 8)  # plain code keeps two float32 copies
         # The inputs of the projections, the gate, the up projection and their product; plain code keeps the activation.
-        values = 2 * shape.hidden + (3 if model.compile else 4) * shape.intermediate
+        values: float = 2 * shape.hidden + (3 if model.compile else 4) * shape.intermediate
         values += 3 * shape.routed_experts * shape.hidden
         adapted = shape.adapted_widths(self.config)
         values += model.lora_rank * len(adapted)
