@@ -8,6 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from grpocli.task import Task
+
 TokenIds = NDArray[np.int32]
 Arrays = dict[str, NDArray[Any]]
 Metrics = dict[str, float]
@@ -37,19 +39,38 @@ class HoldsArrays(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
+class ModelInput:
+    """All that the model reads before it responds."""
+
+    token_ids: TokenIds
+
+    @property
+    def key(self) -> bytes:
+        """Equal for two inputs only if the model reads the same in both. Whatever compares prompts compares this."""
+        return self.token_ids.tobytes()
+
+
+@dataclass(frozen=True, eq=False)
 class Prompt:
     """A problem as the model is given it, with all that grading needs."""
 
     key: int  # distinct among the prompts of a step; seeds the samples
     question: str
     text: str
-    token_ids: TokenIds
+    input: ModelInput
     answers: tuple[str, ...]  # alternatives, any of which is correct
     columns: Mapping[str, Any] = field(default_factory=dict)
     problem_id: str = ""  # follows from the question and the answers alone, so it holds across runs and files
     source: str = ""
     messages: tuple[Mapping[str, str], ...] = ()  # the question as a conversation, for plug-ins
     gold_cell: Any = None  # the cell that --output_key names, as it is in the data; `answers` are read from it
+    task: Task = field(default_factory=Task)
+    plain_question: str = ""  # what the user asks, without a system message, a template or the response's opening
+    gold_is_value: bool = True  # False without a gold, and for one that the built-in grader cannot read
+
+    @property
+    def token_ids(self) -> TokenIds:
+        return self.input.token_ids
 
 
 class Reason(StrEnum):
@@ -86,3 +107,4 @@ class Score:
     extras: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by function, what it adds to the dumps
     logged: tuple[tuple[str, float], ...] = ()  # from log_metric, as ("function/name", value)
     steps: tuple[StepReward, ...] = ()  # from --process_reward
+    highest_outcome: float = 1.0  # that its task can give

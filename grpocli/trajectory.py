@@ -2,6 +2,9 @@
 
 The invariant: the model's context is always the prompt's ids followed by `token_ids`. Tokens are only ever appended,
 and no text is tokenised twice, so the learner trains on exactly what was sampled.
+
+A token has one of three origins. A sampled one carries loss and the sampler's log-prob. An inserted one, such as a
+tool's result, carries neither. One that the data gives carries loss, and no sampler has given it a log-prob.
 """
 
 import math
@@ -15,7 +18,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from grpocli.records import Prompt, Reason, Score, TokenIds
+from grpocli.records import ModelInput, Prompt, Reason, Score, TokenIds
 
 Key = tuple[int, int]  # a prompt's key, and a sample's number within its group
 
@@ -59,7 +62,7 @@ class Trajectory:
 
     prompt: Prompt
     sample: int = 0
-    # One entry for each token. An inserted token has a log-prob of NaN and a mask of 0.
+    # One entry for each token. An inserted token has a mask of 0, and its log-prob means nothing.
     token_ids: "array[int]" = field(default_factory=lambda: array("i"))
     logprobs: "array[float]" = field(default_factory=lambda: array("f"))  # log q, at the sampling temperature
     loss_mask: "array[int]" = field(default_factory=lambda: array("b"))
@@ -71,14 +74,15 @@ class Trajectory:
     turn_limit: int = sys.maxsize  # where this turn ends
     quota: int = sys.maxsize  # how far this round of decoding must take it
     replies: tuple[Reply, ...] = ()
+    is_given: bool = False  # the tokens that carry loss come from the data, and not from a sampler
 
     @classmethod
     def made_up(cls, prompt_ids: TokenIds, token_ids: TokenIds, policy_version: int = 0) -> Self:
-        """A finished response of these tokens, with unknown log-probs."""
+        """A finished response that is given as these tokens."""
         count = len(token_ids)
         filled = array("f", [math.nan]) * count, array("b", [1]) * count, array("i", [policy_version]) * count
-        prompt, tokens = Prompt(0, "", "", prompt_ids, ()), array("i", token_ids.astype(np.int32).tobytes())
-        return cls(prompt, 0, tokens, *filled, status=Status.DONE, stopped=True, sampled=count)
+        prompt, tokens = Prompt(0, "", "", ModelInput(prompt_ids), ()), array("i", token_ids.astype(np.int32).tobytes())
+        return cls(prompt, 0, tokens, *filled, status=Status.DONE, stopped=True, sampled=count, is_given=True)
 
     @property
     def key(self) -> Key:
@@ -95,6 +99,13 @@ class Trajectory:
     @property
     def context(self) -> TokenIds:
         return np.concatenate([self.prompt.token_ids, self.token_ids])
+
+    @property
+    def nan_count(self) -> int:
+        """The sampled tokens whose log-prob is NaN, which shows a broken sampler."""
+        if self.is_given:
+            return 0
+        return int((np.isnan(self.logprobs) & np.array(self.loss_mask, bool)).sum())
 
     def turns(self) -> list[list[int]]:
         """The sampled tokens of each turn. There is no empty one after the last reply."""
@@ -133,7 +144,7 @@ class Trajectory:
         """Add tokens that the model reads but did not write, and so is not trained on."""
         count = len(token_ids)
         self.token_ids.extend(token_ids)
-        self.logprobs.extend([math.nan] * count)
+        self.logprobs.extend([0.0] * count)
         self.loss_mask.extend([0] * count)
         self.policy_versions.extend(self.policy_versions[-1:] * count)
 
@@ -170,12 +181,20 @@ class TrajectoryMetadata:
 
     @classmethod
     def of(cls, trajectory: Trajectory, score: Score, text: str = "", turns: Turns = ()) -> Self:
-        length, sampled = trajectory.length, trajectory.sampled
-        nan_count = int(np.isnan(trajectory.logprobs).sum()) - (length - sampled)
-        opening = np.array(trajectory.token_ids[:_OPENING_TOKENS])
-        versions = dict(np.stack(np.unique(trajectory.policy_versions, return_counts=True), axis=1).tolist())
-        tokens = length, sampled, trajectory.truncated, nan_count, opening, versions
-        return cls(score, *tokens, text, trajectory, trajectory.turn_counts(), turns)
+        versions, counts = np.unique(trajectory.policy_versions, return_counts=True)
+        return cls(
+            score=score,
+            length=trajectory.length,
+            sampled=trajectory.sampled,
+            truncated=trajectory.truncated,
+            nan_count=trajectory.nan_count,
+            opening=np.array(trajectory.token_ids[:_OPENING_TOKENS]),
+            tokens_by_version=dict(zip(versions.tolist(), counts.tolist(), strict=True)),
+            text=text,
+            trajectory=trajectory,
+            counts=trajectory.turn_counts(),
+            turns=turns,
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,6 +207,22 @@ class Group:
     @property
     def correct_count(self) -> int:
         return [each.score.reason for each in self.responses].count(Reason.CORRECT)
+
+
+class Member(NamedTuple):
+    """One response, with the group that it belongs to."""
+
+    group: Group
+    sample: int  # its place in that group
+
+    @property
+    def response(self) -> TrajectoryMetadata:
+        return self.group.responses[self.sample]
+
+
+def members_of(groups: Iterable[Group]) -> list[Member]:
+    """In the order of `responses_of`, so a response's place in a rollout also finds its group."""
+    return [Member(group, sample) for group in groups for sample in range(len(group.responses))]
 
 
 def responses_of(groups: Iterable[Group]) -> list[TrajectoryMetadata]:

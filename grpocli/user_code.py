@@ -12,6 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, SupportsFloat
 
+from grpocli.alarms import watch_signals
 from grpocli.errors import RunError, UserError, first_line
 
 # Of a reward or an advantage. A gradient's norm sums squares in float32, which ends near 3e38.
@@ -21,6 +22,7 @@ FAILURES = (Exception, SystemExit, asyncio.CancelledError, BaseExceptionGroup)  
 
 def load_function(described: str, spec: str) -> tuple[Callable[..., Any], bytes]:
     """The function, and the text of its file. `described` is the flag and its value, for messages."""
+    watch_signals()
     place, _, name = (f"{spec}:" if spec.endswith(".py") else spec).rpartition(":")
     if place.endswith(".py"):
         module, source = _from_file(described, Path(place).expanduser().resolve())

@@ -1,6 +1,5 @@
 """A trajectory's ids, mask and policy versions against a naive list, through turns, pauses and checkpoints."""
 
-import math
 from types import SimpleNamespace
 
 import numpy as np
@@ -47,7 +46,7 @@ def test_random_turns_pauses_and_resumes_match_a_naive_list(events):
             arrays = InFlight((PendingGroup(7, 1, 0),), [trajectory]).to_arrays(ALONE)
             (trajectory,) = InFlight.from_arrays(arrays, ALONE, lambda _: PROMPT).trajectories
         assert list(zip(trajectory.token_ids, trajectory.loss_mask, trajectory.policy_versions, strict=True)) == naive
-        assert [math.isnan(each) for each in trajectory.logprobs] == [not is_sampled for _, is_sampled, _ in naive]
+        assert trajectory.nan_count == 0
     assert (trajectory.key, trajectory.context.tolist()) == ((7, 2), [1, 2, 3, *(token for token, *_ in naive)])
     metadata = TrajectoryMetadata.of(trajectory, Score(Reason.WRONG, None, 0, 0))
     assert (metadata.sampled, metadata.nan_count) == (sum(is_sampled for _, is_sampled, _ in naive), 0)

@@ -22,7 +22,7 @@ from grpocli.objective.advantages import (
     process_advantages,
 )
 from grpocli.records import Metrics, Reason
-from grpocli.trajectory import Group, TrajectoryMetadata, responses_of
+from grpocli.trajectory import Group, TrajectoryMetadata, members_of, responses_of
 
 Gather = Callable[[Any], list[Any]]  # every rank's value
 
@@ -66,7 +66,7 @@ def assign_advantages(
     outcomes: AdvantageResult | None = None,
 ) -> Metrics:
     """Collective: sets each micro-batch's advantages and returns. Gives the metrics of a plug-in's `outcomes`."""
-    responses, size = responses_of(groups), len(groups[0].responses)
+    responses, members = responses_of(groups), members_of(groups)
     keys = [key for batch in micro_batches for key in batch.keys]
     if config.has_critic:
         advantages = _assign_returns(micro_batches, groups, config, gather)
@@ -76,10 +76,10 @@ def assign_advantages(
     teachers_lead = split_by_response(micro_batches if config.teacher else (), _log_ratio_of_teacher)
     for key in keys:
         total = config.outcome_weight * advantages[key]
-        members = groups[key // size].responses
-        if any(each.score.steps for each in members):
-            by_member = process_advantages([each.score.steps for each in members], [each.length for each in members])
-            total = total + config.process_reward_weight * by_member[key % size]
+        peers = members[key].group.responses
+        if any(each.score.steps for each in peers):
+            by_member = process_advantages([each.score.steps for each in peers], [each.length for each in peers])
+            total = total + config.process_reward_weight * by_member[members[key].sample]
         advantages[key] = (total + config.distill_coef * teachers_lead[key] if config.teacher else total).float()
     for batch in micro_batches:
         batch.advantages = batch.join(advantages)

@@ -15,7 +15,7 @@ from grpocli.config.sections import ObjectiveConfig
 from grpocli.learner.packing import plan_packs
 from grpocli.model.kept import KeptTokens
 from grpocli.objective.losses import token_weights
-from grpocli.trajectory import Group, Trajectory, responses_of
+from grpocli.trajectory import Group, Trajectory, members_of, responses_of
 
 # A rank with nothing to train on must still join every backward.
 FILLER = Trajectory.made_up(np.zeros(1, np.int32), np.zeros(1, np.int32))
@@ -83,10 +83,8 @@ class Packer:
 
     def micro_batches(self, weights: dict[int, float]) -> list[MicroBatch]:
         """Collective: returns this rank's micro-batches of the responses in `weights`, which gives each one's w."""
-        size = len(self.groups[0].responses)
-        responses = {
-            key: (self.groups[key // size].prompt, self.groups[key // size].responses[key % size]) for key in weights
-        }
+        members = members_of(self.groups)
+        responses = {key: (members[key].group.prompt, members[key].response) for key in weights}
         plan = plan_packs(responses, self.budget, self.world.size, shared=self.shares_prefixes)
         parcels = [{key: held for key in chain(*packs) if (held := responses[key][1].trajectory)} for packs in plan]
         fetched = {key: each for parcel in self.world.exchange(parcels) for key, each in parcel.items()}
@@ -114,8 +112,8 @@ def plan_mini_batches(
     """Collective. Given each response's `advantages`, those with none are left out of the micro-batches."""
     mini_batches, responses = [], responses_of(packer.groups)
     lengths = torch.tensor([each.sampled for each in responses], dtype=torch.float64)
-    size = len(packer.groups[0].responses)
-    group_means = lengths.view(-1, size).mean(dim=1).repeat_interleave(size)
+    by_group = lengths.split([len(group.responses) for group in packer.groups])
+    group_means = torch.cat([each.mean().expand(len(each)) for each in by_group])
     for keys in split_into_updates(packer.groups, batch_size, rng):
         members = [responses[key] for key in keys]
         live_tokens = [0 if objective.ignore_no_eos and each.truncated else each.sampled for each in members]

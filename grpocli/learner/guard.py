@@ -92,7 +92,7 @@ class Guard:
         learner = torch.cat([each.old_logprobs for each in micro_batches if each.old_logprobs is not None])
         sampler = torch.cat([each.sampler_logprobs for each in micro_batches])
         lengths = torch.cat([each.lengths for each in micro_batches])
-        known = ~sampler.isnan()
+        known = torch.cat([each.loss_mask for each in micro_batches]) & ~sampler.isnan()
         sampler = torch.where(known, sampler, learner)
         log_ratio = sampler - learner
         gaps = (log_ratio - self.slack).clamp(min=0) + (-log_ratio).clamp(min=0)

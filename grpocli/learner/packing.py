@@ -63,8 +63,8 @@ def _spread(bundles: list[_Bundle], count: int, budget: int) -> list[_Bundle] | 
 
 def _bundles(samples: Mapping[int, _Sample], budget: int) -> Iterator[_Bundle]:
     """Runs of responses to one prompt that should stay in one pack."""
-    order = sorted(samples, key=lambda key: (samples[key][0].token_ids.tobytes(), _opening(samples[key]).tobytes()))
-    for _, group in groupby(order, key=lambda key: samples[key][0].token_ids.tobytes()):
+    order = sorted(samples, key=lambda key: (samples[key][0].input.key, _opening(samples[key]).tobytes()))
+    for _, group in groupby(order, key=lambda key: samples[key][0].input.key):
         cost = 0
         keys = list[int]()
         for key in group:

@@ -19,6 +19,7 @@ from grpocli.report.zero_signal import ZeroSignalMonitor
 from grpocli.rollout.evaluation import evaluate, evaluation_metrics
 from grpocli.rollout.worker import RolloutWorker
 from grpocli.startup import wiring
+from grpocli.startup.environment import build_environment
 from grpocli.startup.grading_plan import grading_lines
 from grpocli.startup.preflight import Setup
 from grpocli.trajectory import Group
@@ -39,8 +40,9 @@ class Session(ABC):
         console.table([*self.plan, ("Run folder", str(self.claim.path))])
         with self.phase("load"):
             self._load_models()  # first, so that vLLM sizes its cache beside them
-            self.inputs.scorer.process_scorer = wiring.build_process_scorer(self.config, self.inputs, world)
+            self.scorer = wiring.build_scorer(self.config, self.inputs, world)
             self.sampler = wiring.build_sampler(self.config, self.inputs, self.footprint, world)
+        self.environment = build_environment(self.config, self.inputs.chat_format, self.inputs.partners)
         world.heartbeat.phase = REPORTING
         self.reporter = Reporter(self.config.output, self.claim, console, self.plan) if world.is_main else None
 
@@ -53,16 +55,18 @@ class Session(ABC):
     def close(self) -> None:
         if self.reporter:
             self.reporter.close()
+        self.scorer.close()
+        self.environment.close()
 
     def _worker(self, sampling: SamplingParams, *, training: bool, slots: int | None = None) -> closing[RolloutWorker]:
-        environment, replicas = self.inputs.environment, Replicas(self.world, self.config.sampler.num_gpus_per_actor)
+        environment, replicas = self.environment, Replicas(self.world, self.config.sampler.num_gpus_per_actor)
         sampling = replace(
             sampling,
             context=self.inputs.context,
             max_inserted=environment.max_inserted,
             has_turns=bool(environment.delay),
         )
-        parts = self.sampler, environment, self.inputs.scorer, replicas, self._stop
+        parts = self.sampler, environment, self.scorer, replicas, self._stop
         return closing(RolloutWorker(*parts, sampling, training=training, slots=slots))
 
     def _report(self, metrics: Metrics, *, evaluating: bool) -> None:
@@ -72,7 +76,7 @@ class Session(ABC):
             with self.phase("evaluate") as progress:
                 sampling = wiring.evaluation_sampling(self.config, self.inputs, int(metrics["step"]))
                 with self._worker(sampling, training=False) as worker:
-                    results = evaluate(self.inputs.benchmarks, worker, progress)
+                    results = evaluate(self.inputs.data.benchmarks, worker, progress)
                 metrics = metrics | self.world.on_main(
                     lambda: evaluation_metrics(results, self._same_answer, sampling.n)
                 )
@@ -85,7 +89,7 @@ class Session(ABC):
 
     def _same_answer(self, answer: str, other: str) -> bool:
         self.world.heartbeat.beat()
-        return self.inputs.scorer.grader.same(answer, other)
+        return self.scorer.same_answer(answer, other)
 
     def _evaluated(self, metrics: Metrics, groups: list[Group]) -> None:  # noqa: B027
         """A collective, before the evaluation is recorded."""

@@ -11,7 +11,6 @@ from grpocli.learner.guard import check_for_nan
 from grpocli.loop.clock import Clock
 from grpocli.loop.endings import end_early
 from grpocli.loop.session import Session, counters
-from grpocli.prompts.loading import source_names
 from grpocli.records import HoldsArrays, Metrics, Stateful
 from grpocli.report.advice import Advisor
 from grpocli.report.card import ModelCards
@@ -75,15 +74,14 @@ class Run(Session):
     def __init__(self, setup: Setup, world: World, console: Console, stop: Callable[[], bool]) -> None:
         config, problems = setup.config, setup.inputs.problems
         self.clock = Clock()
-        self._labeller = wiring.group_labeller(config, setup.inputs)
-        self.scheduler = wiring.build_scheduler(config, problems, self._labeller, world) if problems else None
+        self._labeller = wiring.group_labeller(config)
+        self.scheduler = wiring.build_scheduler(config, setup.inputs, self._labeller, world)
         super().__init__(setup, world, console, stop)
         self._advisor = Advisor(config.rollout, config.objective)
-        self._source_names = source_names(problems.sources if problems else [])
-        if self.reporter and self.scheduler and problems:
+        if self.reporter and problems:
             sinks, path, stops = self.reporter.sinks, self.claim.path, self.inputs.chat_format.stop_strings
             sinks["problems.jsonl"] = ProblemsFile(path, problems, self.scheduler.history)
-            sinks["the model card"] = ModelCards(self.claim, self.plan, self.inputs.prompt_format, stops)
+            sinks["the model card"] = ModelCards(self.claim, self.plan, problems.rendered_with(0, "{question}"), stops)
         self._policy_version = -1  # the step that the sampler's weights come from
         self._sync_seconds = 0.0
         self.clock.start()
@@ -96,9 +94,8 @@ class Run(Session):
         if self.world.device.type == "cuda":
             self.config = confirm_plan(self.inputs.config, config, self.footprint, self.learner, self.world)
         self.weights = self.learner.models.weights
-        parts: list[Stateful] = [self.clock, self.monitor]
-        parts += [scheduler.stream, scheduler] if scheduler else []
-        large_parts: list[HoldsArrays] = [scheduler.history, scheduler] if scheduler else []
+        parts: list[Stateful] = [self.clock, self.monitor, scheduler.stream, scheduler]
+        large_parts: list[HoldsArrays] = [scheduler.history, scheduler]
         self.store = RunStore(config, self.claim, self.learner, parts, large_parts, self.inputs.chat_format, self.world)
         self.store.restore()
         self._make_room_for_sampler()  # vLLM needs its whole share free as it starts
@@ -118,7 +115,6 @@ class Run(Session):
         self._swap_to_learner()
 
     def _generate(self) -> RolloutBatch:
-        assert self.scheduler is not None
         step = self.clock.step + 1
         sampling = wiring.training_sampling(self.config, step, self._policy_version)
         with (
@@ -131,7 +127,7 @@ class Run(Session):
 
     def _train(self, batch: RolloutBatch) -> None:
         step, every = self.clock.step + 1, self.config.objective.ref_update_steps
-        sampler_health = check_for_nan(batch.groups) if self.scheduler else {}
+        sampler_health = check_for_nan(batch.groups)
         with self.phase("train") as progress:
             if batch.kept:
                 metrics, advantages = self.learner.train(batch.kept, step, progress)
@@ -140,7 +136,7 @@ class Run(Session):
             if every and step % every == 0:
                 self.learner.models.update_reference()
         timings = self.phase.take_step(batch.sampled_tokens, self._sync_seconds)
-        metrics = batch.metrics() | batch.reward_metrics(self._source_names) | sampler_health | metrics | timings
+        metrics = batch.metrics() | batch.reward_metrics() | sampler_health | metrics | timings
         metrics |= batch.turn_metrics() if self.config.has_turns else {}
         self._commit(batch, metrics | batch.schedule_metrics(self.clock.step, timings["perf/step_time"]))
         if self.reporter:
@@ -152,8 +148,7 @@ class Run(Session):
     def _commit(self, batch: RolloutBatch, metrics: Metrics) -> None:
         """Moves every part to the step just trained."""
         self.clock.tick()
-        if self.scheduler:
-            self.scheduler.commit(batch)
+        self.scheduler.commit(batch)
         self.monitor.count(has_signal=self._has_signal(batch, metrics))
         self.clock.metrics = self._counters() | metrics
         self.store.mark_whole_step()
@@ -166,8 +161,7 @@ class Run(Session):
         return self._labeller.finds_signal(batch.kept, with_critic=objective.has_critic)
 
     def _counters(self) -> Metrics:
-        epoch = self.scheduler.stream.epoch if self.scheduler else 0
-        return counters(self.clock.step, self.learner.counts.applied, epoch, self.clock.elapsed)
+        return counters(self.clock.step, self.learner.counts.applied, self.scheduler.stream.epoch, self.clock.elapsed)
 
     def _save_if_due(self) -> None:
         if self._is_last_step or self.store.is_due(self.clock.step):
@@ -187,9 +181,9 @@ class Run(Session):
 
     def _wake_and_report(self) -> None:
         step, evaluating = self.clock.step, self._evaluation_is_due()
-        for_rewards = self.inputs.scorer.trainer_state
+        for_rewards = self.scorer.trainer_state
         for_rewards.global_step = step
-        for_rewards.epoch = self.scheduler.stream.drawn / len(self.scheduler.stream) if self.scheduler else 0.0
+        for_rewards.epoch = self.scheduler.stream.drawn / len(self.scheduler.stream)
         if evaluating or not self._is_last_step:
             self._swap_to_sampler(must_sync=evaluating or self._policy_version < 0)
         is_reported = self.reporter is not None and self.reporter.has_reported(step, with_evaluation=evaluating)
@@ -198,7 +192,7 @@ class Run(Session):
 
     def _evaluated(self, metrics: Metrics, groups: list[Group]) -> None:
         if name := self.config.output.save_best:
-            metric = best_metric(name, self.inputs.benchmarks, self.config.evaluation.eval_n)
+            metric = best_metric(name, self.inputs.data.benchmarks, self.config.evaluation.eval_n)
             with self.world.heartbeat.during("save"):
                 self.store.save_if_best(metric, metrics[metric])
 

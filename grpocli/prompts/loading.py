@@ -3,71 +3,73 @@
 import logging
 import re
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
 from grpocli.config.config import Config
+from grpocli.config.presets import ENV_SOURCE
 from grpocli.config.sections import DataConfig, EvalConfig
 from grpocli.config.values import comma_list, row_limits, source_list
 from grpocli.errors import UserError
 from grpocli.prompts.arrow import HubDatasets
 from grpocli.prompts.columns import ANSWER_NAMES, ENV_QUESTION, QUESTION_NAMES, ColumnSpec, Row, fold
 from grpocli.prompts.encoder import PromptEncoder
-from grpocli.prompts.problems import Problems, RowRules
+from grpocli.prompts.problem import Source
+from grpocli.prompts.problems import Limits, Problems
+from grpocli.prompts.row_source import RowRules, RowSource
+from grpocli.prompts.seed_source import SEEDS, Opener, SeedSource
 from grpocli.prompts.sources import GENERATED, Reading, open_source, stem
+from grpocli.prompts.tasks import TaskResolver
 from grpocli.prompts.textfiles import NumberedRows
 
 log = logging.getLogger(__name__)
 
+# One split. It becomes a source once it has its name, its name in metrics, and the most rows to read.
+_Split = Callable[[str, str, int | None], Source]
+
 
 @dataclass(frozen=True)
 class DataLoader:
-    """Loads a run's training prompts and benchmarks."""
+    """Loads a run's training problems and benchmarks."""
 
     config: Config
     encoder: PromptEncoder
-    needs_answer: bool
-    keeps_columns: bool  # only plug-ins read them
+    tasks: TaskResolver
     hub: HubDatasets
-    with_question: Callable[[Row, int], Row] | None = None  # under --env; it also takes a seed for the row
+    opener: Opener | None = None  # under --env
 
     def training(self, room: int) -> Problems:
         """`room` is what the context leaves for a prompt; `longest` is exact if it exceeds that."""
         data = self.config.data
-        rules = RowRules(
-            ColumnSpec("Name the question's with --input_key.", data.input_key, self._question_names),
-            ColumnSpec("Name the answer's with --output_key.", data.output_key, ANSWER_NAMES),
-            self.needs_answer,
-            self.keeps_columns,
-            max_tokens=data.prompt_max_length,
-            exact_above=min(room, data.prompt_max_length),
-            dedup=data.dedup,
-            drops_unreliable_golds=data.drop_unreliable_golds or (False if self.needs_answer else None),
-            reads_all_parts=self.config.pins.prompt_rules > 1,
-        )
-        problems = Problems(self.encoder, rules)
-        sources = source_list(data.prompt_data)
-        for source, limit in zip(sources, row_limits(data, len(sources)), strict=True):
-            problems.add(source, _training_split(source, self._open(source, rules), data.train_split), limit)
+        limits = Limits(data.prompt_max_length, exact_above=min(room, data.prompt_max_length), dedup=data.dedup)
+        problems = Problems(self._training_sources(), self.encoder, limits, keeps_columns=self._keeps_columns)
         _require_prompt_columns(data, problems)
         fix = "They are dropped" if data.drop_unreliable_golds else "--drop_unreliable_golds leaves them out"
         _report_unreliable_golds("Training data", problems.counts.unreliable_golds, fix)
         if not problems:
-            fix = "Raise --prompt_max_length" if problems.counts.overlong else "Check --input_key and --output_key"
+            is_overlong = problems.counts.dropped["overlong"]
+            fix = "Raise --prompt_max_length" if is_overlong else "Check --input_key and --output_key"
             raise UserError(f"No usable training rows: {problems.summary()}. {fix}.")
-        if len(problems.question_digests) < 0.9 * len(problems) and not self.with_question:
+        if len(set(problems.keys)) < 0.9 * len(problems) and not self.opener:
             log.info("Many questions repeat; --dedup keeps the first of each.")
         return problems
 
     def benchmarks(self) -> dict[str, Problems]:
-        flags, rules = self.config.evaluation, self._benchmark_rules
+        flags, names = self.config.evaluation, self._question_names
+        rules = RowRules(
+            self.config.data,
+            ColumnSpec("Name the question's with --eval_input_key.", flags.eval_input_key, names, may_fall_back=True),
+            ColumnSpec(
+                "Name the answer's with --eval_output_key.", flags.eval_output_key, ANSWER_NAMES, may_fall_back=True
+            ),
+            self.tasks,
+        )
         benchmarks = {}
-        for name, rows in _selected_splits(flags, partial(self._open, rules=rules)).items():
-            benchmarks[name] = problems = Problems(self.encoder, rules)
-            problems.add(f"Benchmark {name}", rows, flags.max_eval)
-            if not problems:
+        for name, split in _selected_splits(flags, partial(self._open, rules=rules)).items():
+            benchmarks[name] = self.benchmark_of(split(f"Benchmark {name}", name, flags.max_eval))
+            if not benchmarks[name]:
                 raise UserError(f"Benchmark {name} has no usable rows. Check --eval_input_key and --eval_output_key.")
         affected = {name: golds for name, rows in benchmarks.items() if (golds := rows.counts.unreliable_golds)}
         _report_unreliable_golds(
@@ -75,36 +77,46 @@ class DataLoader:
         )
         return benchmarks
 
-    def restore(self, rows: Iterable[Row]) -> Problems:
-        """A benchmark from what `Problems.as_read` gave. A problem without a gold stays, as it did in that run."""
-        problems = Problems(self.encoder, replace(self._benchmark_rules, needs_answer=False))
-        problems.restore(rows)
-        return problems
+    def benchmark_of(self, source: Source) -> Problems:
+        return Problems([source], self.encoder, Limits(), keeps_columns=self._keeps_columns)
+
+    def _training_sources(self) -> Iterator[Source]:
+        data = self.config.data
+        rules = RowRules(
+            data,
+            ColumnSpec("Name the question's with --input_key.", data.input_key, self._question_names),
+            ColumnSpec("Name the answer's with --output_key.", data.output_key, ANSWER_NAMES),
+            self.tasks,
+            data.drop_unreliable_golds,
+        )
+        sources = source_list(data.prompt_data)
+        short_names = source_names(sources)
+        for source, limit in zip(sources, row_limits(data, len(sources)), strict=True):
+            split = _training_split(source, self._open(source, rules), data.train_split)
+            yield split(source, short_names[source], limit)
+
+    def _open(self, source: str, rules: RowRules) -> dict[str, _Split]:
+        if source == ENV_SOURCE and self.opener:
+            return {split: partial(self._seed_source, split, self.opener) for split in SEEDS}
+        splits = open_source(source, Reading(rules.question, rules.answer, self.config.data.encoding, self.hub))
+        return {split: partial(self._row_source, rows, rules) for split, rows in splits.items()}
+
+    def _seed_source(self, split: str, opener: Opener, name: str, short_name: str, limit: int | None) -> Source:
+        return SeedSource(name, short_name, SEEDS[split][:limit], opener, self.tasks)
+
+    def _row_source(self, rows: NumberedRows, rules: RowRules, name: str, short_name: str, limit: int | None) -> Source:
+        if opener := self.opener:
+            rows = ((number, opener(row, _seed_of(row, number))) for number, row in rows)
+        return RowSource(name, short_name, rows, limit, rules)
 
     @property
-    def _benchmark_rules(self) -> RowRules:
-        flags = self.config.evaluation
-        return RowRules(
-            ColumnSpec("Name the question's with --eval_input_key.", flags.eval_input_key, self._question_names, True),
-            ColumnSpec("Name the answer's with --eval_output_key.", flags.eval_output_key, ANSWER_NAMES, True),
-            self.needs_answer,
-            self.keeps_columns,
-            max_tokens=None,
-            drops_unreliable_golds=False if self.needs_answer else None,
-            exact_above=0,
-        )
-
-    def _open(self, source: str, rules: RowRules) -> dict[str, NumberedRows]:
-        splits = open_source(source, Reading(rules.question, rules.answer, self.config.data.encoding, self.hub))
-        if (ask := self.with_question) is None:
-            return splits
-        return {
-            name: ((number, ask(row, _seed_of(row, number))) for number, row in rows) for name, rows in splits.items()
-        }
+    def _keeps_columns(self) -> bool:
+        reward = self.config.reward
+        return bool(reward.reward_fn or reward.process_reward or reward.env)
 
     @property
     def _question_names(self) -> tuple[str, ...]:
-        return (ENV_QUESTION, *QUESTION_NAMES) if self.with_question else QUESTION_NAMES
+        return (ENV_QUESTION, *QUESTION_NAMES) if self.opener else QUESTION_NAMES
 
 
 def _seed_of(row: Row, number: int) -> int:
@@ -113,7 +125,7 @@ def _seed_of(row: Row, number: int) -> int:
 
 
 def _require_prompt_columns(config: DataConfig, problems: Problems) -> None:
-    present = set(map(fold, problems.column_names))
+    present = {fold(name) for names in problems.column_names.values() for name in names}
     for flag, name in (("--system_key", config.system_key), ("--instruction_key", config.instruction_key)):
         if name and problems and not {fold(name), fold(name.partition(".")[0])} & present:
             raise UserError(f"No training source has the column {name!r}. Correct or remove {flag}.")
@@ -137,7 +149,7 @@ def _metric_safe(name: str) -> str:
     return re.sub(r"[^\w.@+-]+", "_", name)
 
 
-def _training_split(source: str, splits: Mapping[str, NumberedRows], wanted: str) -> NumberedRows:
+def _training_split(source: str, splits: Mapping[str, _Split], wanted: str) -> _Split:
     if wanted in splits:
         return splits[wanted]
     if len(splits) == 1 and wanted == "train":
@@ -149,13 +161,13 @@ def _training_split(source: str, splits: Mapping[str, NumberedRows], wanted: str
     raise UserError(f"{source} has no split {wanted!r}. {present} --train_split.")
 
 
-def _selected_splits(config: EvalConfig, opener: Callable[[str], dict[str, NumberedRows]]) -> dict[str, NumberedRows]:
+def _selected_splits(config: EvalConfig, open_splits: Callable[[str], dict[str, _Split]]) -> dict[str, _Split]:
     sources = source_list(config.eval_data)
     wanted = None if config.test_split == "all" else comma_list(config.test_split)
     selected, available = {}, []
     for source in sources:
-        splits = opener(source)
-        if source in GENERATED:
+        splits = open_splits(source)
+        if source in (*GENERATED, ENV_SOURCE):
             del splits["train"]
         for split, rows in splits.items():
             name = split if split and len(sources) == 1 else f"{stem(source)}_{split}".removesuffix("_")

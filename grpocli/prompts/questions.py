@@ -44,7 +44,7 @@ class Example(NamedTuple):
 class RowReader:
     """Reads one source's rows, and notes what looks like part of a prompt and is left out.
 
-    `examples` are its first rows. Unless it `reads_all_parts`, it reads them as runs under the first prompt rules did.
+    `examples` are its first rows.
     """
 
     def __init__(
@@ -55,9 +55,8 @@ class RowReader:
         source: str,
         *,
         needs_answer: bool,
-        reads_all_parts: bool,
     ) -> None:
-        self._examples, self._source, self._reads_all_parts = examples, source, reads_all_parts
+        self._examples, self._source = examples, source
         self._continues = config.continue_final_message
         self._closing_turns = 0
         self.question_path = columns[0].require(examples, source)
@@ -67,18 +66,11 @@ class RowReader:
         self._instruction = self._column("instruction_key", config.instruction_key, _INSTRUCTION_NAMES)
 
     def with_options(self, rows: NumberedRows) -> Iterator[tuple[int, Row, Options | None]]:
-        if self._reads_all_parts:
-            return with_options(rows, self.question_path, self.answer_path, self._source)
-        if self._has_options:
-            log.warning(
-                f"{self._source}: this run began without its rows' options, and goes on so. A new run has them."
-            )
-        return ((number, row, None) for number, row in rows)
+        return with_options(rows, self.question_path, self.answer_path, self._source)
 
     def read(self, number: int, row: Row, options: Options | None) -> Example:
         asked = self._turns(cell(row, self.question_path))
-        if self._reads_all_parts:
-            refuse_unsupported(row, asked, f"{self._source}, row {number}")
+        refuse_unsupported(row, asked, f"{self._source}, row {number}")
         answer = cell(row, self.answer_path) if self.answer_path else None
         if self._gold_is_last_turn and _ends_with_assistant(asked):
             *asked, last = asked
@@ -87,7 +79,7 @@ class RowReader:
         question = self._question(asked)
         instruction, system = _text(row, self._instruction), _text(row, self._system)
         listing = options.shown_after(question_text(question), answer) if options else ""
-        if self._reads_all_parts and isinstance(question, str) and (instruction or system or listing):
+        if isinstance(question, str) and (instruction or system or listing):
             question = templated_turns(question) or question  # they belong inside its turns
         if instruction:
             question = self._with_instruction(question, instruction)
@@ -95,7 +87,7 @@ class RowReader:
             others = [message for message in as_messages(question) if message["role"] != "system"]
             question = [{"role": "system", "content": system}, *others]
         gold = options.golds(answer) if options else answer
-        if self._reads_all_parts and not options:
+        if not options:
             gold = with_its_letter(gold, row, question_text(question))
         return Example(with_suffix(question, listing), answer, gold)
 
@@ -123,7 +115,7 @@ class RowReader:
 
     def _answer_column(self, spec: ColumnSpec, is_needed: bool) -> ColumnPath | None:
         """None where there is no gold, or where each conversation's last turn gives it."""
-        if self._reads_all_parts and self._has_options:
+        if self._has_options:
             spec = replace(spec, usual=(*spec.usual, *GOLD_NAMES))
         path = spec.find(self._examples, self._source)
         if path and is_needed and spec.given is None and self._rates_a_response(path):
@@ -163,17 +155,14 @@ class RowReader:
 
     def _turns(self, value: Any) -> Any:
         """The question's cell, with any turns as a list of role and content."""
-        if isinstance(value, str) and self._spells_turns(value):
+        if isinstance(value, str) and _TURNS_AS_JSON.match(value):
             try:
                 value = json.loads(value)
             except ValueError:
                 raise UnusableQuestion("messages that are not valid JSON") from None
-        if self._reads_all_parts and isinstance(value, list):
+        if isinstance(value, list):
             return [with_role_and_content(turn) for turn in value]
         return value
-
-    def _spells_turns(self, text: str) -> bool:
-        return bool(_TURNS_AS_JSON.match(text)) if self._reads_all_parts else text.startswith("[{") and '"role"' in text
 
     def _question(self, value: Any) -> Question:
         opening: Messages = []
@@ -194,7 +183,7 @@ class RowReader:
         messages = as_messages(question)
         first = next((at for at, message in enumerate(messages) if message["role"] == "user"), 0)
         text = messages[first]["content"]
-        if not (self._reads_all_parts and text.startswith(f"{instruction}\n\n")):
+        if not text.startswith(f"{instruction}\n\n"):
             text = f"{instruction}\n\n{text}"
         if isinstance(question, str):
             return text

@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
-from grpocli.config.presets import DEMO_SOURCE, ENV_SOURCE, TOOL_DEMO_SOURCE
+from grpocli.config.presets import DEMO_SOURCE, TOOL_DEMO_SOURCE
 from grpocli.errors import Unavailable, UserError, first_line
 from grpocli.prompts import demo
 from grpocli.prompts.arrow import BATCH_ROWS, HubDatasets, arrow_rows, saved_splits
-from grpocli.prompts.columns import ColumnSpec, Row
+from grpocli.prompts.columns import ColumnSpec
 from grpocli.prompts.text import MAX_FILE_BYTES, UNREADABLE, TextFile
 from grpocli.prompts.textfiles import NumberedRows, json_splits, table_rows
+
+Splits = dict[str, NumberedRows]
 
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab", ".txt")
 _SUFFIXES = (*_JSON, *_TABLES, ".parquet")
@@ -35,34 +37,47 @@ class Reading:
     hub: HubDatasets
 
 
-def _seeds() -> dict[str, list[Row]]:
-    ranges = {"train": range(4096), "held_out": range(10**6, 10**6 + 128)}
-    return {name: [{"seed": seed} for seed in seeds] for name, seeds in ranges.items()}
-
-
 # Each has the splits train and held_out.
-GENERATED = {DEMO_SOURCE: demo.splits, TOOL_DEMO_SOURCE: demo.large_number_splits, ENV_SOURCE: _seeds}
+GENERATED = {DEMO_SOURCE: demo.splits, TOOL_DEMO_SOURCE: demo.large_number_splits}
 
 
-def open_source(source: str, reading: Reading) -> dict[str, NumberedRows]:
+def open_source(source: str, reading: Reading) -> Splits:
     """Lazy rows by split name. A source that has no splits gives one whose name is empty."""
-    if source in GENERATED:
-        return {name: enumerate(rows, start=1) for name, rows in GENERATED[source]().items()}
-    path = Path(source).expanduser()
     try:
-        if path.is_file():
-            splits = _file(path, reading)
-        elif path.is_dir():
-            splits = _folder(path, reading)
-        elif matches := sorted(map(Path, glob.glob(str(path), recursive=True))):
-            splits = {"": chain.from_iterable(_all_rows(each, reading) for each in _data_files(source, matches))}
-        elif re.fullmatch(r"([^@/]+@)?[\w-][\w.-]*/[\w.-]+", source) and not _looks_local(path):
-            splits = reading.hub.splits(source)
-        else:
-            raise Unavailable(f"There is no file or folder {source!r}. Check the path; a hub id is owner/name.")
+        splits = next((found for kind in KINDS if (found := kind(source, reading)) is not None), None)
     except UNREADABLE as error:
         raise _unreadable(source, error) from error
+    if splits is None:
+        raise Unavailable(f"There is no file or folder {source!r}. Check the path; a hub id is owner/name.")
     return {name: _guarded(source, rows) for name, rows in splits.items()}
+
+
+def _generated(source: str, _: Reading) -> Splits | None:
+    if source not in GENERATED:
+        return None
+    return {name: enumerate(rows, start=1) for name, rows in GENERATED[source]().items()}
+
+
+def _local(source: str, reading: Reading) -> Splits | None:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return _file(path, reading)
+    return _folder(path, reading) if path.is_dir() else None
+
+
+def _glob(source: str, reading: Reading) -> Splits | None:
+    if not (matches := sorted(map(Path, glob.glob(str(Path(source).expanduser()), recursive=True)))):
+        return None
+    return {"": chain.from_iterable(_all_rows(each, reading) for each in _data_files(source, matches))}
+
+
+def _hub(source: str, reading: Reading) -> Splits | None:
+    is_hub_id = re.fullmatch(r"([^@/]+@)?[\w-][\w.-]*/[\w.-]+", source) and not _looks_local(Path(source).expanduser())
+    return reading.hub.splits(source) if is_hub_id else None
+
+
+# Each opens a source of its kind, and gives None for any other. The first that knows a source opens it.
+KINDS = (_generated, _local, _glob, _hub)
 
 
 def _looks_local(path: Path) -> bool:
@@ -95,7 +110,7 @@ def stem(source: str) -> str:
     return Path(path.name.removesuffix(".gz")).stem if _suffix(path) in _SUFFIXES else path.resolve().name
 
 
-def _file(path: Path, reading: Reading) -> dict[str, NumberedRows]:
+def _file(path: Path, reading: Reading) -> Splits:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path} is over the limit of 16 GiB for one file. Split it, or keep fewer columns.")
     suffix = _suffix(path)
@@ -119,7 +134,7 @@ def _parquet_rows(path: Path) -> NumberedRows:
         yield from arrow_rows(file.iter_batches(BATCH_ROWS))
 
 
-def _folder(path: Path, reading: Reading) -> dict[str, NumberedRows]:
+def _folder(path: Path, reading: Reading) -> Splits:
     if (path / "dataset_dict.json").exists() or (path / "state.json").exists():
         return saved_splits(path)
     by_split = [

@@ -2,15 +2,28 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from grpocli.prompts.problems import Problems
 from grpocli.records import Prompt
 
 _GOLDEN_RATIO = (5**0.5 - 1) / 2  # its multiples spread evenly, so that every batch has nearly the right shares
+
+
+class Pool(Protocol):
+    """The problems that a stream draws from."""
+
+    @property
+    def ids(self) -> Sequence[int]: ...
+
+    @property
+    def source_numbers(self) -> Sequence[int]: ...
+
+    def __len__(self) -> int: ...
+
+    def prompt(self, index: int, key: int) -> Prompt: ...
 
 
 def _shuffled(count: int, *seed: int) -> NDArray[np.int64]:
@@ -20,7 +33,7 @@ def _shuffled(count: int, *seed: int) -> NDArray[np.int64]:
 class _Mixture:
     """The order of an epoch under --data_weights. Each source is reshuffled whenever it runs out."""
 
-    def __init__(self, problems: Problems, seed: int, shares: Sequence[float]) -> None:
+    def __init__(self, problems: Pool, seed: int, shares: Sequence[float]) -> None:
         numbers = np.array(problems.source_numbers)
         self._members = [np.flatnonzero(numbers == source) for source in range(len(shares))]
         self._bounds = np.cumsum(shares)[:-1]
@@ -49,7 +62,7 @@ class _Mixture:
 class PromptStream:
     """An endless stream, reshuffled each epoch. A position alone identifies a prompt, so it resumes exactly."""
 
-    def __init__(self, problems: Problems, seed: int, shares: Sequence[float] | None = None) -> None:
+    def __init__(self, problems: Pool, seed: int, shares: Sequence[float] | None = None) -> None:
         """`shares` are the sources'. An epoch keeps its length, so a source may repeat within it or not finish."""
         self._problems, self.seed = problems, seed
         order = _Mixture(problems, seed, shares).order if shares else partial(_shuffled, len(problems), seed)

@@ -11,7 +11,8 @@ from grpocli.prompts.chat_template import ChatTemplate
 from grpocli.prompts.instructions import INSTRUCTIONS
 from grpocli.prompts.markers import ControlTokens
 from grpocli.prompts.textfiles import read_text
-from grpocli.reward.scorer import uses_built_in
+from grpocli.reward.scorer import reward_names
+from grpocli.task import BUILT_IN
 
 SLOT = "{question}"
 
@@ -75,7 +76,7 @@ def choose_template(config: Config, model_type: str, controls: ControlTokens, ch
     fits_qwen_math = _fits_qwen_math(model_type, controls, chat)
     if name in demo.TEMPLATES:
         return _demo(name, fits_qwen_math, chat)
-    sets_its_own_format = bool(config.reward.env) and has_chat and not uses_built_in(config.reward)
+    sets_its_own_format = bool(config.reward.env) and has_chat and BUILT_IN not in reward_names(config.reward)
     if fits_qwen_math and not sets_its_own_format:
         answer_format = "boxed" if config.reward.answer_format == "last_number" else config.reward.answer_format
         text = TEMPLATES["qwen_math"].replace(INSTRUCTIONS["boxed"], INSTRUCTIONS[answer_format])

@@ -33,12 +33,31 @@ def as_messages(question: Question) -> Messages:
     return [{"role": "user", "content": question}] if isinstance(question, str) else question
 
 
+def user_text(question: Question) -> str:
+    """What the user says, without a system message or anything that the assistant says."""
+    asked = [message for message in as_messages(question) if message["role"] == "user"]
+    return question_text(asked or question)
+
+
+def last_user_turn(messages: Messages) -> int:
+    return max((at for at, message in enumerate(messages) if message["role"] == "user"), default=0)
+
+
+def last_words(question: Question) -> str:
+    """What the user says last."""
+    return question if isinstance(question, str) else question[last_user_turn(question)]["content"]
+
+
+def with_last_words(question: Question, text: str) -> Question:
+    if isinstance(question, str):
+        return text
+    last = last_user_turn(question)
+    return [each | {"content": text} if at == last else each for at, each in enumerate(question)]
+
+
 def with_suffix(question: Question, suffix: str) -> Question:
     """With `suffix` at the end of what the user asks last."""
-    if isinstance(question, str):
-        return question + suffix
-    last = max((at for at, message in enumerate(question) if message["role"] == "user"), default=0)
-    return [each | {"content": each["content"] + suffix} if at == last else each for at, each in enumerate(question)]
+    return with_last_words(question, last_words(question) + suffix)
 
 
 def is_turn(value: Any) -> bool:

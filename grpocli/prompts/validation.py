@@ -11,6 +11,7 @@ from grpocli.config.runs import StoredRun, run_that_saved
 from grpocli.errors import UserError
 from grpocli.prompts.loading import DataLoader
 from grpocli.prompts.problems import Problems
+from grpocli.prompts.row_source import StoredSource, as_stored
 from grpocli.prompts.textfiles import exact_json, read_exact_json
 
 log = logging.getLogger(__name__)
@@ -19,16 +20,25 @@ VALIDATION = "validation"
 VALIDATION_FILE = "validation.jsonl"
 
 
-def hold_out(problems: Problems, size: float) -> Problems:
-    distinct = len(problems.question_digests)
-    count = int(size) if size >= 1 else max(1, round(size * distinct))
-    if count >= distinct:
-        raise UserError(f"--val_size {size:g} leaves none of the {distinct} distinct problems to train on. Lower it.")
-    return problems.hold_out(count)
+def hold_out(problems: Problems, size: float) -> tuple[Problems, Problems]:
+    """The problems to train on, and those held out. A question's repeats leave with it.
+
+    The choice follows from the questions' text, and from no seed.
+    """
+    distinct = sorted(set(problems.keys))
+    count = int(size) if size >= 1 else max(1, round(size * len(distinct)))
+    if count >= len(distinct):
+        raise UserError(
+            f"--val_size {size:g} leaves none of the {len(distinct)} distinct problems to train on. Lower it."
+        )
+    chosen = set(distinct[:count])
+    first_rows = {key: index for index, key in reversed(list(enumerate(problems.keys))) if key in chosen}
+    training = problems.subset(index for index, key in enumerate(problems.keys) if key not in chosen)
+    return training, problems.subset(sorted(first_rows.values()))
 
 
 def validation_text(problems: Problems) -> str:
-    return "".join(exact_json(problems.as_read(index)) + "\n" for index in range(len(problems)))
+    return "".join(exact_json(as_stored(problems[index])) + "\n" for index in range(len(problems)))
 
 
 def held_out_from_model(config: Config, loader: DataLoader, load_data: Callable[[], Problems]) -> Problems:
@@ -36,7 +46,7 @@ def held_out_from_model(config: Config, loader: DataLoader, load_data: Callable[
     size, data = config.data.val_size or 0, config.data.prompt_data or ""
     run = run_that_saved(config.model.pretrain)
     if not (run and same_path(run.flags["prompt_data"] or "", data)):
-        return hold_out(load_data(), size)
+        return hold_out(load_data(), size)[1]
     if size != run.flags["val_size"]:
         raise UserError(
             f"{run.path} held out {run.flags['val_size'] or 0:g} of {data} and trained on the rest."
@@ -44,7 +54,9 @@ def held_out_from_model(config: Config, loader: DataLoader, load_data: Callable[
         )
     if not (path := run.path / VALIDATION_FILE).exists():
         return _those_evaluated(run, load_data())
-    return loader.restore(map(read_exact_json, path.read_bytes().splitlines()))
+    return loader.benchmark_of(
+        StoredSource(VALIDATION, map(read_exact_json, path.read_bytes().splitlines()), loader.tasks)
+    )
 
 
 def _those_evaluated(run: StoredRun, problems: Problems) -> Problems:
@@ -59,5 +71,4 @@ def _those_evaluated(run: StoredRun, problems: Problems) -> Problems:
         )
     if len(places) < len(ids):
         log.warning(f"Only {len(places)} of the {len(ids)} problems that {run.path} held out are still in its data.")
-    problems.keep(sorted(places.values()))
-    return problems
+    return problems.subset(sorted(places.values()))

@@ -7,6 +7,7 @@ from typing import Any
 
 from grpocli.prompts.history import History
 from grpocli.prompts.problems import Problems
+from grpocli.prompts.row_source import as_row
 from grpocli.prompts.textfiles import exact_json
 from grpocli.records import Metrics
 from grpocli.storage.files import atomically
@@ -41,11 +42,12 @@ class ProblemsFile:
             if problem in seen:
                 continue
             seen.add(problem)
-            row, source = self._problems.stored_row(index)
+            stored = self._problems[index]
+            row = as_row(stored)
             visits = self._history[problem]
             record = {
                 "problem_id": f"{problem:016x}",
-                "source": source,
+                "source": stored.source,
                 "visits": visits.visits,
                 "pass_rate": visits.pass_rate,
                 "last_pass_rate": visits.last_pass_rate,

@@ -9,7 +9,6 @@ from grpocli.answers.extraction import FORMATS, extract_answer
 from grpocli.config.sections import RewardConfig
 from grpocli.errors import RunError
 from grpocli.records import Prompt, Reason
-from grpocli.reward.scorer import uses_built_in
 from grpocli.trajectory import Group, TrajectoryMetadata, responses_of
 
 log = logging.getLogger(__name__)
@@ -62,10 +61,13 @@ class ZeroSignalMonitor:
     def diagnose(self, groups: Sequence[Group]) -> str:
         """The dominant cause, the flag to change and an example."""
         pairs = [(group.prompt, response) for group in groups for response in group.responses]
-        found = [([pair for pair in pairs if test(*pair)], advice, weight) for test, advice, weight in self._causes()]
+        found = [
+            ([pair for pair in pairs if test(*pair)], advice, weight)
+            for test, advice, weight in self._causes(pairs[0][0].task.answer_format)
+        ]
         affected, advice, _ = max(found, key=lambda cause: len(cause[0]) * cause[2])
         is_mostly_cut_off = 2 * len(affected) > len(pairs) and affected[0][1].score.reason is Reason.TRUNCATED
-        if not (uses_built_in(self._config) or is_mostly_cut_off):
+        if not (affected[0][0].task.is_rewarded_by_grader or is_mostly_cut_off):
             flag = "--reward_fn" if self._config.reward_fn else "--env, and that its question says how to answer"
             advice = f"got the same reward as the rest of their group: check {flag}"
             affected = pairs
@@ -76,9 +78,8 @@ class ZeroSignalMonitor:
         gold = f" (gold {prompt.answers[0]!r})" if prompt.answers else ""
         return f"{len(affected) / len(pairs):.0%} {advice}. Example: {response.text[-_EXAMPLE_LENGTH:]!r}{gold}"
 
-    def _causes(self) -> Iterator[tuple[_Test, str, int]]:
-        """Each cause's test, advice and weight."""
-        current = self._config.answer_format
+    def _causes(self, current: str) -> Iterator[tuple[_Test, str, int]]:
+        """Each cause's test, advice and weight, under the `current` answer format."""
         place = "a box" if current == "boxed" else f"the {current} format"
         for other in (name for name in FORMATS if name != current):
             yield (

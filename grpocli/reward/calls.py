@@ -1,8 +1,9 @@
 """When and where a reward function runs. That follows from what the function is, and never from how long it takes.
 
-In the background, during generation: an async function, on the event loop, and a plain one for single responses, on
-that loop's threads. On the main thread, afterwards: a plain one that takes lists, which may fork and set alarms, and
-one for single responses that turns out to use signals.
+There are two places. A function that is async, or takes one response, runs in the background during generation: on the
+event loop that tools and environments share, or on one of its threads. A function that needs the main thread runs
+there after generation: a plain one that takes lists, which may fork and set alarms, and any that turns out to use
+signals.
 """
 
 import asyncio
@@ -11,8 +12,8 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
+from grpocli.alarms import NeedsMainThread, call_without_signals
 from grpocli.reward import arguments, event_loop
-from grpocli.reward.alarms import NeedsMainThread, call_without_signals
 from grpocli.reward.pending import PendingScore
 from grpocli.reward.plugins import Plugin
 from grpocli.reward.results import CallLog, Result, as_list

@@ -5,32 +5,33 @@ from itertools import islice
 
 from grpocli.answers.golds import UnusableGold, gold_answers
 from grpocli.records import Prompt
-from grpocli.reward.scorer import BUILT_IN, Scorer
+from grpocli.reward.rewards import Rewards
 from grpocli.reward.signature import Signature, Style
+from grpocli.task import BUILT_IN, Rule, Task
 
 _PROMPTS_READ = 100
 _GOLD_ARGUMENTS = ("gold_texts", "rule_verdict")
 _VERL_GOLD_ARGUMENTS = ("ground_truth", "ground_truths", "extra_info", "extra_infos")
 
 
-def reward_warnings(scorer: Scorer, prompts: Iterable[Prompt], advantage: str) -> Iterator[str]:
-    """`prompts` are the training prompts, of which only the first few are read."""
-    if not scorer.plugins:
+def reward_warnings(rewards: Rewards, task: Task, prompts: Iterable[Prompt], advantage: str) -> Iterator[str]:
+    """`prompts` are the task's training prompts, of which only the first few are read."""
+    if not (plugins := rewards.plugins_of(task)):
         return
-    example = next((each for each in islice(prompts, _PROMPTS_READ) if each.answers), None)
+    example = next((each for each in islice(prompts, _PROMPTS_READ) if each.gold_is_value), None)
     if advantage == "pass_at_k":
-        unused = [name for name in scorer.plugin_names if name != scorer.accuracy_from]
-        if unused and (example or scorer.accuracy_from):
+        unused = [name for name in plugins if name != task.accuracy_from]
+        if unused and task.rule(gold_is_value=example is not None) in (Rule.NAMED, Rule.GRADER, Rule.GOLD):
             yield (
-                f"--advantage pass_at_k trains only on whether {scorer.accuracy_from or BUILT_IN} calls a response"
+                f"--advantage pass_at_k trains only on whether {task.accuracy_from or BUILT_IN} calls a response"
                 f" correct, so the reward of {', '.join(unused)} is only logged. --accuracy_from chooses who decides."
             )
         return
-    sees_gold = example and any(_may_see_gold(plugin.signature, example) for plugin, weight in scorer.plugins if weight)
-    if example and not (scorer.uses_built_in or sees_gold):
+    weighed = [plugin for name, plugin in plugins.items() if task.rewards[name]]
+    if example and not (task.is_rewarded_by_grader or any(_may_see_gold(each.signature, example) for each in weighed)):
         yield (
-            "The rows have gold answers, but no --reward_fn reads them, so nothing rewards a response for matching"
-            f" its gold. Add --reward_fn {BUILT_IN} to keep the built-in grader's reward."
+            f"The rows of {task.name} have gold answers, but no --reward_fn reads them, so nothing rewards a response"
+            f" for matching its gold. Add --reward_fn {BUILT_IN} to keep the built-in grader's reward."
         )
 
 

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -96,13 +96,13 @@ class RolloutBatch:
             "tool/wait_time": self.tool_wait_seconds,
         }
 
-    def reward_metrics(self, source_names: Mapping[str, str]) -> Metrics:
+    def reward_metrics(self) -> Metrics:
         """A function's mean is over the responses that it applied to."""
         values = defaultdict(list)
         for group in self.groups:
             for score in (response.score for response in group.responses):
-                if group.prompt.source in source_names and score.is_scored:
-                    values[f"source/{source_names[group.prompt.source]}/rewards"].append(score.reward)
+                if group.prompt.task.name and score.is_scored:
+                    values[f"source/{group.prompt.task.name}/rewards"].append(score.reward)
                 for name, value in score.rewards.items():
                     if value is not None:
                         values[f"reward/{name}/mean"].append(value)

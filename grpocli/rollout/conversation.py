@@ -59,7 +59,6 @@ class Conversation(Environment):
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        self.toolbox.close()
 
     def _answer(self, state: "_State", earlier: list[str], text: str, calls: list[Call], room: int) -> NextTurn:
         state.catch_up(earlier)

@@ -60,9 +60,9 @@ def evaluate(benchmarks: Mapping[str, Problems], worker: RolloutWorker, progress
 
 def _by_problem(groups: Iterable[Group]) -> list[Group]:
     """A benchmark may repeat its rows to have them sampled more often. They are samples of one problem."""
-    merged: dict[tuple[str, tuple[str, ...]], Group] = {}
+    merged: dict[tuple[bytes, tuple[str, ...]], Group] = {}
     for group in groups:
-        problem = group.prompt.text, group.prompt.answers or (repr(group.prompt.columns),)
+        problem = group.prompt.input.key, group.prompt.answers or (repr(group.prompt.columns),)
         first = merged.get(problem)
         merged[problem] = Group(first.prompt, first.responses + group.responses) if first else group
     return list(merged.values())

@@ -38,7 +38,6 @@ def _scores_to_compare(responses: Sequence[TrajectoryMetadata]) -> list[Score]:
 class Labeller:
     """Labels groups for dynamic sampling, the prompts' history and the `dyn/` metrics."""
 
-    highest_outcome: float
     process_weight: float | None  # None without process rewards
     counts_outcomes: bool = True  # not under --outcome_weight 0
 
@@ -61,7 +60,7 @@ class Labeller:
         weight = self.process_weight or 0.0
         if self.process_weight is not None:
             totals = [score.reward + weight * steps for score, steps in zip(scores, process, strict=True)]
-        if totals and not varies([*totals, self.highest_outcome + weight]):
+        if totals and not varies([*totals, scores[0].highest_outcome + weight]):
             return Label.ALL_MAX
         if not varies(totals if self.counts_outcomes else process):
             return Label.SILENT

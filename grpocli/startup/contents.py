@@ -10,9 +10,9 @@ from grpocli.model.files import weight_files
 from grpocli.model.source import locate
 from grpocli.reward.plugins import Plugin
 from grpocli.reward.process import PluginSource
-from grpocli.rollout.conversation import Conversation
 from grpocli.startup.inputs import Inputs
 from grpocli.storage.checkpoint import checksums
+from grpocli.task import BUILT_IN
 
 _MODEL_SETTINGS = ("config.json", "adapter_config.json")
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
@@ -23,15 +23,14 @@ def content_digests(model: ModelConfig, models: dict[str, str], inputs: Inputs, 
     digests = {flag: _files_digest(_model_files(flag, name), mapper) for flag, name in models.items()}
     folder = locate("tokenizer", model.tokenizer or model.pretrain).tokenizer_folder
     digests["tokenizer"] = _files_digest([folder / name for name in _TOKENIZER_FILES], mapper)
-    digests["prompt_template"] = _digest(inputs.template_text)
-    if inputs.benchmarks:
-        digests["eval_data"] = _digest(sorted((name, rows.ids_digest) for name, rows in inputs.benchmarks.items()))
-    if plugins := inputs.scorer.plugins:
-        weights = (inputs.scorer.built_in_weight, *(weight for _, weight in plugins))
-        digests["reward_fn"] = _digest(weights, *(_plugin_digest(plugin, inputs) for plugin, _ in plugins))
-    if isinstance(conversation := inputs.environment, Conversation):
-        digests["tool"] = _digest(list(conversation.toolbox.schemas), conversation.toolbox.sources)
-        digests["env"] = _digest(conversation.env and (conversation.env.factory.__name__, conversation.env.source))
+    digests["prompt_template"] = _digest(inputs.encoder.template_text)
+    if benchmarks := inputs.data.benchmarks:
+        digests["eval_data"] = _digest(sorted((name, rows.ids_digest) for name, rows in benchmarks.items()))
+    if inputs.rewards.plugins:
+        digests["reward_fn"] = _rewards_digest(inputs)
+    if partners := inputs.partners:
+        digests["tool"] = _digest(list(partners.toolbox.schemas), partners.toolbox.sources)
+        digests["env"] = _digest(partners.env and (partners.env.factory.__name__, partners.env.source))
     if isinstance(inputs.step_source, PluginSource):
         digests["process_reward"] = _plugin_digest(inputs.step_source.plugin, inputs)
     return digests | {flag: _digest(source) for flag, source in inputs.objective_sources.items()}
@@ -47,6 +46,13 @@ def _model_files(flag: str, name: str) -> list[Path]:
 
 def _files_digest(files: Iterable[Path], mapper: Mapper) -> str:
     return _digest(checksums([file for file in files if file.is_file()], mapper))
+
+
+def _rewards_digest(inputs: Inputs) -> str:
+    terms, plugins = inputs.rewards.terms, inputs.rewards.plugins
+    functions = [term for term in terms if term.name != BUILT_IN]
+    weights = (sum(term.weight for term in terms if term.name == BUILT_IN), *(term.weight for term in functions))
+    return _digest(weights, *(_plugin_digest(plugins[term.name], inputs) for term in functions))
 
 
 def _plugin_digest(plugin: Plugin, inputs: Inputs) -> str:

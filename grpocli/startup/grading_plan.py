@@ -6,9 +6,10 @@ from grpocli.config.config import Config
 from grpocli.config.sections import RewardConfig
 from grpocli.config.values import weighted
 from grpocli.prompts.problems import Problems
-from grpocli.reward.scorer import BUILT_IN, reward_specs, uses_built_in
-from grpocli.rollout.conversation import Conversation
+from grpocli.reward.scorer import reward_names
+from grpocli.startup.environment import Partners
 from grpocli.startup.inputs import Inputs
+from grpocli.task import BUILT_IN
 from grpocli.tools.dialects import FENCED
 
 _PROMPT_CHARACTERS = 900
@@ -19,21 +20,24 @@ def grading_lines(config: Config, inputs: Inputs | None) -> Iterator[tuple[str, 
     if config.mode.dry_run:
         return
     if inputs and inputs.problems:
-        yield "Data", f"{inputs.problems.summary()}; columns {', '.join(inputs.problems.columns_read)}"
+        yield (
+            "Data",
+            f"{inputs.problems.summary()}; {', '.join(dict.fromkeys(each.origin for each in inputs.problems.sources))}",
+        )
     if revisions := config.pins.revisions:
         yield "Commits", ", ".join(f"{name} {commit[:12]}" for name, commit in revisions.items())
     yield "Reward", _rewards(config.reward)
     yield "Correct", _correctness(config.reward, inputs)
     if config.evaluates:
         yield "Evaluation", _evaluation(config, inputs)
-    if inputs and isinstance(inputs.environment, Conversation):
-        yield "Tools" if config.tools.tool else "Turns", _turns(config, inputs.environment)
+    if inputs and inputs.partners:
+        yield "Tools" if config.tools.tool else "Turns", _turns(config, inputs.partners)
     if inputs:
         yield from _prompt_lines(inputs)
 
 
-def _turns(config: Config, conversation: Conversation) -> str:
-    toolbox, is_fenced = conversation.toolbox, conversation.turn_format.dialect is FENCED
+def _turns(config: Config, partners: Partners) -> str:
+    toolbox, is_fenced = partners.toolbox, partners.turn_format.dialect is FENCED
     notation = "in fenced Python blocks" if is_fenced else "in the model's own notation"
     parts = [f"{', '.join(toolbox.schemas)}, called {notation}"] if toolbox.schemas else []
     parts += [f"the model's code is confined by {toolbox.sandbox.kind}"] if toolbox.sandbox else []
@@ -43,7 +47,7 @@ def _turns(config: Config, conversation: Conversation) -> str:
 def _prompt_lines(inputs: Inputs) -> Iterator[tuple[str, str]]:
     chat_format = inputs.chat_format
     summary, chat = chat_format.summary(), chat_format.chat
-    prompt = (inputs.problems or next(iter(inputs.benchmarks.values()))).prompt(0, 0)
+    prompt = (inputs.problems or next(iter(inputs.data.benchmarks.values()))).prompt(0, 0)
     template = summary["template"]
     if chat and chat_format.template.chat_for_messages:
         template = "the model's own" if template == "chat" else f"{template}; the model's own for rows of messages"
@@ -58,7 +62,7 @@ def _prompt_lines(inputs: Inputs) -> Iterator[tuple[str, str]]:
 
 def _rewards(config: RewardConfig) -> str:
     terms = [f"the rewards of {config.env}"] if config.env else []
-    for name, weight in map(weighted, reward_specs(config)):
+    for name, weight in map(weighted, config.reward_fn or (() if config.env else (BUILT_IN,))):
         values = f" ({config.correct_reward:g} if right, else {config.incorrect_reward:g})" if name == BUILT_IN else ""
         terms.append(("" if weight == 1 else f"{weight:g} × ") + name + values)
     parts = [" + ".join(terms)]
@@ -77,15 +81,15 @@ def _correctness(config: RewardConfig, inputs: Inputs | None) -> str:
     if config.accuracy_from not in (None, BUILT_IN):
         return f"{config.accuracy_from} gives over {config.pass_mark:g}"
     by_grader = f"the built-in grader finds the gold in the {config.answer_format} answer"
-    sets = [each for each in (inputs.problems, *inputs.benchmarks.values()) if each] if inputs else []
-    has_gaps = any(each.without_gold for each in sets)
-    if uses_built_in(config) or config.accuracy_from:
+    sets = [each for each in (inputs.problems, *inputs.data.benchmarks.values()) if each] if inputs else []
+    has_gaps = any(not kind.gold_is_value for each in sets for kind in each.by_kind())
+    if BUILT_IN in reward_names(config) or config.accuracy_from:
         return by_grader + ("; a row without a gold is never correct" if has_gaps else "")
     by_sum = f"the summed reward reaches --correct_reward {config.correct_reward:g} (see --accuracy_from)"
     if inputs:
         if not has_gaps:
             return by_grader
-        if all(each.without_gold >= len(each) for each in sets):
+        if not any(kind.gold_is_value for each in sets for kind in each.by_kind()):
             return f"there are no gold answers, so: {by_sum}"
     return f"{by_grader}; without a gold, {by_sum}"
 
@@ -94,7 +98,7 @@ def _evaluation(config: Config, inputs: Inputs | None) -> str:
     flags = config.evaluation
     names = flags.eval_data or "validation"
     if inputs:
-        names = ", ".join(f"{name} ({_size(rows)})" for name, rows in inputs.benchmarks.items())
+        names = ", ".join(f"{name} ({_size(rows)})" for name, rows in inputs.data.benchmarks.items())
     sampling = "greedy" if flags.eval_temperature == 0 else f"at temperature {flags.eval_temperature:g}"
     if flags.eval_temperature and (flags.eval_top_p < 1 or flags.eval_top_k > 0):
         sampling += f", top-p {flags.eval_top_p:g}, top-k {flags.eval_top_k}"

@@ -18,7 +18,6 @@ from grpocli.inference.vllm_sampler import check_vllm
 from grpocli.model.source import locate
 from grpocli.prompts.validation import VALIDATION_FILE, validation_text
 from grpocli.report.sft_file import check_destination
-from grpocli.rollout.conversation import Conversation
 from grpocli.startup.contents import content_digests
 from grpocli.startup.inputs import Inputs, load_inputs
 from grpocli.startup.memory import plan_run, recorded_plan
@@ -44,7 +43,7 @@ class Setup:
 
 @contextmanager
 def preflight(config: Config, world: World) -> Iterator[Setup]:
-    """A collective. The run folder stays locked, and the graders alive, until the block ends."""
+    """A collective. The run folder stays locked, and the sandbox alive, until the block ends."""
     world.heartbeat.restart()
     config = settle(config, world.device.type, world.size, native_bf16=has_native_bf16(world.device.type))
     if destination := config.mode.export_sft:
@@ -61,10 +60,7 @@ def preflight(config: Config, world: World) -> Iterator[Setup]:
             for flag, name in model_names(config).items():
                 locate(flag, name, weights=True, world=world)
         claim = world.on_main_with_help(partial(_claim, folder, inputs, config))
-        if isinstance(inputs.environment, Conversation):
-            inputs.environment.seed = claim.record["seed"]
         config = config.with_values(seed=claim.record["seed"]).with_pins(data_start=claim.record["data_start"])
-        inputs.scorer.trainer_state.max_steps = max(1, claim.record["total_steps"])
         yield Setup(config, footprint, replace(inputs, total_steps=claim.record["total_steps"]), claim)
 
 
@@ -74,13 +70,13 @@ def _claim(folder: RunFolder, inputs: Inputs, planned: Config, mapper: Mapper) -
     findings = {
         "data_fingerprint": problems.fingerprint if problems else "",
         "prompts": len(problems or ()),
-        "benchmarks": {name: rows.ids_digest for name, rows in inputs.benchmarks.items()},
+        "benchmarks": {name: rows.ids_digest for name, rows in inputs.data.benchmarks.items()},
         "contents": content_digests(config.model, model_names(config), inputs, mapper),
         "memory_plan": recorded_plan(planned),
         "chat_format": inputs.chat_format.summary(),
     }
-    held_out = inputs.held_out.ids if inputs.held_out else ()
+    held_out = inputs.data.held_out.ids if inputs.data.held_out else ()
     claim = folder.claim(config, new_record(config, inputs.total_steps, findings), mapper, held_out)
-    if problems and inputs.held_out:
-        write_text(claim.path / VALIDATION_FILE, validation_text(inputs.held_out))
+    if problems and inputs.data.held_out:
+        write_text(claim.path / VALIDATION_FILE, validation_text(inputs.data.held_out))
     return claim

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from grpocli.answers.extraction import FORMATS
+from grpocli.answers.grader import Grader
 from grpocli.config.config import Config
 from grpocli.config.runs import run_that_saved
 from grpocli.errors import UserError
@@ -11,29 +12,28 @@ from grpocli.prompts.chat_format import ChatFormat
 from grpocli.prompts.instructions import formats_asked_for
 from grpocli.prompts.problems import Problems
 from grpocli.records import Prompt
-from grpocli.reward.scorer import Scorer
+from grpocli.task import Task
 
 log = logging.getLogger(__name__)
 
 _PROMPTS_TO_CHECK = 32
 
 
-def check_prompts(config: Config, chat_format: ChatFormat, sets: Mapping[str, Problems], scorer: Scorer) -> None:
+def check_prompts(config: Config, chat_format: ChatFormat, sets: Mapping[str, Problems]) -> None:
     """`sets` are the training data, if any, and then the benchmarks."""
     if not sets:
         return
     _check_saved_step(config, chat_format)
-    heads = {
-        name: [rows.prompt(index, index) for index in range(min(len(rows), _PROMPTS_TO_CHECK))]
-        for name, rows in sets.items()
-    }
-    first = next(iter(heads.values()))
+    first = next(iter(sets.values()))
     if config.rollout.thinking_budget:
-        _check_thinking(first[0].text, chat_format)
-    if scorer.uses_built_in:
-        _check_perfect_responses(config.reward.answer_format, first, scorer)
-        for name, prompts in heads.items():
-            _check_format_asked_for(config.reward.answer_format, name, prompts)
+        _check_thinking(first.prompt(0, 0).text, chat_format)
+    for name, rows in sets.items():
+        for task, indices in rows.by_task().items():
+            if task.is_rewarded_by_grader:
+                prompts = [rows.prompt(index, index) for index in indices[:_PROMPTS_TO_CHECK]]
+                if rows is first:
+                    _check_perfect_responses(config, task, prompts)
+                _check_format_asked_for(task.answer_format, name, prompts)
 
 
 def _check_saved_step(config: Config, chat_format: ChatFormat) -> None:
@@ -58,15 +58,17 @@ def _check_thinking(prompt: str, chat_format: ChatFormat) -> None:
         log.warning("Neither the prompts nor the tokenizer know <think>, so --thinking_budget may interrupt answers.")
 
 
-def _check_perfect_responses(answer_format: str, prompts: Sequence[Prompt], scorer: Scorer) -> None:
+def _check_perfect_responses(config: Config, task: Task, prompts: Sequence[Prompt]) -> None:
     """A response that states the gold in the chosen format must score."""
+    answer_format = task.answer_format
     golds = [prompt.answers for prompt in prompts if prompt.answers]
     response = "Let me see.\n" + FORMATS[answer_format][1]
-    failed = [answers[0] for answers in golds if not scorer.grader.grade(response % answers[0], answers).correct]
+    with Grader(answer_format, cpu_seconds=config.reward.grader_timeout) as grader:
+        failed = [answers[0] for answers in golds if not grader.grade(response % answers[0], answers).correct]
     if failed:
         message = (
             f"Under --answer_format {answer_format}, a perfect response scores 0 on {len(failed)} of the first"
-            f" {len(golds)} rows, such as {failed[0]!r}. Choose another --answer_format."
+            f" {len(golds)} rows of {task.name}, such as {failed[0]!r}. Choose another --answer_format."
         )
         if len(failed) == len(golds):
             raise UserError(message)

@@ -18,10 +18,11 @@ from grpocli.model.loading import ModelLoader
 from grpocli.model.reward_model import RewardModel
 from grpocli.model.weights import Weights
 from grpocli.prompts.history import History
-from grpocli.prompts.problems import Problems
-from grpocli.prompts.stream import PromptStream
+from grpocli.prompts.stream import Pool, PromptStream
+from grpocli.reward.pending import TrainerState
 from grpocli.reward.process import ProcessScorer, names_a_model
-from grpocli.rollout.conversation import Conversation
+from grpocli.reward.scorer import Scorer
+from grpocli.rollout.dry_run import MadeUpProblems
 from grpocli.rollout.labels import Labeller
 from grpocli.rollout.scheduler import Scheduler
 from grpocli.startup.inputs import Inputs
@@ -41,7 +42,21 @@ def untrained_weights(config: Config, inputs: Inputs, world: World) -> Weights:
     return Weights(model_to_evaluate(config, model_loader(config, inputs, world)), lambda _: nullcontext())
 
 
-def build_process_scorer(config: Config, inputs: Inputs, world: World) -> ProcessScorer | None:
+def build_scorer(config: Config, inputs: Inputs, world: World) -> Scorer:
+    return Scorer(
+        config.reward,
+        inputs.rewards,
+        length_limit=config.rollout.generate_max_length,
+        workers=inputs.grader_workers,
+        decode=inputs.chat_format.decode,
+        thinking_ends=inputs.chat_format.thinking.ends,
+        has_turns=config.has_turns,
+        process_scorer=_process_scorer(config, inputs, world),
+        trainer_state=TrainerState(max_steps=max(1, inputs.total_steps), num_train_epochs=config.data.num_prompt_epoch),
+    )
+
+
+def _process_scorer(config: Config, inputs: Inputs, world: World) -> ProcessScorer | None:
     reward, source = config.reward, inputs.step_source
     if reward.process_reward and names_a_model(reward.process_reward) and not config.mode.eval_only:
         separator, dtype = unescape(reward.process_separator), getattr(torch, config.dtype_name)
@@ -51,12 +66,13 @@ def build_process_scorer(config: Config, inputs: Inputs, world: World) -> Proces
 
 def build_sampler(config: Config, inputs: Inputs, footprint: Footprint, world: World) -> Sampler:
     stops = inputs.chat_format
-    if isinstance(inputs.environment, Conversation):
-        stops = replace(stops, stop_strings=stops.stop_strings + inputs.environment.turn_format.pauses)
+    if inputs.partners:
+        stops = replace(stops, stop_strings=stops.stop_strings + inputs.partners.turn_format.pauses)
     return start_sampler(config, footprint, stops, model_loader(config, inputs, world), world)
 
 
-def build_scheduler(config: Config, problems: Problems, labeller: Labeller, world: World) -> Scheduler:
+def build_scheduler(config: Config, inputs: Inputs, labeller: Labeller, world: World) -> Scheduler:
+    problems: Pool = inputs.problems or MadeUpProblems(config, inputs.vocabulary_size)
     stream = PromptStream(problems, config.optimiser.seed, source_shares(config.data))
     history = History(config.rollout, distinct_problems=len(set(problems.ids)))
     replicas = Replicas(world, config.sampler.num_gpus_per_actor)
@@ -75,7 +91,7 @@ def evaluation_sampling(config: Config, inputs: Inputs, step: int) -> SamplingPa
     return SamplingParams(*sizes, flags.eval_temperature, flags.eval_top_p, flags.eval_top_k, seed, step)
 
 
-def group_labeller(config: Config, inputs: Inputs) -> Labeller:
+def group_labeller(config: Config) -> Labeller:
     process_weight = config.objective.process_reward_weight if config.reward.process_reward else None
     counts_outcomes = config.objective.outcome_weight > 0 or not config.reward.process_reward
-    return Labeller(inputs.scorer.highest_outcome, process_weight, counts_outcomes)
+    return Labeller(process_weight, counts_outcomes)

@@ -9,16 +9,19 @@ from grpocli.prompts.arrow import HubDatasets
 from grpocli.prompts.chat_format import read_chat_format
 from grpocli.prompts.encoder import PromptEncoder
 from grpocli.prompts.loading import DataLoader
+from grpocli.prompts.tasks import TaskResolver
+from grpocli.reward.rewards import Rewards
 
 TOKENIZER = make_tokenizer()
 
 
-def loader(tokenizer=TOKENIZER, **flags):
+def loader(tokenizer=TOKENIZER, opener=None, **flags):
     model = {"pretrain": str(ROOT / "tests" / "format_v1" / "model"), "prompt_data": "unused", "prompt_template": "no"}
     config = resolve(model | flags)
     model_config = SimpleNamespace(model_type="llama", get_text_config=SimpleNamespace)
     encoder = PromptEncoder(config, read_chat_format(config, model_config, tokenizer))
-    return DataLoader(config, encoder, needs_answer=True, keeps_columns=True, hub=HubDatasets())
+    tasks = TaskResolver(config, Rewards(config.reward), encoder)
+    return DataLoader(config, encoder, tasks, HubDatasets(), opener)
 
 
 def encoder(**flags):

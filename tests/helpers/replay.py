@@ -20,7 +20,7 @@ from grpocli.config.sections import RolloutConfig
 from grpocli.inference.sampler import SamplingParams, Usage
 from grpocli.prompts.history import History
 from grpocli.prompts.stream import PromptStream
-from grpocli.records import Metrics, Prompt, Reason, Score, no_progress
+from grpocli.records import Metrics, ModelInput, Prompt, Reason, Score, no_progress
 from grpocli.reward.pending import PendingScore
 from grpocli.rollout.environments import Environment
 from grpocli.rollout.labels import Labeller
@@ -55,7 +55,7 @@ class Problems:
         return len(self.ids)
 
     def prompt(self, index: int, key: int) -> Prompt:
-        return Prompt(key, "", "", PROMPT, (), problem_id=f"{index:x}")
+        return Prompt(key, "", "", ModelInput(PROMPT), (), problem_id=f"{index:x}")
 
 
 class Rank:
@@ -162,7 +162,7 @@ def replay(config, work, ranks, steps, keep, responses_in_flight=None):
         rank = Rank(number, barrier, board, work)
         rank.history, replicas = History(config, work.problems), Replicas(rank, 1)
         stream = PromptStream(Problems(work.problems), seed=0)
-        scheduler = Scheduler(config, stream, rank.history, Labeller(1.0, None), replicas, responses_in_flight)
+        scheduler = Scheduler(config, stream, rank.history, Labeller(None), replicas, responses_in_flight)
         replayed = Replayed()
         for step in range(1, steps + 1):
             rank.clock = np.zeros(2)

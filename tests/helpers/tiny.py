@@ -11,7 +11,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from grpocli.records import Prompt, Reason, Score, StepReward
+from grpocli.records import ModelInput, Prompt, Reason, Score, StepReward
 from grpocli.trajectory import Group, Trajectory, TrajectoryMetadata
 
 ROOT = Path(__file__).parents[2]
@@ -76,7 +76,7 @@ def write_problems(path, count, start=0):
 
 
 def make_prompt(key, token_ids=(BOS,), answers=("1",)):
-    return Prompt(key, "", "", np.array(token_ids, dtype=np.int32), answers)
+    return Prompt(key, "", "", ModelInput(np.array(token_ids, dtype=np.int32)), answers, gold_is_value=bool(answers))
 
 
 def make_trajectory(token_ids=(EOS,), prompt=None, *, truncated=False):

@@ -165,10 +165,10 @@ def test_a_resumed_run_keeps_its_date(world, tmp_path):
 
 def test_smollm2_keeps_oats_prompt():
     prompts = encoder(tokenizer=byte_tokenizer(real_template("smollm2")), prompt_template="auto")
-    assert prompts.render("{question}")[0] == TEMPLATES["qwen_math"]
+    assert prompts.render("{question}", "boxed")[0] == TEMPLATES["qwen_math"]
 
 
 def test_a_named_template_is_obeyed_with_a_warning_of_foreign_tokens(caplog):
     prompts = encoder(tokenizer=byte_tokenizer(real_template("llama3")), prompt_template="qwen_math")
-    assert prompts.render("{question}")[0] == TEMPLATES["qwen_math"]
+    assert prompts.render("{question}", "boxed")[0] == TEMPLATES["qwen_math"]
     assert "holds <|im_start|>, <|im_end|>, which this tokenizer lacks" in caplog.text

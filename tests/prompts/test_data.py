@@ -16,7 +16,7 @@ from datasource import benchmarks, contents, encoder, load, saved
 from harness import Command, train
 from hypothesis import given
 from hypothesis import strategies as st
-from tiny import BOS, ROOT, SHARED_DATA, make_tokenizer, write_problems
+from tiny import BOS, REWARDS, ROOT, SHARED_DATA, make_tokenizer, write_problems
 
 from grpocli.errors import UserError
 from grpocli.prompts import demo, sources, textfiles
@@ -166,26 +166,25 @@ def test_templates_match_oats_byte_for_byte():
 
 @pytest.mark.parametrize("text", ["12", "<s>12", "<s><s>12"])
 def test_one_bos_whatever_the_template_holds(text):
-    assert encoder().encode(text).tolist() == [BOS, 5, 6]
-    assert encoder(tokenizer=make_tokenizer(adds_bos=False)).encode("12").tolist() == [5, 6]
+    assert encoder().encode(text).token_ids.tolist() == [BOS, 5, 6]
+    assert encoder(tokenizer=make_tokenizer(adds_bos=False)).encode("12").token_ids.tolist() == [5, 6]
 
 
 def test_template_files_chat_and_messages(tmp_path):
     template = saved(tmp_path, "template.txt", "\ufeff{x} {question}\r\n\\boxed{}")
-    assert encoder(prompt_template=str(template)).render("{question}{0}")[0] == "{x} {question}{0}\n\\boxed{}"
-    chat = encoder(
-        prompt_template="chat", system_prompt="S", chat_template_kwargs='{"suffix": "!"}', reward_fn="mine.py:reward"
-    )
-    assert chat.render("Q")[0] == "<s>[system]S[user]Q[assistant]!"
+    assert encoder(prompt_template=str(template)).render("{question}{0}", "boxed")[0] == "{x} {question}{0}\n\\boxed{}"
+    chat = encoder(prompt_template="chat", system_prompt="S", chat_template_kwargs='{"suffix": "!"}')
+    assert chat.render("Q", None)[0] == "<s>[system]S[user]Q[assistant]!"
     messages = [{"role": "user", "content": "Q"}]
-    assert encoder(prompt_template="auto", reward_fn="mine.py:reward").render(messages)[0] == "<s>[user]Q[assistant]"
-    assert encoder(prompt_template="no").render(messages)[0] == "Q"
+    assert encoder(prompt_template="auto").render(messages, None)[0] == "<s>[user]Q[assistant]"
+    assert encoder(prompt_template="no").render(messages, None)[0] == "Q"
 
 
 @given(st.text(min_size=1), st.integers(0, 150), st.sampled_from(["no", "qwen3", "chat"]))
 def test_the_length_bound_never_undercounts(question, limit, template):
     prompts = encoder(prompt_template=template)
-    exact, bound = len(prompts.encode(prompts.render(question)[0])), prompts.length_bound(question, limit)
+    exact = len(prompts.encode(prompts.render(question, "boxed")[0]).token_ids)
+    bound = prompts.length_bound(question, limit, "boxed")
     assert bound == exact or exact <= bound <= limit
 
 
@@ -285,7 +284,7 @@ def test_years_in_file_names_are_no_shard_numbers(tmp_path):
 
 def prompt_of(tmp_path, row, **flags):
     path = saved(tmp_path, "a.jsonl", json.dumps(row | {"answer": 9}))
-    return load(path, **{"prompt_template": "auto", "reward_fn": "mine.py:reward"} | flags).prompt(0, 0).text
+    return load(path, **{"prompt_template": "auto", "reward_fn": f"{REWARDS}:sevens"} | flags).prompt(0, 0).text
 
 
 def test_text_parts_are_joined_and_an_image_is_refused(tmp_path):

@@ -9,6 +9,7 @@ from harness import metrics_of, train
 from hypothesis import given
 from hypothesis import strategies as st
 from reciters import byte_tokenizer, real_template, write_reciter
+from tiny import REWARDS
 
 from grpocli.errors import UserError
 from grpocli.uncertainty import accuracy_interval
@@ -98,7 +99,7 @@ def test_another_familys_turns_are_put_in_this_models(tmp_path):
         ("Fill in \\boxed{\\phantom{4}}.", {}, "within \\boxed{}"),
         ("Halve 8, and put it in \\boxed{}.", {}, None),
         ("Halve 8.", {"prompt_template": "no"}, None),
-        ("Halve 8.", {"reward_fn": "mine.py:reward"}, None),
+        ("Halve 8.", {"reward_fn": f"{REWARDS}:sevens"}, None),
     ],
 )
 def test_a_prompt_that_asks_for_no_format_gets_the_instruction(tmp_path, question, flags, added):
@@ -111,7 +112,7 @@ def test_the_format_that_the_training_prompts_ask_for_is_graded_and_asked_of_ben
     held = saved(tmp_path, "held.csv", "problem,answer\nHalve 6.,3\n")
     data = loader(prompt_data=str(path), eval_data=str(held), prompt_template="auto")
     data.training(room=2000)
-    assert data.encoder.answer_format == "hashes"
+    assert data.tasks.answer_format == "hashes"
     assert 'after "#### "' in data.benchmarks()["held"].prompt(0, 0).text
 
 
@@ -181,4 +182,4 @@ def test_the_format_that_the_user_asks_for_outranks_the_system_messages(tmp_path
     row = {"prompt": [{"role": role, "content": text} for role, text in turns], "answer": "A"}
     data = loader(prompt_data=str(rows_file(tmp_path, [row])), prompt_template="auto")
     data.training(room=2000)
-    assert data.encoder.answer_format == "answer_line"
+    assert data.tasks.answer_format == "answer_line"

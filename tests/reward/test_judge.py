@@ -13,12 +13,11 @@ from types import SimpleNamespace
 
 import anyio
 import pytest
-from tiny import characters, make_prompt, spelling
+from scoring import score_all
+from tiny import make_prompt, spelling
 
-from grpocli.config.sections import RewardConfig
 from grpocli.errors import RunError, UserError
 from grpocli.reward import event_loop
-from grpocli.reward.scorer import Scorer
 
 MODULE = "grpocli.reward.examples.judge"
 RIGHT, WRONG = "\\boxed{four}", "\\boxed{five}"
@@ -93,16 +92,10 @@ def clock(monkeypatch):
 
 
 def scores(*texts, name="judge", answers=("4",), cell="2+2 #### 4", truncated=False, **flags):
-    config = RewardConfig(reward_fn=(f"{MODULE}:{name}",), accuracy_from=name, **flags)
-    scorer = Scorer(config, length_limit=10, workers=1, decode=characters, thinking_ends=("[/THINK]",))
     prompt = replace(make_prompt(0, answers=answers), question="What is 2+2?", columns={"answer": "other"})
-    prompt = replace(prompt, gold_cell=cell)
-    try:
-        return scorer.scores(
-            [scorer.submit(spelling(text, prompt, truncated=truncated), training=True) for text in texts], training=True
-        )
-    finally:
-        scorer.close()
+    trajectories = [spelling(text, replace(prompt, gold_cell=cell), truncated=truncated) for text in texts]
+    chosen = {"reward_fn": (f"{MODULE}:{name}",), "accuracy_from": name}
+    return score_all(trajectories, thinking_ends=("[/THINK]",), **chosen, **flags)
 
 
 def rewards(*texts, **options):

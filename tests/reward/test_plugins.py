@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 from harness import metrics_of, read_jsonl, train
-from tiny import REWARDS, characters, make_prompt, spelling, write_problems
+from scoring import score_all
+from tiny import REWARDS, make_prompt, spelling, write_problems
 
-from grpocli.config.sections import RewardConfig
 from grpocli.errors import RunError, UserError
 from grpocli.inference.decoding.picking import Picker
 from grpocli.reward.examples.format import one_box
@@ -97,13 +97,8 @@ def plugins(tmp_path, monkeypatch):
 
 def scores(*specs, texts=("\\boxed{4}",), answers=("4",), **flags):
     """In groups of 8."""
-    scorer = Scorer(RewardConfig(reward_fn=specs, **flags), length_limit=10, workers=1, decode=characters)
     prompts = [replace(make_prompt(key, answers=answers), columns={"answer": "4"}) for key in range(len(texts))]
-    try:
-        submissions = [scorer.submit(spelling(text, prompts[at // 8]), training=True) for at, text in enumerate(texts)]
-        return scorer.scores(submissions, training=True)
-    finally:
-        scorer.close()
+    return score_all([spelling(text, prompts[at // 8]) for at, text in enumerate(texts)], reward_fn=specs, **flags)
 
 
 def test_calls_that_wait_overlap(plugins):

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import pytest
 from harness import compare_with_naive, make_learner, metrics_of, read_jsonl, train
-from tiny import REWARDS, characters, make_groups, make_prompt, make_response, spelling, write_problems
+from scoring import rewards_and_task, score_all
+from tiny import REWARDS, make_groups, make_prompt, make_response, spelling, write_problems
 
 from grpocli.answers.golds import UnusableGold, gold_answers
 from grpocli.config.sections import ObjectiveConfig, RewardConfig
@@ -18,7 +19,6 @@ from grpocli.reward.arguments import ground_truth
 from grpocli.reward.examples import recorded_source
 from grpocli.reward.notes import reward_warnings
 from grpocli.reward.plugins import Plugin
-from grpocli.reward.scorer import Scorer
 from grpocli.rollout.labels import Label, Labeller
 from grpocli.trajectory import Group
 from grpocli.user_code import load_function
@@ -44,19 +44,8 @@ def seen_by(spec):
 
 
 def scores(*specs, texts=("a", "bb"), prompt=PROMPT, truncated=False, **flags):
-    scorer = Scorer(
-        RewardConfig(reward_fn=specs, **flags),
-        length_limit=10,
-        workers=1,
-        decode=characters,
-        thinking_ends=("[/THINK]",),
-    )
-    try:
-        return scorer.scores(
-            [scorer.submit(spelling(text, prompt, truncated=truncated), training=True) for text in texts], training=True
-        )
-    finally:
-        scorer.close()
+    trajectories = [spelling(text, prompt, truncated=truncated) for text in texts]
+    return score_all(trajectories, thinking_ends=("[/THINK]",), reward_fn=specs, **flags)
 
 
 def rewards(*specs, **options):
@@ -330,7 +319,7 @@ def test_an_abstention_is_in_no_baseline_or_mean(world, flags, plugin, tmp_path)
 def test_an_abstention_is_no_signal_and_only_a_fixed_reward_scores_it():
     (unscored,) = scores(f"{REWARDS}:never_applies", texts=["a"], truncated=True, non_stop_penalty=1)
     group = Group(PROMPT, (replace(make_response(0), score=unscored), make_response(0.5), make_response(0.5)))
-    assert (Labeller(1.0, None).finds_signal([group], with_critic=False), Labeller(1.0, None)(group)) == (
+    assert (Labeller(None).finds_signal([group], with_critic=False), Labeller(None)(group)) == (
         False,
         Label.SILENT,
     )
@@ -362,14 +351,18 @@ def test_the_gradient_with_abstentions_is_the_naive_one(world, models, preset):
 )
 def test_start_up_notices_that_no_reward_reads_the_golds(plugin, source, warns):
     def warnings(*specs, prompt=PROMPT):
-        return list(reward_warnings(Scorer(RewardConfig(reward_fn=specs), 10, 1, characters), [prompt], "centred"))
+        return list(reward_warnings(*rewards_and_task(RewardConfig(reward_fn=specs)), [prompt], "centred"))
 
     assert ["Add --reward_fn math" in each for each in warnings(plugin(source))] == [True] * warns
-    assert warnings("math", plugin(source)) == warnings(plugin(source), prompt=replace(PROMPT, answers=())) == []
+    assert (
+        warnings("math", plugin(source))
+        == warnings(plugin(source), prompt=replace(PROMPT, answers=(), gold_is_value=False))
+        == []
+    )
 
 
 def test_start_up_names_the_rewards_that_cannot_teach_the_answer(world, flags, capsys):
     train(world, flags, reward_fn=f"{ONE_BOX}@0.1", max_steps=1)
     assert "Add --reward_fn math" in capsys.readouterr().out
-    scorer = Scorer(RewardConfig(reward_fn=("math", ONE_BOX)), 10, 1, characters)
-    assert "the reward of one_box is only logged" in next(reward_warnings(scorer, [PROMPT], "pass_at_k"))
+    both = rewards_and_task(RewardConfig(reward_fn=("math", ONE_BOX)))
+    assert "the reward of one_box is only logged" in next(reward_warnings(*both, [PROMPT], "pass_at_k"))

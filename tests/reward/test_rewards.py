@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from harness import Command, metrics_of, train
+from scoring import score_all
 from tiny import (
     REWARDS,
     make_prompt,
@@ -14,22 +15,20 @@ from tiny import (
 )
 from transformers import AutoModelForTokenClassification
 
-from grpocli.config.sections import RewardConfig
 from grpocli.errors import RunError, UserError
 from grpocli.model.reward_model import RewardModel
 from grpocli.prompts.chat_format import ChatFormat
 from grpocli.records import StepReward
 from grpocli.reward.arithmetic import arithmetic_reward
 from grpocli.reward.process import ProcessScorer, arithmetic_source, function_source, last_tokens, names_a_model
-from grpocli.reward.scorer import PendingScore, Scorer
+from grpocli.reward.scorer import PendingScore
 
 PROMPT = replace(make_prompt(0, answers=("4",)), columns={"answer": "four"})
 
 
 def score(text="\\boxed{4}", length=2, truncated=False, training=True, count=1, **flags):
-    scorer = Scorer(RewardConfig(**flags), length_limit=10, workers=1, decode=lambda _: text)
     trajectory = make_trajectory([5] * length, PROMPT, truncated=truncated)
-    return scorer.scores([scorer.submit(trajectory, training=training)] * count, training=training)[0]
+    return score_all([trajectory] * count, training=training, decode=lambda _: text, **flags)[0]
 
 
 @pytest.mark.parametrize(

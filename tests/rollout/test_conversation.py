@@ -172,7 +172,7 @@ def test_the_default_prompt_leaves_the_format_to_an_environment(world, flags, tm
     for rewards in ([], ["math"]):
         inputs = load_inputs(resolve(flags | {"reward_fn": rewards, "eval_data": rows}), 1, world)
         inputs.close()
-        assert ("boxed" in inputs.template_text) == bool(rewards)
+        assert ("boxed" in inputs.encoder.template_text) == bool(rewards)
 
 
 @pytest.mark.parametrize(("name", "message"), [("Unseeded", "two questions for one seed"), ("Broken", "from step")])

@@ -42,7 +42,7 @@ def group(outcomes, process=None, shaping=None):
     ],
 )
 def test_group_labels(made, weight, label):
-    assert Labeller(1.0, weight)(made) is label
+    assert Labeller(weight)(made) is label
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_group_labels(made, weight, label):
 )
 def test_dynamic_sampling(mode, varied, expected, caplog):
     config = RolloutConfig(rollout_batch_size=4, dynamic_sampling=mode, resample_cap=2)
-    intake, positions = DynamicSamplingFilter(config, Labeller(1.0, None)), itertools.count(10)
+    intake, positions = DynamicSamplingFilter(config, Labeller(None)), itertools.count(10)
     while wanted := intake.wanted:
         intake.add([group([0, position in varied]) for position in itertools.islice(positions, wanted)])
     metrics = intake.finish().metrics()

@@ -152,7 +152,7 @@ def test_what_cannot_be_right_is_refused(tmp_path, changes, message):
 
 def test_a_call_inside_the_thinking_does_not_run(tmp_path):
     inputs = load_inputs(resolve(tool_flags(tmp_path, "qwen3", ["a"])), 1)
-    calls = inputs.environment.turn_format.calls_in(f"<think>{TAGGED}</think>{TAGGED}")
+    calls = inputs.partners.turn_format.calls_in(f"<think>{TAGGED}</think>{TAGGED}")
     assert calls == [Call("add", {"a": 1, "b": 2})]
 
 

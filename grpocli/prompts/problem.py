@@ -1,0 +1,67 @@
+"""A problem, and the source that gives it."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+from grpocli.prompts.columns import Row
+from grpocli.prompts.turns import Question, question_text
+from grpocli.task import Task
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A question with all that grading needs, before any template or tokenizer has touched it."""
+
+    question: Question
+    task: Task
+    source: str  # as the dumps name it
+    columns: Row  # the row as it was read, for plug-ins
+    golds: tuple[str, ...] = ()  # alternatives, any of which is correct
+    gold_cell: Any = None  # as the data has it, or the right option's letter
+    gold_is_value: bool = False  # whether the built-in grader can read it
+    seed: int | None = None  # of its episode, under --env
+    index_columns: tuple[str, ...] = ()  # those that give the right option otherwise than by its letter
+
+    @cached_property
+    def key(self) -> bytes:
+        """Equal for two problems that ask the same, whatever their case and spacing. --dedup and the id follow it."""
+        text = question_text(self.question)
+        return text_key(text if self.seed is None else f"{text} {self.seed}")  # episodes that open alike still differ
+
+    @cached_property
+    def identity(self) -> bytes:
+        """The question and its golds, and so the same in every run and file."""
+        return self.key + "\0".join(self.golds).encode()
+
+    @property
+    def id(self) -> int:
+        return int.from_bytes(hashlib.blake2b(self.identity, digest_size=8).digest())
+
+
+def text_key(text: str) -> bytes:
+    return hashlib.blake2b(" ".join(text.casefold().split()).encode(), digest_size=8).digest()
+
+
+@dataclass
+class RowCounts:
+    """How many rows were read, and how many were left out for each reason."""
+
+    total: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    unreliable_golds: list[str] = field(default_factory=list)
+
+
+class Source(Protocol):
+    """Gives the problem at a position. Only the source knows what its positions mean."""
+
+    name: str  # as the flags have it
+    origin: str  # where its questions and golds come from, for the plan
+
+    def scan(self, counts: RowCounts) -> Iterator[tuple[int, Problem]]:
+        """Each usable problem with its position. It is called once, at start-up, and counts what it leaves out."""
+
+    def problem_at(self, position: int) -> Problem: ...

@@ -1,0 +1,124 @@
+"""Read the training problems and the benchmarks, and check that they fit the run's lengths and sizes."""
+
+import logging
+from dataclasses import dataclass, field
+
+from grpocli.config.config import Config
+from grpocli.errors import UserError
+from grpocli.prompts.loading import DataLoader
+from grpocli.prompts.problems import Problems
+from grpocli.prompts.validation import VALIDATION, held_out_from_model, hold_out
+from grpocli.rollout.evaluation import best_metric
+
+log = logging.getLogger(__name__)
+
+_LONGEST_EVALUATION = 8192  # in tokens, under --eval_only without a limit
+
+
+@dataclass(frozen=True)
+class Data:
+    """A run's problems, and the sizes that follow from them."""
+
+    longest: int  # the longest sequence that they can make, in tokens
+    total_steps: int
+    problems: Problems | None = None  # None when there is no training data to read
+    held_out: Problems | None = None  # by --val_size
+    benchmarks: dict[str, Problems] = field(default_factory=dict)
+
+    @property
+    def sets(self) -> dict[str, Problems]:
+        """The training problems and then the benchmarks, by their names in messages."""
+        training = {"the training data": self.problems} if self.problems else {}
+        return training | {f"the benchmark {name}": rows for name, rows in self.benchmarks.items()}
+
+
+def read_data(config: Config, loader: DataLoader, context: int) -> Data:
+    data, limit = config.data, config.rollout.generate_max_length
+
+    def load_training() -> Problems:
+        return loader.training(_room_for_prompts(context, limit, "generate_max_length"))
+
+    problems, held_out = None if config.mode.eval_only else load_training(), None
+    if data.val_size and problems:
+        problems, held_out = hold_out(problems, data.val_size)
+    elif data.val_size:
+        held_out = held_out_from_model(config, loader, load_training)
+    benchmarks = loader.benchmarks() if config.evaluates and config.evaluation.eval_data else {}
+    if held_out and VALIDATION in benchmarks:
+        raise UserError(f"--eval_data already has a benchmark {VALIDATION}. Remove --val_size, or use --test_split.")
+    if held_out and config.evaluates:
+        benchmarks[VALIDATION] = held_out.subset(range(len(held_out))[: config.evaluation.max_eval])
+
+    total_steps = _check_training(config, problems, context) if problems else 0
+    lengths = [_check_benchmark(config, name, rows, problems, context) for name, rows in benchmarks.items()]
+    if problems:
+        lengths.append(min(data.prompt_max_length + limit, context))
+    if problems and benchmarks:
+        _check_evaluation_in_training(config, benchmarks)
+    return Data(max(lengths), total_steps, problems, held_out, benchmarks)
+
+
+def evaluation_limit(config: Config, context: int) -> int:
+    return config.evaluation.eval_generate_max_length or min(_LONGEST_EVALUATION, context - 1)
+
+
+def _room_for_prompts(context: int, response_length: int, flag: str) -> int:
+    if response_length >= context:
+        raise UserError(
+            f"--{flag} {response_length} leaves no room for a prompt in a context of {context} tokens."
+            f" Lower --{flag}, or raise --max_model_len if you set it."
+        )
+    return context - response_length
+
+
+def _check_evaluation_in_training(config: Config, benchmarks: dict[str, Problems]) -> None:
+    training_limit, limit = config.rollout.generate_max_length, config.evaluation.eval_generate_max_length
+    if limit and limit < training_limit:
+        log.warning(
+            f"Evaluation cuts responses at {limit:,} tokens, and training at {training_limit:,}."
+            " Raise --eval_generate_max_length, or watch eval/<benchmark>/frac_truncated."
+        )
+    if config.output.save_best:
+        best_metric(config.output.save_best, benchmarks, config.evaluation.eval_n)
+
+
+def _check_training(config: Config, problems: Problems, context: int) -> int:
+    """The number of steps that they give."""
+    limit, batch = config.rollout.generate_max_length, config.rollout.rollout_batch_size
+    if problems.longest + limit > context:
+        raise UserError(
+            f"The longest prompt has {problems.longest} tokens, and with --generate_max_length {limit} that is"
+            f" {problems.longest + limit}, over the context of {context}. Lower --generate_max_length, or drop long"
+            f" prompts with --prompt_max_length {context - limit}."
+        )
+    if len(problems) < batch:
+        raise UserError(f"--rollout_batch_size {batch} exceeds the {len(problems)} usable prompts. Lower it.")
+    empty = sorted(set(range(len(problems.sources))) - set(problems.source_numbers))
+    if config.data.data_weights and empty:
+        raise UserError(
+            f"--data_weights gives a share to {problems.sources[empty[0]].name}, which has no usable rows left."
+        )
+    total_steps = config.total_steps(len(problems))
+    if total_steps < (config.optimiser.max_steps or 0) and not config.output.resume_dir:
+        log.warning(
+            f"The data runs out after {total_steps} steps, before --max_steps. Raise --num_prompt_epoch for more."
+        )
+    return total_steps
+
+
+def _check_benchmark(config: Config, name: str, rows: Problems, training: Problems | None, context: int) -> int:
+    """The longest sequence that it can make."""
+    limit = evaluation_limit(config, context)
+    room = _room_for_prompts(context, limit, "eval_generate_max_length")
+    if rows.longest >= context:
+        raise UserError(
+            f"Benchmark {name} has a prompt of {rows.longest} tokens, which fills the context of {context}."
+            " Raise --max_model_len, choose a model with a longer context, or leave it out with --test_split."
+        )
+    if rows.longest > room and config.evaluation.eval_generate_max_length:
+        log.warning(
+            f"Benchmark {name}: the context leaves its longest prompt {context - rows.longest} tokens to answer."
+        )
+    if training and (overlap := len(set(rows.keys) & set(training.keys))):
+        log.warning(f"Benchmark {name} overlaps the training data: {overlap} of its {len(rows)} questions are in both.")
+    return min(context, rows.longest + limit)

@@ -1,0 +1,25 @@
+"""Score made-up responses as a run would, with no model."""
+
+from contextlib import closing
+from dataclasses import replace
+
+from tiny import characters
+
+from grpocli.config.sections import RewardConfig
+from grpocli.reward.rewards import Rewards
+from grpocli.reward.scorer import Scorer
+
+
+def rewards_and_task(config):
+    rewards = Rewards(config)
+    return rewards, rewards.task("rows", config.answer_format)
+
+
+def score_all(trajectories, *, training=True, decode=characters, thinking_ends=("</think>",), **flags):
+    """Each trajectory's prompt gets the task that the `flags` make. The length limit is 10."""
+    config = RewardConfig(**flags)
+    rewards, task = rewards_and_task(config)
+    scorer = Scorer(config, rewards, length_limit=10, workers=1, decode=decode, thinking_ends=thinking_ends)
+    with closing(scorer):
+        tasked = [replace(each, prompt=replace(each.prompt, task=task)) for each in trajectories]
+        return scorer.scores([scorer.submit(each, training=training) for each in tasked], training=training)
