@@ -46,8 +46,9 @@ class GymEnv:
 
     def with_question(self, row: Row, default_seed: int) -> Row:
         """The row, with its seed and with what the environment first says, if it says anything."""
-        seed = row.get("seed")
-        row = row | {ENV_SEED: int(str(seed)) if str(seed).isdecimal() else default_seed, _OWN_COLUMNS: list(row)}
+        seed = row.get(ENV_SEED, row.get("seed"))  # a row of a run's problems.jsonl has the first
+        row = {name: cell for name, cell in row.items() if name not in (ENV_QUESTION, ENV_SEED, _OWN_COLUMNS)}
+        row |= {ENV_SEED: int(str(seed)) if str(seed).isdecimal() else default_seed, _OWN_COLUMNS: list(row)}
         before = None if self.uses_global_generators else _global_state()
         try:
             episode = Episode(self, row)
