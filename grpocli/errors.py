@@ -2,7 +2,7 @@
 
 import re
 
-from grpocli.redaction import redact
+from grpocli.redaction import redact, redact_error
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -43,7 +43,7 @@ class AlreadyFinished(Stop):
 
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote inside one of our messages."""
-    lines = redact(str(error)).strip().splitlines()
+    lines = redact_error(str(error)).strip().splitlines()
     return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
 
 

@@ -1,9 +1,8 @@
 """What a session may use, besides the CPU time and the output that the caller sets."""
 
 MEMORY_BYTES = 2 << 30  # address space, of which Python, numpy and sympy take a small part
-FILE_BYTES = 16 << 20
 FOLDER_BYTES = 64 << 20
-FOLDER_FILES = 256
+FOLDER_FILES = 256  # counting folders
 OPEN_FILES = 32
 MESSAGE_BYTES = 1 << 20
 # These two count through one call.

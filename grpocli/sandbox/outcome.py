@@ -1,8 +1,8 @@
 """The result of a call, as the model sees it."""
 
 import re
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 Status = Literal["ok", "error", "timeout"]
 
@@ -15,6 +15,15 @@ class Outcome:
     """What one piece of code printed and gave, and how it ended."""
 
     text: str
+    status: Status
+    # What the user's functions answered to the code, which a replay of it is given in their place.
+    function_results: tuple[str, ...] = field(default=(), compare=False)
+
+
+class ProgramResult(NamedTuple):
+    """What a reward's `run_python` returns."""
+
+    output: str  # the standard output, and after it the error unless the status is "ok"
     status: Status
 
 

@@ -1,85 +1,153 @@
-"""One response's Python session: runs its calls, and relays their calls of the user's functions."""
+"""One response's Python session: runs its calls, and relays their calls of the user's functions.
 
-import contextlib
-import json
-from collections.abc import Callable, Mapping
-from typing import Any
+A session is the list of its cells, and its process is only a cache of what they did. The pool may end that process at
+any pause. A new one then replays the cells, with the results that the user's functions gave the first time.
+"""
 
-from grpocli.errors import RunError
-from grpocli.sandbox import limits
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from grpocli.errors import Stop
+from grpocli.redaction import redact_data, redact_error
+from grpocli.sandbox import limits, wire
 from grpocli.sandbox.outcome import Outcome, Status, compose
+from grpocli.sandbox.pool import Lease, Pool
 from grpocli.sandbox.process import MALFORMED, Lost, SessionProcess, Stopped
 from grpocli.sandbox.warm import WarmProcess
 
+Functions = Mapping[str, Callable[..., object]]
+
+_REPLAY_ALLOWANCE = 4  # times the limits on time, so that a cell which just met them once does so again
+
+
+@dataclass
+class _Cell:
+    """One piece of code, with the results of the functions that it has called so far."""
+
+    code: str
+    stdin: str | None = None  # given for a whole program, which is not run as a notebook's cell
+    results: list[str] = field(default_factory=list)
+
+
+class _FunctionCall(NamedTuple):
+    """A cell's call of a user's function, to which there is no result yet."""
+
+    cell: _Cell
+    name: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+
 
 class Session:
-    """The variables and files of one response. One thread at a time may use it."""
+    """The variables and files of one response. One thread at a time may run code in it."""
 
     def __init__(
         self,
         warm: WarmProcess,
+        pool: Pool[SessionProcess],
         cpu_seconds: float,
         max_output_chars: int,
         seed: int,
-        functions: Mapping[str, Callable[..., object]],
+        functions: Functions,
     ) -> None:
-        self._warm = warm
-        self._cpu_seconds = cpu_seconds
-        self._max_chars = max_output_chars
+        self._warm, self._pool = warm, pool
+        self._cpu_seconds, self._max_chars = cpu_seconds, max_output_chars
         self._functions = dict(functions)
         self._settings = {"seed": int(seed), "functions": list(functions), "max_chars": max_output_chars}
-        self._process: SessionProcess | None = None
+        self._cells: list[_Cell] = []  # since the variables were last lost
+        # How far the process has come: the cells that it has finished, and the results that the next one has been
+        # given, or None if that one has not begun.
+        self._finished = 0
+        self._answered: int | None = None
+        self._is_closed = False
 
-    def run(self, code: str) -> Outcome:
-        """Runs `code` as a notebook would. Raises `RunError` if the sandbox itself has failed."""
-        if self._process is None:
-            self._process = SessionProcess(self._warm, self._cpu_seconds, limits.output_bytes(self._max_chars))
-        process = self._process
-        try:
-            with process.call(self._settings | {"code": code}):
-                ending, status = self._converse(process)
-        except Lost as lost:
-            self._process = None
-            process.end()
-            ending, status = f"{lost} All variables and files were lost.", lost.status
-            if isinstance(lost, Stopped):
-                process.printed.clear()
-        except BaseException:
-            self.close()
-            raise
-        printed = process.printed.decode(errors="replace")
-        return Outcome(compose(printed, ending, process.folder, self._max_chars), status)
+    def run(self, code: str, stdin: str | None = None) -> Outcome:
+        """Runs `code` as a notebook would, or as a program if it has `stdin`. A failing sandbox is a `RunError`."""
+        self._cells.append(_Cell(code, stdin))
+        while True:
+            with self._pool.lease(self) as lease:
+                step = self._advance(lease)
+            if self._is_closed:
+                self._pool.discard(self)
+            if isinstance(step, Outcome):
+                return step
+            # The process is suspended meanwhile, so a slow function keeps no other session from running.
+            step.cell.results.append(_result_of(self._functions[step.name], step.args, step.kwargs))
+
+    def recall(self, code: str, status: str, function_results: Sequence[str]) -> None:
+        """Takes on a call that another session made, which is replayed once a later call needs its variables."""
+        self._cells.append(_Cell(code, results=list(function_results)))
+        if status == "timeout":
+            self._cells.clear()
 
     def close(self) -> None:
-        """Kills the session's process and deletes its folder."""
-        process, self._process = self._process, None
-        if process is not None:
-            with contextlib.suppress(RunError):  # A sandbox that has ended took its sessions with it.
-                process.end()
+        """Kills the session's process and deletes its folder. Any thread may call this."""
+        self._is_closed = True
+        self._pool.discard(self)
 
-    def _converse(self, process: SessionProcess) -> tuple[str, Status]:
-        for _ in range(limits.FUNCTION_CALLS + 1):
-            match process.receive():
+    def _advance(self, lease: Lease[SessionProcess]) -> Outcome | _FunctionCall:
+        """Runs cells until the last has ended, or one needs a function's result."""
+        while True:
+            if lease.interpreter is None:
+                lease.interpreter = SessionProcess(self._warm, limits.output_bytes(self._max_chars))
+                self._finished, self._answered = 0, None
+            process, cell = lease.interpreter, self._cells[self._finished]
+            is_replay = cell is not self._cells[-1]
+            try:
+                step = self._play(process, cell, _REPLAY_ALLOWANCE if is_replay else 1)
+            except Lost as lost:
+                lease.interpreter = None
+                process.end()
+                self._warm.check()
+                del self._cells[: self._finished + 1]
+                step = f"{lost} All variables and files were lost." if cell.stdin is None else str(lost), lost.status
+                if isinstance(lost, Stopped):
+                    process.printed.clear()
+            if isinstance(step, _FunctionCall):
+                return step
+            if not is_replay:
+                text = compose(process.printed.decode(errors="replace"), step[0], process.folder, self._max_chars)
+                return Outcome(text, step[1], tuple(cell.results))
+
+    def _play(self, process: SessionProcess, cell: _Cell, allowance: int) -> tuple[str, Status] | _FunctionCall:
+        """Takes one cell as far as its results reach. At its end, this returns its last line and its status."""
+        while True:
+            if self._answered is None:
+                request = self._settings | {"code": cell.code, "is_program": cell.stdin is not None}
+                seconds = allowance * self._cpu_seconds, allowance * limits.BLOCKED_SECONDS
+                message, self._answered = process.begin(request, *seconds, cell.stdin or ""), 0
+            else:
+                message = process.answer(cell.results[self._answered])
+                self._answered += 1
+            match message:
                 case {"status": "ok" | "error" as status, "ending": str(ending)}:
+                    process.finish()
+                    self._finished, self._answered = self._finished + 1, None
                     return ending, status
                 case {"status": "memory"}:
                     raise Lost("The code ran out of memory.")
                 case {"function": str(name), "args": list(args), "kwargs": dict(kwargs)} if name in self._functions:
-                    process.send(_answer(self._functions[name], args, kwargs))
+                    if self._answered == limits.FUNCTION_CALLS:
+                        raise Lost(f"The code was stopped for calling tools more than {limits.FUNCTION_CALLS} times.")
+                    if self._answered == len(cell.results):
+                        return _FunctionCall(cell, name, args, kwargs)
                 case _:
                     raise Lost(MALFORMED)
-        raise Lost(f"The code was stopped for calling tools more than {limits.FUNCTION_CALLS} times.")
 
 
-def _answer(function: Callable[..., object], args: list[Any], kwargs: dict[str, Any]) -> str:
-    """The function's result or exception, as JSON."""
+def _result_of(function: Callable[..., object], args: list[Any], kwargs: dict[str, Any]) -> str:
+    """The message with the function's value or its exception. The model's code reads it, so it holds no secret."""
     try:
-        result = function(*args, **kwargs)
+        value = function(*args, **kwargs)
         try:
-            return json.dumps({"result": result})
-        except (TypeError, ValueError):
-            return json.dumps({"result": str(result)})
+            return redact_data(wire.encode({"result": value}))
+        except (TypeError, RecursionError):
+            return redact_data(wire.encode({"result": str(value)}))
+    except Stop:
+        raise
     except Exception as error:
         bases = (base for base in type(error).__mro__ if base.__module__ == "builtins")
         base = next(base for base in bases if issubclass(base, Exception) and not issubclass(base, ExceptionGroup))
-        return json.dumps({"error": type(error).__name__, "base": base.__name__, "message": str(error)})
+        message = redact_error(str(error))
+        return wire.encode({"error": type(error).__name__, "base": base.__name__, "message": message})

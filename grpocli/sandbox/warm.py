@@ -3,25 +3,16 @@
 import contextlib
 import json
 import os
-import shutil
 import socket
 import subprocess
 import tempfile
 import threading
-from pathlib import Path
+from dataclasses import asdict
 from typing import Any
 
 from grpocli.errors import RunError
-from grpocli.sandbox.readable import interpreter, package_files, readable_paths
-
-_MOUNT_POINT = "/grpo-sandbox-folder"
-_ENVIRONMENT = {
-    "PYTHONHASHSEED": "0",
-    "PYTHONUTF8": "1",
-    "OMP_NUM_THREADS": "1",
-    "OPENBLAS_NUM_THREADS": "1",
-    "MKL_NUM_THREADS": "1",
-}
+from grpocli.sandbox import bubblewrap, folders
+from grpocli.sandbox.readable import Readable, last_line, python_command, python_environment
 
 
 class WarmProcess:
@@ -31,16 +22,16 @@ class WarmProcess:
     sessions, deletes their folders and exits.
     """
 
-    def __init__(self, kind: str) -> None:
-        readable = readable_paths()
-        command = [interpreter(), "-S", "-P", "-B", str(Path(__file__).resolve().parent / "inside" / "start.py")]
-        if kind == "bubblewrap":
-            command = _bubblewrap(readable) + command
-        settings = {"kind": kind, "readable": readable, "packages": package_files()}
-        settings["folder"] = _MOUNT_POINT if kind == "bubblewrap" else os.path.realpath(tempfile.gettempdir())
-        loader = {name: value for name, value in os.environ.items() if name == "LD_LIBRARY_PATH"}
+    def __init__(self, kind: str, readable: Readable) -> None:
+        if kind == "landlock":
+            _check_landlock()
+        wrapper = bubblewrap.command(readable) if kind == "bubblewrap" else []
+        # Under bubblewrap each session mounts a folder in memory. Under Landlock their folders lie in this one.
+        self.root = folders.Root() if kind == "landlock" else None
+        folder = self.root.path if self.root else bubblewrap.MOUNT_POINT
+        command = wrapper + python_command({"do": "serve", "kind": kind, "folder": folder, **asdict(readable)})
         self._lock = threading.Lock()
-        self._root: str | None = None
+        self._is_closed = False
         self._control, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._control.settimeout(None)
         # A fork of the trainer that kept this socket open would keep the sandbox alive.
@@ -49,21 +40,20 @@ class WarmProcess:
             with theirs:
                 # In a session of its own, it gets none of the signals sent to the trainer's process group.
                 self._process = subprocess.Popen(
-                    [*command, json.dumps(settings)],
+                    command,
                     stdin=theirs.fileno(),
                     stdout=log,
                     stderr=log,
                     cwd="/",
-                    env=_ENVIRONMENT | loader,
+                    env=python_environment(),
                     start_new_session=True,
                 )
             try:
-                self._root = self._ask({"do": "start"})["root"]
+                self.check()
             except RunError:
                 self.close()
                 log.seek(0)
-                lines = log.read().decode(errors="replace").strip().splitlines()
-                raise RunError(lines[-1] if lines else f"It ended with status {self._process.returncode}.") from None
+                raise RunError(last_line(log.read().decode(errors="replace"), self._process.returncode)) from None
 
     @property
     def pid(self) -> int:
@@ -79,16 +69,17 @@ class WarmProcess:
         """Kills a session and deletes its folder."""
         self._ask({"do": "end", "pid": pid})
 
-    def overflows(self, pid: int) -> bool:
-        """Whether a session keeps more in its folder than it may."""
-        return self._ask({"do": "measure", "pid": pid})["overflows"]
+    def check(self) -> None:
+        """Raises `RunError` if the warm process has ended."""
+        self._ask({"do": "nothing"})
 
     def close(self) -> None:
         with self._lock:
+            was_closed, self._is_closed = self._is_closed, True
             self._control.close()
         self._process.wait()
-        if self._root:  # It is still there only if the warm process was killed.
-            shutil.rmtree(self._root, ignore_errors=True)
+        if self.root and not was_closed:
+            self.root.remove()
 
     def _ask(self, request: dict[str, Any], *descriptors: int) -> dict[str, Any]:
         reply = b""
@@ -108,18 +99,10 @@ class WarmProcess:
         return json.loads(reply)
 
 
-def _bubblewrap(readable: list[str]) -> list[str]:
-    program = shutil.which("bwrap")
-    if program is None:
-        raise RunError("The program bwrap is not installed.")
-    options = [
-        ("unshare-all",),
-        ("as-pid-1",),
-        ("cap-drop", "ALL"),
-        ("cap-add", "CAP_SYS_ADMIN"),  # A session mounts its own folder with this, and then gives it up.
-        *(("ro-bind", path, path) for path in readable),
-        ("dev-bind", os.devnull, os.devnull),
-        ("dir", _MOUNT_POINT),
-        ("remount-ro", "/"),
-    ]
-    return [program, *(word for name, *values in options for word in (f"--{name}", *values))]
+def _check_landlock() -> None:
+    import landlockpy  # which is installed only on Linux
+
+    if not landlockpy.supported():
+        raise RunError("This kernel has no Landlock. Use Linux 5.13 or newer with it enabled, also for a container.")
+    if not os.path.exists("/proc/self/io"):
+        raise RunError("This kernel does not count what a process writes. Use one with CONFIG_TASK_IO_ACCOUNTING.")

@@ -1,110 +1,26 @@
 """The Python sandbox under each kind, tried only on files, servers and processes that the tests make."""
 
+import contextlib
 import os
-import shutil
 import signal
-import socket
 import subprocess
 import sys
+import tempfile
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
+from sandboxes import LOST, MAX_CHARS, assert_denied, family, has_ended, machine_has, wait_until
 
 from grpocli.errors import RunError, UserError
-from grpocli.sandbox import limits, proof, warm
+from grpocli.sandbox import folders, limits, proof, python, readable
 from grpocli.sandbox.outcome import compose
-from grpocli.sandbox.python import KINDS, Outcome, PythonSandbox
+from grpocli.sandbox.python import Outcome, PythonSandbox
 
-MAX_CHARS = 400
-LOST = "All variables and files were lost."
 CHANNEL = "import sys\nchannel = sys._getframe(1).f_locals['self']._channel\n"
-
-
-def machine_has(kind):
-    """Asked of the machine and not of the sandbox, so that a broken sandbox fails rather than skips."""
-    if sys.platform != "linux":
-        return False
-    if kind == "landlock":
-        import landlockpy
-
-        return landlockpy.supported()
-    command = ["bwrap", "--unshare-all", "--cap-add", "CAP_SYS_ADMIN", "--ro-bind", "/", "/", "unshare", "-m", "true"]
-    return bool(shutil.which("bwrap")) and subprocess.run(command, capture_output=True).returncode == 0
-
-
-@pytest.fixture(scope="module", params=KINDS)
-def kind(request):
-    if not machine_has(request.param):
-        pytest.skip(f"This machine lacks {request.param}.")
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def project(tmp_path_factory):
-    """A user's folder, with data and a module, which is on every search path."""
-    folder = tmp_path_factory.mktemp("project")
-    (folder / "answers.jsonl").write_text("42")
-    (folder / "golds.py").write_text("GOLD = 42")
-    return folder
-
-
-@pytest.fixture(scope="module")
-def sandbox(kind, project):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(project)
-        patch.syspath_prepend(project)
-        patch.setenv("PYTHONPATH", str(project))
-        patch.setenv("LD_LIBRARY_PATH", str(project), prepend=":")
-        patch.setenv("USERS_TOKEN", "planted")
-        started = PythonSandbox(10, MAX_CHARS, kind)
-    yield started
-    started.close()
-
-
-@pytest.fixture
-def open_session(sandbox):
-    sessions = []
-
-    def opened(seed=0, **functions):
-        sessions.append(sandbox.session(seed, functions))
-        return sessions[-1]
-
-    yield opened
-    for session in sessions:
-        session.close()
-
-
-@pytest.fixture
-def session(open_session):
-    return open_session()
-
-
-def family(sandbox):
-    first = psutil.Process(sandbox._warm.pid)
-    return [first, *first.children(recursive=True)]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
-def assert_denied(session, code):
-    attempt = f"import fcntl, os, resource, socket\ntry:\n    {code}\nexcept OSError:\n    print('denied')"
-    assert session.run(attempt) == Outcome("denied\n", "ok"), code
 
 
 @pytest.mark.parametrize(
@@ -187,13 +103,6 @@ def test_a_session_works_again_after_its_process_is_lost(sandbox, open_session, 
     assert session.run("import os\n'x' in dir(), os.listdir()") == Outcome("(False, [])", "ok")
 
 
-def test_the_limit_is_on_the_cpu_time_of_each_call(sandbox, open_session, monkeypatch):
-    monkeypatch.setattr(sandbox, "_cpu_seconds", 0.2)
-    session = open_session()
-    burn = "import time\nend = time.process_time() + 0.08\nwhile time.process_time() < end: pass"
-    assert [session.run(code).status for code in [burn, burn, burn, "time.sleep(0.25)"]] == ["ok"] * 4
-
-
 def test_long_output_is_cut_and_the_error_survives(session):
     text = session.run("print('é' * 10**7)\n1 / 0").text
     assert len(text) == MAX_CHARS
@@ -210,70 +119,6 @@ def test_text_is_cut_exactly_when_it_does_not_fit():
             assert (text == whole) == (len(whole) <= size)
 
 
-def test_files_are_limited_in_size_and_number(open_session):
-    assert "File too large" in open_session().run(f"open('a', 'wb').write(bytes({2 * limits.FILE_BYTES}))").text
-    for count, size in [(5, limits.FILE_BYTES), (limits.FOLDER_FILES + 1, 1)]:
-        outcome = open_session().run(f"for n in range({count}): open(str(n), 'wb', 0).write(bytes({size}))\n" * 2)
-        assert outcome.status == "error"
-        assert "No space left" in outcome.text or "too much to files" in outcome.text
-
-
-def test_the_users_files_are_out_of_reach(session, project):
-    file = project / "answers.jsonl"
-    before = file.stat()
-    for code in [
-        "open(F)",
-        "open(F, 'a')",
-        "open(F + '.new', 'w')",
-        "os.listdir(os.path.dirname(F))",
-        "os.open(F, os.O_RDONLY | os.O_TRUNC)",
-        "os.truncate(F, 0)",
-        "os.chmod(F, 0o777)",
-        "os.chown(F, os.getuid(), -1)",
-        "os.utime(F, (0, 0))",
-        "os.setxattr(F, 'user.a', b'')",
-        "os.remove(F)",
-        "os.rename(F, 'mine')",
-        "os.link(F, 'mine')",
-        f"open('/proc/{os.getpid()}/root' + F)",
-    ]:
-        assert_denied(session, f"F = {str(file)!r}; {code}")
-    assert (file.read_text(), file.stat().st_ctime_ns) == ("42", before.st_ctime_ns)
-    assert session.run("import golds").text.startswith("ModuleNotFoundError")
-    assert_denied(session, f"open({__file__!r})")
-    assert_denied(session, "open(os.__file__, 'a')")
-
-
-def test_the_users_variables_are_out_of_reach(session):
-    assert session.run("import os\n{'USERS_TOKEN', 'PYTHONPATH', 'LD_LIBRARY_PATH'} & set(os.environ)").text == "set()"
-    for process in ("self", os.getpid()):
-        assert_denied(session, f"open('/proc/{process}/environ')")
-
-
-@pytest.mark.parametrize(
-    "family, style", [("AF_INET", "SOCK_STREAM"), ("AF_INET", "SOCK_DGRAM"), ("AF_UNIX", "SOCK_STREAM")]
-)
-def test_there_is_no_network(session, family, style):
-    with socket.socket(getattr(socket, family), getattr(socket, style)) as server:
-        server.bind(("127.0.0.1", 0) if family == "AF_INET" else "")
-        if style == "SOCK_STREAM":
-            server.listen()
-        assert_denied(session, f"socket.socket(socket.{family}, socket.{style}).connect({server.getsockname()!r})")
-
-
-def test_code_cannot_start_or_reach_processes_or_raise_its_limits(session):
-    for code in [
-        "os.fork()",
-        "os.execv(os.sys.executable, ['python'])",
-        "os.kill(os.getpid() - 1, 0)",
-        "fcntl.fcntl(1, fcntl.F_SETOWN, 1)",
-        "os.setsid()",
-    ]:
-        assert_denied(session, code)
-    assert session.run("import threading\nthreading.Thread().start()").text.startswith("RuntimeError")
-    assert session.run("resource.setrlimit(resource.RLIMIT_AS, (-1, -1))").status == "error"
-
-
 def test_functions_run_in_the_calling_thread(open_session):
     class Refused(KeyError):
         pass
@@ -288,8 +133,6 @@ def test_functions_run_in_the_calling_thread(open_session):
     assert session.run("refuse()") == Outcome("Refused: 'no'", "error")
     assert session.run("try:\n    refuse()\nexcept KeyError:\n    print('caught')").text == "caught\n"
     assert session.run("echo(print)").text.startswith("TypeError: A tool takes")
-    assert session.run("echo('x' * 2**20)").text.startswith("ValueError: A tool's arguments")
-    assert f"more than {limits.FUNCTION_CALLS} times" in session.run("while True: echo()").text
 
 
 @pytest.mark.parametrize(
@@ -300,6 +143,7 @@ def test_functions_run_in_the_calling_thread(open_session):
         r"b'x' * 2**21",
         r"""b'{"status": "timeout", "ending": ""}\n'""",
         r"""b'{"status": "ok", "ending": 1}\n'""",
+        r"""b'{"\\u0000integer": []}\n'""",
         r"""b'{"function": "eval", "args": [], "kwargs": {}}\n'""",
     ],
 )
@@ -333,7 +177,7 @@ hash('a'), sympy.Dummy().dummy_index"""
         with pytest.raises(RunError, match="sandbox has ended"):
             asked.run("1")
     other.close()
-    assert not other._warm._root or not os.path.exists(other._warm._root)
+    assert not other._warm.root or not os.path.exists(other._warm.root.path)
 
 
 TRAINER = """
@@ -366,10 +210,64 @@ def test_the_sandbox_outlives_signals_but_not_the_trainer(kind, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_what_a_killed_run_left_is_removed_by_the_next_and_a_living_runs_folder_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    if not machine_has("landlock"):
+        pytest.skip("This machine lacks landlock.")
+    command = [sys.executable, "-c", TRAINER, "landlock"]
+    environment = os.environ | {"TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, start_new_session=True) as trainer:
+        trainer.stdout.readline()
+        processes = [*psutil.Process(trainer.pid).children(recursive=True), psutil.Process(trainer.pid)]
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in reversed(processes) if number == signal.SIGSTOP else processes:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+    wait_until(lambda: all(map(has_ended, processes)))
+    assert list(tmp_path.glob("grpo-sandbox-*/*/note"))
+    living = folders.Root()
+    PythonSandbox(1, 100).close()
+    assert list(tmp_path.iterdir()) == [Path(living.path)]
+    living.remove()
+
+
+def test_a_tree_of_any_depth_is_removed(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2 * sys.getrecursionlimit()):
+        os.mkdir("deeper")
+        os.chdir("deeper")
+        Path("file").touch()
+    folders.remove_tree(str(tmp_path / "deeper"))
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "code, given, output, status",
+    [
+        ("print(int(input()) + int(input()))\n7", "1\n2\n", "3\n", "ok"),
+        ("import sys\nprint(len(sys.stdin.buffer.read()))", "é\r\n" * 10**5, "400000\n", "ok"),
+        ("print(open(0).read()[::-1])", "ab", "ba\n", "ok"),
+        ("import os\nprint(os.read(0, os.fstat(0).st_size))", "ab", "b'ab'\n", "ok"),
+        ("import os\nos.write(0, b'x')", "ab", "OSError: [Errno 9] Bad file descriptor", "error"),
+        ("import os, sys\nprint(1, file=sys.stderr)\nos.write(2, b'1')\nprint(2)\nsys.exit()", "", "2\n", "ok"),
+        ("import atexit\natexit.register(print, 1)\nout = open(1, 'w')\nout.write('2')", "", "1\n2", "ok"),
+        ("print('x' * 10**5, end='')", "", "x" * 10**5, "ok"),
+        ("print(1)\nexit(2)", "", "1\nThe code called exit(2).", "error"),
+        ("input()", "", "EOFError: EOF when reading a line", "error"),
+        ("import os\nos._exit(0)", "", "The Python process crashed or exited.", "error"),
+    ],
+    ids=lambda each: each[:30],
+)
+def test_a_program_reads_its_input_and_gives_its_standard_output(sandbox, code, given, output, status):
+    before = len(family(sandbox))
+    assert sandbox.run_python(code, given) == (output, status)
+    assert len(family(sandbox)) == before
+
+
 def test_a_sandbox_that_leaks_is_refused(kind, monkeypatch, tmp_path):
-    readable = warm.readable_paths()
+    shown = readable.find_readable()
     monkeypatch.setattr(proof.tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(warm, "readable_paths", lambda: [*readable, str(tmp_path)])
+    monkeypatch.setattr(python, "find_readable", lambda: replace(shown, paths=[*shown.paths, str(tmp_path)]))
     with pytest.raises(UserError, match=f"{kind}: Code that tried to read a file outside its folder was not denied"):
         PythonSandbox(1, 100, kind)
     assert list(tmp_path.iterdir()) == []
@@ -378,8 +276,8 @@ def test_a_sandbox_that_leaks_is_refused(kind, monkeypatch, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="Other systems are refused earlier.")
 def test_a_refusal_names_each_reason_and_the_way_out(monkeypatch):
     monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(warm, "interpreter", lambda: "/bin/false")
-    with pytest.raises(UserError, match=r"bubblewrap: .* not installed.\n  landlock: .* status 1.\nInstall bubblewrap"):
+    monkeypatch.setattr("landlockpy.supported", lambda: False)
+    with pytest.raises(UserError, match=r"bubblewrap: .* Install bubblewrap.\n  landlock: .* no Landlock. Use Linux"):
         PythonSandbox(1, 100)
 
 

@@ -4,6 +4,8 @@ import ctypes
 import os
 import resource
 import signal
+from collections.abc import Iterator
+from pathlib import Path
 
 from landlockpy import AccessFS, Ruleset
 
@@ -18,7 +20,8 @@ _CAP_DAC_READ_SEARCH = 1 << 2
 
 _READ = AccessFS.READ_FILE | AccessFS.READ_DIR
 _EDIT = AccessFS.READ_FILE | AccessFS.WRITE_FILE | AccessFS.TRUNCATE
-_OWN = _READ | _EDIT | AccessFS.MAKE_REG | AccessFS.REMOVE_FILE | AccessFS.MAKE_DIR | AccessFS.REMOVE_DIR
+_ARRANGE = AccessFS.MAKE_REG | AccessFS.REMOVE_FILE | AccessFS.MAKE_DIR | AccessFS.REMOVE_DIR | AccessFS.REFER
+_OWN = _READ | _EDIT | _ARRANGE
 
 
 def keep_only(descriptor: int) -> None:
@@ -42,6 +45,20 @@ def restrict_files(readable: list[str], folder: str, removable: bool = False) ->
         rules.restrict()
 
 
+def without_hidden(paths: list[str], hidden: list[str]) -> list[str]:
+    """Landlock can only allow, so a folder that holds a hidden one gives way to its other entries."""
+    real = {Path(each).resolve() for each in hidden}
+    holders = {parent for each in real for parent in each.parents}
+
+    def parts(path: Path) -> Iterator[Path]:
+        if path in holders:
+            yield from (part for entry in path.iterdir() if not entry.is_symlink() for part in parts(entry))
+        elif path not in real:
+            yield path
+
+    return [str(part) for path in {Path(each).resolve() for each in paths} for part in parts(path)]
+
+
 def mount_folder(folder: str) -> None:
     """Mounts a small file system in memory, which no other process sees and which ends with this one."""
     options = f"size={limits.FOLDER_BYTES},nr_inodes={limits.FOLDER_FILES + 1},mode=700"
@@ -53,12 +70,13 @@ def limit_process(parent: int) -> None:
     """Sets the resource limits, drops root's privileges, and ties this process's life to its parent's."""
     for name, value in (
         (resource.RLIMIT_AS, limits.MEMORY_BYTES),
-        (resource.RLIMIT_FSIZE, limits.FILE_BYTES),
+        (resource.RLIMIT_FSIZE, limits.FOLDER_BYTES),
         (resource.RLIMIT_NOFILE, limits.OPEN_FILES),
         (resource.RLIMIT_CORE, 1),  # Unlike 0, this also keeps core dumps from the system's crash reporter.
     ):
         hard = resource.getrlimit(name)[1]
         resource.setrlimit(name, 2 * (value if hard == resource.RLIM_INFINITY else min(value, hard),))
+    os.umask(0o077)
     # Root's Python may lie in another user's home. Landlock and the mounts still decide what can be opened.
     header, sets = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0), (ctypes.c_uint32 * 6)()
     _call("capget", header, sets)

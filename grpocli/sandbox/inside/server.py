@@ -4,12 +4,12 @@ import contextlib
 import gc
 import json
 import os
-import shutil
 import signal
 import socket
+import tempfile
 from typing import Any, NoReturn
 
-from grpocli.sandbox import limits
+from grpocli.sandbox.folders import remove_tree
 from grpocli.sandbox.inside import confinement, libraries
 from grpocli.sandbox.inside.notebook import Notebook
 from grpocli.sandbox.inside.syscalls import session_filter
@@ -23,8 +23,7 @@ class Sessions:
         self._mount_point = folder
         self._filter = session_filter()
         self._folders: dict[int, str] = {}
-        # Under bubblewrap each session mounts a folder in memory. Under Landlock their folders lie in this one.
-        self.root = _new_folder(folder) if kind == "landlock" else None
+        self.root = folder if kind == "landlock" else None
 
     def fork(self, descriptor: int) -> dict[str, Any]:
         folder = _new_folder(self.root) if self.root else self._mount_point
@@ -35,25 +34,12 @@ class Sessions:
         self._folders[pid] = folder
         return {"pid": pid, "folder": folder}
 
-    def overflows(self, pid: int) -> bool:
-        """A mounted folder has a size of its own, but one on the host has to be measured."""
-        if not self.root:
-            return False
-        size = 0
-        with os.scandir(self._folders[pid]) as entries:
-            for count, entry in enumerate(entries, 1):
-                with contextlib.suppress(FileNotFoundError):  # The session may be deleting it.
-                    size += entry.stat().st_size
-                if count > limits.FOLDER_FILES or size > limits.FOLDER_BYTES:
-                    return True
-        return False
-
     def end(self, pid: int) -> None:
         os.kill(pid, signal.SIGKILL)
         os.waitpid(pid, 0)
         folder = self._folders.pop(pid)
         if self.root:
-            shutil.rmtree(folder)
+            remove_tree(folder)
 
     def close(self) -> None:
         for pid in self._folders:
@@ -61,7 +47,7 @@ class Sessions:
         for pid in self._folders:
             os.waitpid(pid, 0)
         if self.root:
-            shutil.rmtree(self.root)
+            remove_tree(self.root)
 
     def _become_session(self, channel: socket.socket, folder: str, parent: int) -> NoReturn:
         try:
@@ -74,6 +60,7 @@ class Sessions:
                     confinement.mount_folder(folder)
                 os.chdir(folder)
                 os.environ.update(HOME=folder, TMPDIR=folder)
+                tempfile.tempdir = folder
                 confinement.limit_process(parent)
                 self._filter.load()
             except Exception as error:
@@ -87,12 +74,12 @@ class Sessions:
 
 def _new_folder(parent: str) -> str:
     """`tempfile` is seeded here, so a session could predict its names."""
-    folder = os.path.join(parent, f"grpo-sandbox-{libraries.true_urandom(8).hex()}")
+    folder = os.path.join(parent, libraries.true_urandom(8).hex())
     os.mkdir(folder, 0o700)
     return folder
 
 
-def serve(kind: str, readable: list[str], folder: str) -> None:
+def serve(kind: str, readable: list[str], hidden: list[str], folder: str) -> None:
     # A scheduler may signal every process of a job, and the trainer still finishes its step.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
@@ -101,7 +88,8 @@ def serve(kind: str, readable: list[str], folder: str) -> None:
     libraries.load()
     with contextlib.closing(Sessions(kind, readable, folder)) as sessions:
         if sessions.root:
-            confinement.restrict_files(readable, sessions.root, removable=True)
+            # Sessions inherit these rules, so their own need not leave out the hidden folders again.
+            confinement.restrict_files(confinement.without_hidden(readable, hidden), sessions.root, removable=True)
         gc.freeze()  # A collection in a fork would otherwise copy every page of the libraries' objects.
         while True:
             message, descriptors, _, _ = socket.recv_fds(control, 1 << 12, 1)
@@ -110,12 +98,8 @@ def serve(kind: str, readable: list[str], folder: str) -> None:
             request = json.loads(message)
             reply: dict[str, Any] = {}
             match request["do"]:
-                case "start":
-                    reply = {"root": sessions.root}
                 case "fork":
                     reply = sessions.fork(descriptors[0])
-                case "measure":
-                    reply = {"overflows": sessions.overflows(request["pid"])}
                 case "end":
                     sessions.end(request["pid"])
             control.send(json.dumps(reply).encode())
