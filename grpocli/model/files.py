@@ -11,6 +11,7 @@ TOKENIZER_FILES = """
     tokenizer.json tokenizer_config.json special_tokens_map.json added_tokens.json chat_template.jinja
     chat_template.json tokenizer.model vocab.json merges.txt tekken.json
 """.split()
+TEMPLATE_FOLDER = "additional_chat_templates"  # holds NAME.jinja, of which tool_use is taken when there are tools
 PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
 # In transformers' order of preference. An index lists the shards.
 WEIGHT_FILES = """

@@ -14,6 +14,8 @@ from grpocli.model import files
 log = logging.getLogger(__name__)
 
 _PATIENCE_SECONDS = 10
+_CONFIGS = (files.CONFIG, files.ADAPTER_CONFIG)
+_ABSENT = (403, 404)  # Some mirrors answer 403 for a file that they lack.
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Snapshot:
     def fetch(self, file: str) -> bool:
         """Whether the model has the file. A failed download raises, so that it never passes for an absent file."""
         path = self.folder / file
-        is_wanted = self.is_online and not path.exists() and _exists(self.name, file, self.revision)
+        is_wanted = self.is_online and not path.exists() and not _absence(self.name, file, self.revision)
         if is_wanted and Path(hub.hf_hub_download(self.name, file, revision=self.revision)) != path:
             raise OSError("the model got a new commit during the download")
         return path.exists()
@@ -36,6 +38,8 @@ class Snapshot:
     def fetch_settings(self) -> None:
         """All but the weights: configs, the tokenizer, and any code of the model's own."""
         for file in (files.ADAPTER_CONFIG, files.GENERATION_CONFIG, *files.TOKENIZER_FILES, *files.PROCESSOR_FILES):
+            self.fetch(file)
+        for file in self._named_templates():
             self.fetch(file)
         auto_maps = [files.read_json(path).get("auto_map") for path in self.folder.glob("*config.json")]
         modules = re.findall(r"'(\w+)\.\w+'", str(auto_maps))
@@ -49,32 +53,59 @@ class Snapshot:
             for shard in files.weight_files(self.folder):
                 self.fetch(str(shard.relative_to(self.folder)))
 
+    def _named_templates(self) -> list[str]:
+        try:
+            entries = hub.list_repo_tree(self.name, files.TEMPLATE_FOLDER, revision=self.folder.name)
+            return [entry.path for entry in entries if entry.path.endswith(".jinja")]
+        except (hub.errors.HfHubHTTPError, ValueError):  # There is no such folder, or this mirror lists nothing.
+            return [f"{files.TEMPLATE_FOLDER}/tool_use.jinja"]
+
 
 def open_snapshot(name: str, revision: str | None) -> Snapshot:
     """With its settings fetched. Where the hub cannot be asked, the cached copy."""
-    configs = (files.CONFIG, files.ADAPTER_CONFIG)
+    paths = (hub.try_to_load_from_cache(name, file, revision=revision) for file in _CONFIGS)
+    cached = next((Path(path).parent for path in paths if isinstance(path, str)), None)
+    if cached and cached.name == revision and _is_whole(cached):  # A commit never changes.
+        return Snapshot(name, revision, cached, is_online=False)
     try:
-        if not (config := next((file for file in configs if _exists(name, file, revision)), None)):
-            raise OSError(f"the hub has no {files.CONFIG} under that name and revision")
-        folder = Path(hub.hf_hub_download(name, config, revision=revision)).parent
+        snapshot = Snapshot(name, revision, _fetch_config(name, revision).parent, is_online=True)
+        snapshot.fetch_settings()
     except Exception as error:
-        cached = [hub.try_to_load_from_cache(name, file, revision=revision) for file in configs]
-        if not (paths := [Path(path) for path in cached if isinstance(path, str)]):
+        if not cached:
             raise
         if not hub.is_offline_mode():
             log.warning(f"Using the cached {name}, since asking the hub failed ({first_line(error)}).")
-        return Snapshot(name, revision, paths[0].parent, is_online=False)
-    snapshot = Snapshot(name, revision, folder, is_online=True)
-    snapshot.fetch_settings()
+        return Snapshot(name, revision, cached, is_online=False)
     return snapshot
 
 
-def _exists(name: str, file: str, revision: str | None) -> bool:
+def _is_whole(folder: Path) -> bool:
+    """Weights are fetched last, but another program may have cached them without the tokenizer."""
+    return files.has_weights(folder) and any(
+        (folder / file).exists() for file in (files.ADAPTER_CONFIG, *files.TOKENIZER_FILES)
+    )
+
+
+def _fetch_config(name: str, revision: str | None) -> Path:
+    refusals = []
+    for file in _CONFIGS:
+        if not (refusal := _absence(name, file, revision)):
+            return Path(hub.hf_hub_download(name, file, revision=revision))
+        refusals.append(refusal)
+    raise refusals[0]
+
+
+def _absence(name: str, file: str, revision: str | None, *, retries: bool = False) -> Exception | None:
+    """The hub's answer if it has no such file for us, and None if it has one."""
+    url = hub.hf_hub_url(name, file, revision=revision)
     try:
-        hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=revision), timeout=_PATIENCE_SECONDS)
+        hub.get_hf_file_metadata(url, timeout=_PATIENCE_SECONDS, retry_on_errors=retries)
     except hub.errors.HfHubHTTPError as error:
-        # Some mirrors answer 403 for a file that they lack.
-        if error.response.status_code not in (403, 404) or isinstance(error, hub.errors.GatedRepoError):
-            raise
-        return False
-    return True
+        status = error.response.status_code
+        if status in _ABSENT and not isinstance(error, hub.errors.GatedRepoError):
+            return error
+        # The library's retries are for a hub that is busy. One that does not answer at all would take minutes of them.
+        if not retries and (status in (408, 429) or status >= 500):
+            return _absence(name, file, revision, retries=True)
+        raise
+    return None

@@ -45,9 +45,12 @@ def copy_tokenizer(tokenizer: Any, target: Path) -> None:
     """Copies the files as they are, since older releases of transformers cannot read those that a newer one writes."""
     folder = Path(tokenizer.name_or_path)
     own_code = ["*.py"] if "auto_map" in tokenizer.init_kwargs else []
-    for pattern in (*files.TOKENIZER_FILES, *tokenizer.vocab_files_names.values(), *own_code):
+    templates = f"{files.TEMPLATE_FOLDER}/*.jinja"
+    for pattern in (*files.TOKENIZER_FILES, templates, *tokenizer.vocab_files_names.values(), *own_code):
         for file in folder.glob(pattern):
-            shutil.copyfile(file, target / file.name)
+            copy = target / file.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(file, copy)
     if (target / _SETTINGS).exists() and not own_code and _is_misread(tokenizer, target):
         settings = files.read_json(target / _SETTINGS) | {"tokenizer_class": "PreTrainedTokenizerFast"}
         (target / _SETTINGS).write_text(json.dumps(settings, indent=2))

@@ -54,10 +54,32 @@ class HubDatasets:
                 f"{source!r} is not a local path, and the hub did not give it ({first_line(error)})."
                 " Check the name and the network; a subset is written config@owner/name."
             ) from error
-        files = {str(name): [each["filename"] for each in split.cache_files] for name, split in loaded.items()}
-        # The library names its cache folder after the commit, also where it could not ask the hub.
-        folders = (Path(file).parent.name for each in files.values() for file in each)
-        return _Cached(next((name for name in folders if re.fullmatch("[0-9a-f]{40}", name)), None), files)
+        cached = _cached(loaded)
+        if commit and cached.commit not in (None, commit):  # Without the hub, the library takes its newest copy.
+            return _cached(_other_commit(source, cached, commit))
+        return cached
+
+
+def _cached(loaded: Mapping[Any, Any]) -> _Cached:
+    files = {str(name): [each["filename"] for each in split.cache_files] for name, split in loaded.items()}
+    # The library names its cache folder after the commit, also where it could not ask the hub.
+    folders = (Path(file).parent.name for each in files.values() for file in each)
+    return _Cached(next((name for name in folders if re.fullmatch("[0-9a-f]{40}", name)), None), files)
+
+
+def _other_commit(source: str, newest: _Cached, commit: str) -> Mapping[Any, Any]:
+    """The cache keeps a subset's commits side by side, as SUBSET/VERSION/COMMIT."""
+    from datasets.packaged_modules.cache.cache import Cache
+
+    commits = Path(next(file for files in newest.files.values() for file in files)).parent.parent
+    if not (commits / commit / "dataset_info.json").exists():
+        raise Unavailable(
+            f"This run uses the commit {commit} of {source!r}, which is not cached, and the hub cannot be asked."
+            " Run the command once with the network."
+        )
+    repository = source.rpartition("@")[2]
+    names = {"repo_id": repository, "dataset_name": repository.rpartition("/")[2], "config_name": commits.parent.name}
+    return Cache(**names, version=commits.name, hash=commit).as_dataset()
 
 
 def saved_splits(folder: Path) -> dict[str, NumberedRows]:

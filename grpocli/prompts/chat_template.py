@@ -91,4 +91,5 @@ class ChatTemplate:
         if "strftime_now" not in self.source:
             return {}
         parts = {code: self.date.strftime(code) for letter in ascii_letters for code in (f"%{letter}", f"%-{letter}")}
-        return {"chat_template": _FIXED_CLOCK + self.tokenizer.get_chat_template(), "date_parts": parts}
+        source = self.tokenizer.get_chat_template(tools=self.variables.get("tools"))
+        return {"chat_template": _FIXED_CLOCK + source, "date_parts": parts}

@@ -65,7 +65,8 @@ class WandbLog:
             log.warning(f"wandb is still uploading. To finish later: {self._sync_command()}")
 
     def _sync_command(self) -> str:
-        return f"wandb sync {shlex.quote(str(self._folder / 'wandb'))}/*run-*"
+        """wandb skips a run that began online unless it is told otherwise."""
+        return f"wandb sync --include-online {shlex.quote(str(self._folder / 'wandb'))}/*run-*"
 
     def _serve(self) -> None:
         try:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import struct
 import subprocess
@@ -136,7 +137,12 @@ def test_wandb_is_one_offline_run_across_restarts(flags, tmp_path):
     flags |= {"use_wb": True, "save_ckpt": True, "save_steps": 2, "max_steps": 3}
     no_key = {"WANDB_MODE": None, "WANDB_API_KEY": None, "HOME": str(tmp_path), "NETRC": str(tmp_path / "netrc")}
     (first := Command(flags, tmp_path / "log", no_key)).succeed()
-    assert "wandb sync" in first.output
+    (sync,) = re.findall(r"wandb sync .*?run-\*", " ".join(first.output.split()))
+    (offline,) = Path(flags["run_dir"]).glob("wandb/offline-run-*")
+    began_online = shutil.copytree(offline, offline.with_name(offline.name.removeprefix("offline-")))
+    listed = subprocess.run(f"{sys.executable} -m {sync} --dry-run", shell=True, capture_output=True, text=True)
+    assert "Would sync 2 run" in listed.stdout + listed.stderr
+    shutil.rmtree(began_online)
     assert "Warning: wandb" not in first.output
     (Path(flags["run_dir"]) / "checkpoints" / "step_00003" / "checkpoint.json").unlink()  # so step 3 runs twice
     time.sleep(1)  # wandb names its folder by the second

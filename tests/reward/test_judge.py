@@ -43,8 +43,12 @@ class Handler(BaseHTTPRequestHandler):
         request["text"] = request["messages"][-1]["content"]
         request["work"] = request["text"].rpartition("work:")[2]
         request["authorization"] = self.headers["Authorization"]
-        self.server.requests.append(request)
-        status, body, *headers = self.server.reply(request)
+        request["headers"], request["path"] = str(self.headers), self.path
+        is_check = request["text"] == "Say YES."
+        (self.server.checks if is_check else self.server.requests).append(request)
+        status, body, *headers = (
+            self.server.reply(request) if self.server.fails_checks or not is_check else honest(request)
+        )
         if status is None:
             return
         self.send_response(status)
@@ -64,7 +68,7 @@ class Server(ThreadingHTTPServer):
 @pytest.fixture
 def server(monkeypatch):
     with Server(("127.0.0.1", 0), Handler) as server:
-        server.requests, server.reply = [], honest
+        server.requests, server.checks, server.reply, server.fails_checks = [], [], honest, True
         monkeypatch.setenv("JUDGE_URL", f"http://127.0.0.1:{server.server_port}/v1")
         monkeypatch.setenv("JUDGE_MODEL", "m")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -176,10 +180,54 @@ def test_a_refusal_that_quotes_a_problem_about_temperature_leaves_the_others_gre
 
 
 @pytest.mark.parametrize("reply", [error(400, "no such model"), error(404, "no such model"), (200, "no such model")])
-def test_a_refusal_of_every_request_stops_the_run_with_the_body(server, reply):
+def test_a_refusal_of_every_request_is_found_at_start_up_and_later_stops_the_run(server, reply):
     server.reply = lambda _: reply
+    with pytest.raises(UserError, match=r"check JUDGE_API_KEY.*no such model"):
+        rewards(RIGHT)
+    server.reply = lambda request: reply if server.requests else honest(request)
     with pytest.raises(RunError, match=r"judge:judge raised .*no such model"):
         rewards(RIGHT)
+
+
+@pytest.mark.parametrize("failure", [error(500, "it broke"), error(403, "it is flagged"), HANG_UP])
+def test_a_request_that_always_fails_among_others_that_do_not_gets_none(server, clock, failure):
+    server.reply = lambda request: failure if "odd" in request["work"] else honest(request)
+    assert rewards(RIGHT, f"odd {RIGHT}", WRONG) == [1, None, 0]
+    assert clock.now < 30
+
+
+def test_a_request_that_always_times_out_gets_none(server, clock, monkeypatch):
+    monkeypatch.setenv("JUDGE_SECONDS", "1")
+    monkeypatch.setenv("JUDGE_RETRIES", "0")
+    release = threading.Event()
+    server.reply = lambda request: release.wait() and HANG_UP if "odd" in request["work"] else honest(request)
+    assert rewards(RIGHT, f"odd {RIGHT}") == [1, None]
+    release.set()
+
+
+def test_replies_have_a_token_limit_under_the_name_that_the_server_takes_and_as_far_as_it_fits(server):
+    def reply(request):
+        if "max_tokens" in request:
+            return error(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
+        if "long" in request["work"] and "max_completion_tokens" in request:
+            return error(400, "'max_completion_tokens' is too large: this model's context holds 8192 tokens")
+        return honest(request)
+
+    assert (rewards(RIGHT), server.requests[-1]["max_tokens"]) == ([1], 4096)
+    server.reply = reply
+    assert rewards(RIGHT) + rewards(f"long {RIGHT}") + rewards(WRONG) == [1, 1, 0]
+    assert (server.requests[-1]["max_completion_tokens"], server.requests[-1]["temperature"]) == (4096, 0)
+
+
+def test_the_urls_query_is_kept_and_nothing_meant_for_openai_is_sent(server, monkeypatch):
+    monkeypatch.setenv("JUDGE_URL", f"http://127.0.0.1:{server.server_port}/v1?api-version=2024-10-21")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: planted\nAuthorization: planted")
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "planted")
+    assert rewards(RIGHT) == [1]
+    for request in (*server.checks, *server.requests):
+        assert request["path"] == "/v1/chat/completions?api-version=2024-10-21"
+        assert "planted" not in request["headers"]
 
 
 def test_an_endpoint_that_stays_down_stops_the_run_after_minutes(server, clock):
@@ -214,7 +262,7 @@ def test_calls_overlap_up_to_a_limit_that_the_ranks_share(server, monkeypatch):
         open_calls.pop()
         return honest(request)
 
-    server.reply = reply
+    server.reply, server.fails_checks = reply, False
     assert rewards(*[RIGHT, WRONG] * 8) == [1, 0] * 8
     assert max(most) == 4
 
@@ -266,9 +314,9 @@ def test_no_message_holds_the_key_or_the_password(server, monkeypatch, caplog, s
         return error(status, f"{request['authorization']} is not hunter2/x")
 
     server.reply = echo
-    with pytest.raises(RunError, match=r"is not \*\*\*" if status else "no reply") as caught:
+    with pytest.raises((UserError, RunError), match=r"is not \*\*\*" if status else "no reply") as caught:
         rewards(RIGHT)
-    assert server.requests[0]["authorization"] == ("Bearer hunter2/x" if secret == "key" else f"Basic {token}")
+    assert server.checks[0]["authorization"] == ("Bearer hunter2/x" if secret == "key" else f"Basic {token}")
     shown = "".join(traceback.format_exception(caught.value)) + caplog.text
     assert "hunter2" not in shown
     assert token not in shown

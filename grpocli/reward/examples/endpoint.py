@@ -6,11 +6,11 @@ import json
 import logging
 import math
 import os
-from contextlib import suppress
-from dataclasses import dataclass, field
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import torch.distributed as dist
 
@@ -22,12 +22,16 @@ except ModuleNotFoundError as missing:
 log = logging.getLogger("grpocli.judge")
 
 Messages = list[dict[str, str]]
+Options = dict[str, int]  # the temperature, and the limit on tokens under one of its two names
 
 PATIENCE = 300.0  # seconds for which a failing call is tried again, unless JUDGE_RETRIES is set
-_RETRIES_IN_A_ROUND = 6  # the client's own, which back off over about 20 seconds
+_RETRIES_IN_A_ROUND = 2  # the client's own
+_ROUNDS_FOR_ONE_REQUEST = 3  # in which it may fail while the endpoint answers others
+_SECONDS_AT_START_UP = 10.0
 _SECONDS_BETWEEN_ROUNDS = 5.0
 _ABOUT_THE_REQUEST = (400, 413, 422)
-_TEMPORARY = (408, 409, 429)  # and every 5xx
+_RATE_LIMITED = 429
+_TEMPORARY = (408, 409, _RATE_LIMITED)  # and every 5xx
 _HARMLESS = [{"role": "system", "content": "Reply with one word."}, {"role": "user", "content": "Say YES."}]
 _QUOTED_CHARACTERS = 250
 
@@ -40,8 +44,15 @@ class Refused(JudgeError):
     """The endpoint gave no reply to one request, such as one that is too long for its context."""
 
 
-class TemperatureRefused(Refused):
-    """A refusal that mentions the temperature."""
+class Failure(NamedTuple):
+    """A request that got no reply."""
+
+    status: int | None  # None if the server did not answer at all
+    detail: str  # may hold the credentials
+
+    @property
+    def is_temporary(self) -> bool:
+        return self.status is None or self.status in _TEMPORARY or self.status >= 500
 
 
 class Reply(NamedTuple):
@@ -59,7 +70,9 @@ class Settings:
     seconds: float  # for one attempt
     retries: int | None
     concurrency: int  # calls at once, over all ranks
-    url: str = field(repr=False)  # without its user and password
+    max_tokens: int  # in a reply
+    url: str = field(repr=False)  # without its user, password and query
+    query: dict[str, str] = field(repr=False)
     authorization: str | None = field(repr=False)
     secrets: tuple[str, ...] = field(repr=False)
 
@@ -70,8 +83,9 @@ class Settings:
             raise LookupError("set JUDGE_URL, such as http://localhost:8000/v1, and JUDGE_MODEL")
         if not (key.isascii() and key.isprintable()):
             raise ValueError("JUDGE_API_KEY holds a line break or another character that a header cannot carry")
-        url, user, password = _split_credentials(url)
-        authorization, secrets = f"Bearer {key}" if key else None, [key]
+        url, query, user, password = _split_url(url)
+        authorization = f"Bearer {key}" if key else None
+        secrets = [key, *(value for name, value in query.items() if len(value) >= 8 and "version" not in name)]
         if user or password:
             token = base64.b64encode(f"{unquote(user)}:{unquote(password)}".encode()).decode()
             authorization = f"Basic {token}"
@@ -79,7 +93,9 @@ class Settings:
         retries = _number("JUDGE_RETRIES", int, lowest=0)
         seconds = _number("JUDGE_SECONDS", float, lowest=0.001) or 60.0
         concurrency = _number("JUDGE_CONCURRENCY", int, lowest=1) or 64
-        return cls(model, seconds, retries, concurrency, url, authorization, tuple(filter(None, secrets)))
+        max_tokens = _number("JUDGE_MAX_TOKENS", int, lowest=1) or 4096
+        known = tuple(filter(None, secrets))
+        return cls(model, seconds, retries, concurrency, max_tokens, url, query, authorization, known)
 
     def quote(self, text: str) -> str:
         """The start of a server's text, on one line. Some servers repeat the credentials that they refuse."""
@@ -94,8 +110,8 @@ def _spellings(secret: str) -> set[str]:
     return {secret, repr(secret)[1:-1], in_json, in_json.replace("/", "\\/")}
 
 
-def _split_credentials(url: str) -> tuple[str, str, str]:
-    """The URL without them, its user and its password."""
+def _split_url(url: str) -> tuple[str, dict[str, str], str, str]:
+    """The bare URL, its query, its user and its password."""
     try:
         parts = urlsplit(url)
         # A / or ? in a password ends the host early, and the rest of the password would be sent and shown as a path.
@@ -105,7 +121,8 @@ def _split_credentials(url: str) -> tuple[str, str, str]:
         is_valid = False
     if not is_valid:
         raise ValueError("JUDGE_URL is not of the form http://host:port/v1; percent-encode a password in it")
-    return parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(), parts.username or "", parts.password or ""
+    bare = parts._replace(netloc=parts.netloc.rpartition("@")[2], query="", fragment="").geturl()
+    return bare, dict(parse_qsl(parts.query, keep_blank_values=True)), parts.username or "", parts.password or ""
 
 
 def _number(variable: str, kind: type, lowest: float) -> Any:
@@ -122,89 +139,130 @@ def _number(variable: str, kind: type, lowest: float) -> Any:
     return number
 
 
+class _Client(openai.AsyncOpenAI):
+    """Sends none of the headers that the OPENAI_ variables set, which are meant for another server."""
+
+    @property
+    def default_headers(self) -> dict[str, Any]:
+        return {"Accept": "application/json", "Content-Type": "application/json", "User-Agent": self.user_agent}
+
+
 class Endpoint:
     """A chat model behind an OpenAI-style API, for use on one event loop."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._client = openai.AsyncOpenAI(
+        self._client = _Client(
             base_url=settings.url,
-            api_key="unused",  # or the client would take OPENAI_API_KEY, which is not meant for this server
+            default_query=settings.query,
+            api_key="unused",  # or the client would take OPENAI_API_KEY
             timeout=settings.seconds,
             max_retries=_RETRIES_IN_A_ROUND if settings.retries is None else settings.retries,
         )
         ranks = dist.get_world_size() if dist.is_initialized() else 1
         self._slots = asyncio.Semaphore(max(1, settings.concurrency // ranks))
-        self._takes_temperature = True
-        self._has_replied = False
+        self._options: Options = {"temperature": 0, "max_tokens": settings.max_tokens}
         self._warned_of: set[str] = set()
 
     async def ask(self, messages: Messages) -> Reply:
-        """Raises Refused where the fault lies with these messages, and JudgeError where it would meet any."""
+        """Raises Refused where the fault lies with these messages, and JudgeError where it would meet any.
+
+        A short request tells the two apart. The client counts its retries, which a short Retry-After uses up in
+        seconds, so it gets several rounds of them.
+        """
+        settings, own_failures = self._settings, 0
         async with self._slots:
-            try:
-                return await self._ask_greedily(messages)
-            except Refused:
-                if not self._has_replied:
-                    await self._check_that_it_replies()
-                raise
+            deadline = monotonic() + (PATIENCE if settings.retries is None else 0)
+            while isinstance(answer := await self._ask_flexibly(messages), Failure):
+                short = answer if answer.status == _RATE_LIMITED else await self.check()
+                failure, is_own = (short, False) if isinstance(short, Failure) else (answer, True)
+                own_failures += is_own
+                quoted = settings.quote(failure.detail)
+                if not failure.is_temporary or own_failures == _ROUNDS_FOR_ONE_REQUEST or monotonic() >= deadline:
+                    raise Refused(quoted) if is_own else JudgeError(f"JUDGE_URL failed with {quoted}")
+                self.warn_once(f"The judge is failing, and is tried again for {PATIENCE / 60:g} minutes.", quoted)
+                await asyncio.sleep(_SECONDS_BETWEEN_ROUNDS)
+        return answer
+
+    async def check(self) -> Reply | Failure:
+        return await self._ask_flexibly(_HARMLESS)
+
+    async def close(self) -> None:
+        await self._client.close()
 
     def warn_once(self, finding: str, example: str) -> None:
         if finding not in self._warned_of:
             self._warned_of.add(finding)
             log.warning(f"{finding} For example: {self._settings.quote(example)}")
 
-    async def _check_that_it_replies(self) -> None:
+    async def _ask_flexibly(self, messages: Messages) -> Reply | Failure:
+        """Gives up each option that the server objects to."""
+        options = self._options
+        while isinstance(answer := await self._ask_once(messages, options), Failure):
+            if answer.status not in _ABOUT_THE_REQUEST or (fewer := _conceded(options, answer.detail)) == options:
+                return answer
+            options = fewer
+        # Only a reply shows that an option was at fault, since a refusal may quote a problem about temperatures. And a
+        # limit that did not fit beside these messages may fit beside the next.
+        if options.keys() - {"temperature"}:
+            self._options = options
+        return answer
+
+    async def _ask_once(self, messages: Messages, options: Options) -> Reply | Failure:
+        """The client's errors are not raised on, since their text may hold the credentials."""
         try:
-            await self._ask_greedily(_HARMLESS)
-        except Refused as refusal:
-            raise JudgeError(f"JUDGE_MODEL at JUDGE_URL refuses even a short request: {refusal}") from None
+            response = await self._client.chat.completions.with_raw_response.create(
+                model=self._settings.model,
+                messages=messages,
+                extra_headers={"Authorization": self._settings.authorization or openai.omit},
+                **options,
+            )
+        except openai.APIStatusError as error:
+            return Failure(error.status_code, f"status {error.status_code}: {error.response.text}")
+        except openai.APIConnectionError as error:
+            return Failure(None, f"no reply: {error} {error.__cause__ or ''}")
+        return _read(response.text) or Failure(200, f"a reply that is no chat completion: {response.text}")
 
-    async def _ask_greedily(self, messages: Messages) -> Reply:
-        """At temperature 0, unless the model takes none, as some reasoning models do."""
-        if self._takes_temperature:
-            with suppress(TemperatureRefused):
-                return await self._ask_patiently(messages, temperature=0)
-        reply = await self._ask_patiently(messages)
-        self._takes_temperature = False  # only now: the refusal might have quoted a problem about temperatures
-        return reply
 
-    async def _ask_patiently(self, messages: Messages, **options: Any) -> Reply:
-        """The client counts its retries, which a short Retry-After uses up in seconds, so it gets several rounds."""
-        settings = self._settings
-        deadline = monotonic() + (PATIENCE if settings.retries is None else 0)
-        while True:
-            try:
-                response = await self._client.chat.completions.with_raw_response.create(
-                    model=settings.model,
-                    messages=messages,
-                    extra_headers={"Authorization": settings.authorization or openai.omit},
-                    **options,
-                )
-            except openai.APIStatusError as error:
-                status, detail = error.status_code, f"status {error.status_code}: {error.response.text}"
-            except openai.APIConnectionError as error:
-                status, detail = None, f"no reply: {error} {error.__cause__ or ''}"
-            else:
-                return self._read(response.text)
-            # Raised out here, these do not carry the client's error, whose text may hold the credentials.
-            failure = settings.quote(detail)
-            if status in _ABOUT_THE_REQUEST:
-                raise TemperatureRefused(failure) if "temperature" in detail.lower() else Refused(failure)
-            is_temporary = status is None or status in _TEMPORARY or status >= 500
-            if not is_temporary or monotonic() >= deadline:
-                raise JudgeError(f"JUDGE_URL failed with {failure}")
-            self.warn_once(f"The judge is failing, and is tried again for {PATIENCE / 60:g} minutes.", failure)
-            await asyncio.sleep(_SECONDS_BETWEEN_ROUNDS)
+def check_at_start_up(settings: Settings) -> None:
+    """Raises JudgeError for a wrong key, model or path. A server that is not up yet may still be so in time."""
 
-    def _read(self, body: str) -> Reply:
+    async def check() -> Reply | Failure:
+        endpoint = Endpoint(replace(settings, retries=0, seconds=min(settings.seconds, _SECONDS_AT_START_UP)))
         try:
-            choice = json.loads(body)["choices"][0]
-            content = choice["message"].get("content") or ""
-            if isinstance(content, list):  # parts, of which some may be thinking
-                content = "".join(part["text"] for part in content if part["type"] == "text")
-            reply = Reply(str(content), choice.get("finish_reason"))
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise Refused(self._settings.quote(f"a reply that is no chat completion: {body}")) from None
-        self._has_replied = True
-        return reply
+            return await endpoint.check()
+        finally:
+            await endpoint.close()
+
+    with ThreadPoolExecutor(1) as thread:  # This one may be running a loop already.
+        answer = thread.submit(asyncio.run, check()).result()
+    if isinstance(answer, Failure):
+        quoted = settings.quote(answer.detail)
+        if not answer.is_temporary:
+            raise JudgeError(f"check JUDGE_API_KEY, JUDGE_MODEL and JUDGE_URL, which gave {quoted}")
+        log.warning(f"The judge does not answer yet ({quoted}). The run needs it by the end of its first rollout.")
+
+
+def _conceded(options: Options, objection: str) -> Options:
+    """These options without the one that a refusal is about, or with the limit under the name that it asks for."""
+    objection = objection.lower()
+    limit = options.keys() - {"temperature"}
+    if "temperature" in options and "temperature" in objection:  # Some reasoning models take none.
+        return {name: options[name] for name in limit}
+    without_limit = {name: options[name] for name in options.keys() - limit}
+    if "context" in objection or "too large" in objection:  # The model's own limit is the tighter one.
+        return without_limit
+    if "max_tokens" in options and "max_completion_tokens" in objection:
+        return without_limit | {"max_completion_tokens": options["max_tokens"]}
+    return without_limit if any(name in objection for name in limit) else options
+
+
+def _read(body: str) -> Reply | None:
+    try:
+        choice = json.loads(body)["choices"][0]
+        content = choice["message"].get("content") or ""
+        if isinstance(content, list):  # parts, of which some may be thinking
+            content = "".join(part["text"] for part in content if part["type"] == "text")
+        return Reply(str(content), choice.get("finish_reason"))
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return None

@@ -15,12 +15,13 @@ from typing import Any
 from grpocli.answers.grader import Verdict
 from grpocli.records import Reason
 from grpocli.reward.arguments import cell_texts
-from grpocli.reward.examples.endpoint import Endpoint, Refused, Reply, Settings
+from grpocli.reward.examples.endpoint import Endpoint, Refused, Reply, Settings, check_at_start_up
 from grpocli.reward.examples.format import final_texts
 
 LogMetric = Callable[[str, float], None]
 
 SETTINGS = Settings.from_environment()  # on import, which comes before any model loads
+check_at_start_up(SETTINGS)
 INSTRUCTION = (
     "You mark a student's work. Does its final answer mean the same as the reference answer? Wording and notation may"
     " differ. An answer that is missing, incomplete or only approximate, or that hedges between several, does not."
