@@ -112,8 +112,10 @@ def _start_of_restatement(items: list[_Item], gaps: list[str]) -> int:
     """The box from which the text only says again what the boxes before it said, as `14` after `t = 14`; or 0."""
     if len(items) < 2 or any(len(item.content) > _LONGEST_RESTATED for item in items):
         return 0
-    lists = [items_of(enclosed(normalise(item.name + item.content)).inside) for item in items]
-    stated = [[_name_and_value(part) for part in parts] for parts in lists]
+    texts = [normalise(item.name + item.content) for item in items]
+    if not any(enclosed(text).brackets for text in texts[:-1]):  # a point may gather its coordinates
+        texts[-1] = enclosed(texts[-1]).inside
+    stated = [[_name_and_value(part) for part in items_of(text)] for text in texts]
     for start in reversed(range(1, len(items))):
         before, after = list(chain(*stated[:start])), list(chain(*stated[start:]))
         has_same_values = {value for _, value in before} == {value for _, value in after}

@@ -13,7 +13,7 @@ from grpocli.answers.normalise import compact, unwrap_text
 from grpocli.answers.options import read_option
 from grpocli.answers.patterns import verbose
 from grpocli.answers.prose import without_wording
-from grpocli.answers.question import counted_words, options_in
+from grpocli.answers.question import counted_in, options_in
 from grpocli.answers.rounding import Same, is_long_decimal, rounds_to
 from grpocli.answers.sides import Side
 from grpocli.answers.syntax import OR, SIGNS, enclosed, items_of, split, without_commas
@@ -23,6 +23,7 @@ from grpocli.answers.vocabulary import SCALES, is_qualifier, may_be_counted, sin
 _LABELLED_VALUE = verbose(r"(?P<label> [A-Za-z]{3,} (?:\s[A-Za-z]+){0,3} ) \s?:\s? (?P<value>.+)")  # Total cost: 3
 _LENGTH = re.compile(r"\|([A-Z]{2})\|")  # |PQ|, which names the same as PQ
 _CHAIN_SIGNS = rf"{SIGNS}|\\in ?(?=\\\{{)"  # those of a relation, and the \in of x \in \{3, 8\}
+_MOST_COUNTED_WORDS = 3
 _MOST_LAYERS = 4  # of words around a value
 
 
@@ -44,16 +45,19 @@ class Claim(NamedTuple):
 
 
 def answer_side(gold: str, question: str) -> Side:
-    """An answer may use the gold's words, and those for what the question counts."""
-    gold_words = words_of(gold)
-    words = [word for word in gold_words if not is_qualifier(word)]
+    """An answer may use the gold's words, and the first few of those for what the question counts."""
+    gold_words, counted = words_of(gold), counted_in(question)
     # Asked for dozens, `7 dozen` states 7, unless the gold is itself written as `7 dozen`.
     gold_scales = SCALES.keys() & {each for word in gold_words for each in singulars(word)}
-    words += [word for word in counted_words(question) if may_be_counted(word) and not singulars(word) & gold_scales]
-    trusted = frozenset(each for word in words for each in singulars(word))
-    # In a list, what describes a noun only has to tell the items apart.
+    asked = [word for phrase in counted for word in words_of(phrase)[:_MOST_COUNTED_WORDS] if may_be_counted(word)]
+    words = [word for word in gold_words if not is_qualifier(word)]
+    words += [word for word in asked if not singulars(word) & gold_scales]
     return Side(
-        is_gold=False, trusted_words=trusted, may_paraphrase=len(items_of(gold)) > 1, options=options_in(question)
+        is_gold=False,
+        trusted_words=frozenset(each for word in words for each in singulars(word)),
+        counted=counted,
+        may_paraphrase=len(items_of(gold)) > 1,  # in a list, what describes a noun only has to tell the items apart
+        options=options_in(question),
     )
 
 

@@ -33,9 +33,14 @@ def matches_any(answer: str, golds: Sequence[str], question: str, algebra: Algeb
     if len(answer) > MAX_ANSWER_LENGTH or not (answer := canonical(answer)):
         return False
     alternatives = [canonical(each) for gold in golds if len(gold) <= MAX_ANSWER_LENGTH for each in meanings_of(gold)]
-    return answer in alternatives or any(
-        Marking(algebra, answer_side(gold, question), question).equal(answer, gold) for gold in alternatives
-    )
+    if answer in alternatives:
+        return True
+    markings = {gold: Marking(algebra, answer_side(gold, question), question) for gold in alternatives}
+    letters = [gold for gold in markings if is_option_letter(gold)]
+    # Where the golds are a letter and its value, `(A) 36` must not be one guess at each.
+    if letters and markings[letters[0]].claim(answer, markings[letters[0]].answer_side).is_option:
+        markings = {gold: markings[gold] for gold in letters}
+    return any(marking.equal(answer, gold) for gold, marking in markings.items())
 
 
 def exact_match(answer: str, golds: Sequence[str], question: str = "") -> bool | None:
@@ -206,7 +211,8 @@ class Marking(Comparison):
 
 
 def _is_worked_out(answer: Quantity, gold: Quantity) -> bool:
-    if answer.number is not None:
+    is_compound_fraction = answer.amount.count("\\frac") + answer.amount.count("/") > 1
+    if answer.number is not None and not is_compound_fraction:
         return True
     answer_tree = parse(without_commas(answer.amount))
     is_converted = gold.is_in_degrees and answer.is_in_radians

@@ -200,5 +200,10 @@ class _Parser:
         while self._next() in (POWER, "_"):
             self._take()
             operands.append(self._argument())
-        argument = self._argument() if self._next() == "(" else self._factor()
-        return Node(name, (*operands, *(argument.operands if argument.operation == "," else [argument])))
+        if self._next() == "(":
+            argument = self._argument()
+            return Node(name, (*operands, *(argument.operands if argument.operation == "," else [argument])))
+        factors = [self._factor()]
+        while _SYMBOL.fullmatch(self._next()):  # the x of \sin 2x
+            factors.append(self._factor())
+        return Node(name, (*operands, joined(PRODUCT, factors)))

@@ -12,7 +12,7 @@ from grpocli.answers.verdicts import SECOND_THOUGHTS
 _LETTER_WITH_TEXT = verbose(
     r"""
     (?: \( (?P<bracketed> [A-J] | [a-e](?=\)[\s,.:]) ) \) (?: [,.:] | \s-(?=\s[A-Za-z]{2}) )? \s?+      # (D) 36
-      | (?P<bare>[A-J]) (?: [).:] \s                                                                # D. 36
+      | (?P<bare>[A-J]) (?: [).:] (?:\s|(?=[A-Z][a-z]))                                                                # D. 36
                           | ,?\s (?=because\s|since\s) | \s-\s (?=[A-Za-z]{3,}\s) | \s (?=\([A-Za-z]{3,}\s) ) )
     (?![+*/=^]) (?P<text>.+)
     """
@@ -20,7 +20,8 @@ _LETTER_WITH_TEXT = verbose(
 _ANOTHER_LETTER = verbose(
     r"""
     (?<![\w\\]) \( [A-Ja-e] \)                                      # (c), but not f(c)
-    | (?<![\\°]) (?<!circ\s) \b[B-HJ]\b | \bA\b (?!\s(?!or\b|and\b|is\b)[a-z]{2})       # C, but not "A line"
+    | (?<![\\°]) (?<!circ\s) \b[B-E]\b (?!\s?[=^_(])                # C, but not the E of E = mc^2
+    | \bA\b (?! \s?[=^_(] | \s(?!or\b|and\b|is\b)[a-z]{2} )         # A, but not "A line"
     | (?: ^ | [,;:=] | \b(?:or|and|is|option|choice|answer) ) [\W_]* [a-e] [\W_]* $     # a closing b
     """
 )

@@ -13,6 +13,7 @@ _POWER_SIGN = verbose(r"(?<=[\w)]) \s?\*\*\s? (?=[-\w(])")  # x**2
 _LONG_EXPONENT = verbose(r"\^ (-?\d+(?:\.\d+)? (?<!\^\d) | -[A-Za-z])")  # x^10 or x^-1
 _INVERSE_FUNCTION = verbose(rf"{_NAME_START} a(sin|cos|tan) (?=\()")  # asin(x)
 _FUNCTION = verbose(rf"{_NAME_START} ({any_of(_FUNCTIONS)}) (?= \s?\( | [\^_] | \s[a-z\d]\b )")  # sin(t) or ln 2
+_BARE_ROOT = verbose(rf"{_NAME_START} sqrt \s? (?: (\d+) | \{{([^{{}}]*)\}} )")  # sqrt3 or sqrt{3}
 _INFINITY = verbose(rf"{_NAME_START} (?:oo|inf) (?![A-Za-z])")  # (0, oo)
 _GREEK_LETTER = verbose(rf"{_NAME_START} ({any_of(_GREEK_LETTERS)}) (?![A-Za-z])")  # 18*pi
 _SPELLINGS: list[Rewrite] = [
@@ -21,6 +22,7 @@ _SPELLINGS: list[Rewrite] = [
     (_LONG_EXPONENT, r"^{\1}"),
     (_INVERSE_FUNCTION, r"arc\1"),
     (_FUNCTION, r"\\\1"),
+    (_BARE_ROOT, r"\\sqrt{\1\2}"),
     (_INFINITY, r"\\infty "),
 ]
 _FORMULA_SIGN = re.compile(r"[-+*/^=(\d]")  # without one, "alpha" is a word

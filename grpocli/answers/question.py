@@ -39,15 +39,15 @@ _NAMES_A_NOTATION = verbose(
     """,
     re.IGNORECASE,
 )
+_VERB = any_of("is are was were do does did will would can could should must has have had")
 _COUNTED = verbose(
-    r"""
-    \bhow \s (?:many|much) \s (?P<words>[A-Za-z' -]+?)      # how many fewer quarters does
-    (?= \s (?:is|are|was|were|do|does|did|will|would|can|could|should|must|has|have|had|than)\b | [^A-Za-z' -] | $ )
-    | \bin \s (?P<scale> dozens|hundreds|thousands|[mb]illions )\b      # in millions of dollars
+    rf"""
+    \bhow \s (?:many|much) \s (?!{_VERB}\b) (?P<phrase>[A-Za-z' -]{{1,80}}?)       # how many fewer quarters does
+    (?= \s{_VERB}\b | [^A-Za-z' -] | $ )
+    | \bin \s (?P<scale> dozens|hundreds|thousands|[mb]illions )\b                # in millions of dollars
     """,
     re.IGNORECASE,
 )
-_MOST_COUNTED_WORDS = 4
 _OPTION_MARK = verbose(r"(?<![\w\\]) \(? (?P<letter>[A-J]) (?: \) | [.:](?=\s) )")  # (B), B) or B.
 
 
@@ -67,12 +67,10 @@ def names_a_notation(question: str) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def counted_words(question: str) -> frozenset[str]:
-    """The words for what it asks to count, such as "fewer" and "quarters" in "How many fewer quarters has she?"."""
-    phrases = [asked["words"] or asked["scale"] for asked in _COUNTED.finditer(question[-_LONGEST_READ:])]
-    return frozenset(
-        word for phrase in phrases for word in phrase.lower().replace("-", " ").split()[:_MOST_COUNTED_WORDS]
-    )
+def counted_in(question: str) -> tuple[str, ...]:
+    """Each phrase for what it asks to count, such as "fewer quarters" in "How many fewer quarters has she?"."""
+    asked = _COUNTED.finditer(question[-_LONGEST_READ:])
+    return tuple((each["phrase"] or each["scale"]).lower().strip() for each in asked)
 
 
 @lru_cache(maxsize=1024)

@@ -22,7 +22,7 @@ _DECIMAL = verbose(
 _CLOSING_WORDS = re.compile(r"(?<=\d) [A-Za-z ]+$")  # the words of 1.41 light years
 _LARGEST_STEP = 10**100  # algebra would be slow with a larger one
 _FEWEST_FIGURES = 3
-_FEWEST_PRINTED_FIGURES = 10  # nobody writes out so many by hand
+_FEWEST_PRINTED_FIGURES = 9  # as a spreadsheet exports a third
 _FEWEST_PRINTED_PLACES = 6
 _FLOAT_NOISE = Fraction(1, 10**15)  # of a value, as in 0.30000000000000004
 

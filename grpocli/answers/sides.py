@@ -8,6 +8,7 @@ class Side(NamedTuple):
 
     is_gold: bool
     trusted_words: frozenset[str] = frozenset()  # words that an answer may use because the problem does
+    counted: tuple[str, ...] = ()  # each phrase for what the question counts, which as a whole is a unit
     may_paraphrase: bool = False  # whether a noun may be described in other words than the gold's
     options: tuple[tuple[str, str], ...] = ()  # the question's, each with its letter
 

@@ -20,6 +20,7 @@ _UNITS = """
     minute,min h,hr,hour day week month year,yr mile/h,mph km/h,kph,kmh degree,deg radian,rad celsius,C fahrenheit,F
     kelvin,K newton,N joule,J kj watt,W kw volt,V ampere,A ohm,Ω hz,hertz khz mhz ev pa kpa mol dollar,usd cent euro yen
     yuan rupee ruble kcal,kilocalorie cal,calorie percent atm psi rpm
+    tesla,T henry,H angstrom,Å
 """
 _CANONICAL = {name: group.split(",")[0] for group in _UNITS.split() for name in group.split(",")}
 _CURRENCIES = {"\\$": "dollar", "€": "euro", "£": "pound", "¥": "yen", "₹": "rupee"}
@@ -37,6 +38,7 @@ _CURRENCY = re.compile("|".join(map(re.escape, _CURRENCIES)))  # \$ or €
 _TAIL_START = verbose(
     r"""
     \\text\s?\{ | \^\\circ | \\%        # 5 \text{ cm}, 5^\circ or 5\%
+    | \\mu(?=\s?\\text) | \\Omega       # 5 \mu\text{m} or 5 \Omega
     | (?<=[\d}\s]) [^\W\d_]             # 5 cm or 5cm
     """
 )
@@ -48,6 +50,9 @@ _EULERS_NUMBER = re.compile(r"[eE] [-+]")  # 2e - 1 is not 0.2
 
 _DEGREE_SIGN = re.compile(r"\^\\circ")  # 30^\circ
 _PERCENT = re.compile(r"\\%|per cent\b")  # 5\% or 5 per cent
+_MICRO = re.compile(r"\\mu ?")  # \mu m
+_OHM = re.compile(r"\\Omega")  # k\Omega
+_BRACKETED_DIVISOR = verbose(r"/ \s? \( ([^()]*) \)")  # J/(kg K)
 _SLASH = re.compile(" ?/ ?")  # km/h
 _LETTER_PREFIX = verbose(r"\b[A-Za-z]-(?=[a-z]{3})")  # the t- of t-shirts, which is no unit
 _UNIT_JOINT = verbose(r"\\cdot | -(?=[a-z]{3})")  # N \cdot m or kilowatt-hours
@@ -57,6 +62,9 @@ _IDLE_WORD = verbose(r"\bin[ ](?=all|total|each|the) | ^[ ]*more[ ](?=\w)")  # 5
 _TAIL_SPELLINGS: list[Rewrite] = [
     (_DEGREE_SIGN, " degree "),
     (_PERCENT, " percent "),
+    (_MICRO, "μ"),
+    (_OHM, "Ω"),
+    (_BRACKETED_DIVISOR, r"/\1"),
     (_SLASH, " per "),
     (_LETTER_PREFIX, ""),
     (_UNIT_JOINT, " "),
@@ -147,8 +155,13 @@ def split_unit(text: str, side: Side = ANSWER) -> Quantity:
     text = _CURRENCY.sub(" ", text).strip()
     for start in _TAIL_START.finditer(text, max(1, len(text) - _LONGEST_TAIL)):
         amount, tail = text[: start.start()], text[start.start() :]
-        if _may_follow(amount, tail, side) and (quantity := _read_tail(amount, tail, currency, side)):
+        if not _may_follow(amount, tail, side):
+            continue
+        if quantity := _read_tail(amount, tail, currency, side):
             return quantity
+        phrase = unwrap_text(tail).lower()
+        if phrase in side.counted and " " in phrase:  # such as "more cats than dogs"
+            return Quantity(amount.strip(), frozenset({phrase}))
     return Quantity(text, frozenset({currency} - {""}))
 
 
@@ -159,6 +172,8 @@ def _may_follow(amount: str, tail: str, side: Side) -> bool:
     """
     if tail.startswith("^") and _TRIGONOMETRY.search(amount):
         return False  # those degrees are the angle's
+    if tail.startswith("\\Omega"):
+        return not side.is_gold and amount.endswith(" ") and exact_value(compact(amount)) is not None
     if tail.startswith(("\\", "^")):
         return "\\text" not in amount and bool(_END_OF_AMOUNT.search(amount))
     if exact_value(compact(amount)) is None:
@@ -196,7 +211,7 @@ def _read_tail(amount: str, tail: str, currency: str, side: Side) -> Quantity | 
 def _units_named(words: list[_Word], currency: str, side: Side) -> frozenset[str] | None:
     # All the units make one measure, and all the other words one phrase, so that naming many of them matches none.
     measure, phrase, aspects, is_dividing = currency, [], set(), False
-    for index, (power, spelling, exponent) in enumerate(words):
+    for power, spelling, exponent in words:
         word, unit = spelling.lower(), _unit(spelling)
         raised = f"^{exponent}" if exponent else _POWERS.get(power, "")
         if word == "per":
@@ -210,21 +225,19 @@ def _units_named(words: list[_Word], currency: str, side: Side) -> frozenset[str
                 measure += ("/" if is_dividing else " ") + unit + raised
         elif word in FILLERS:
             continue
-        elif not _may_be_unit(words[index], side, is_last=index == len(words) - 1):
+        elif not _may_be_unit(_Word(power, spelling, exponent), words, side):
             return None
         elif not is_dividing:
             phrase.append(word + raised)
     return frozenset({measure.strip(), *_noun_and_description(phrase, side), *aspects} - {""})
 
 
-def _may_be_unit(word: _Word, side: Side, *, is_last: bool) -> bool:
-    """A lone letter may be a variable or a scale, as the k of `5 k` is."""
+def _may_be_unit(word: _Word, tail: list[_Word], side: Side) -> bool:
+    """A lone letter may be a variable or a scale, as the k of `5 k` is, and `5 square` may be 25."""
     spelling = word.spelling.lower()
     is_lone_letter = len(spelling) == 1 and not _HAN_OR_KANA.match(spelling)
-    is_operation = (spelling in _POWERS.keys() - side.trusted_words and is_last) or (
-        word.power and spelling in ("root", "roots")
-    )
-    return not is_lone_letter and not is_operation and leaves_value_alone(spelling, side, is_last=is_last)
+    is_operation = spelling in _POWERS.keys() - side.trusted_words or (word.power and spelling in ("root", "roots"))
+    return not is_lone_letter and not is_operation and leaves_value_alone(spelling, side, is_alone=len(tail) == 1)
 
 
 def _noun_and_description(phrase: list[str], side: Side) -> list[str]:

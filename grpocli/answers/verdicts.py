@@ -9,7 +9,7 @@ from grpocli.answers.sides import Side
 _VERDICT = verbose(
     r"""
     (?P<word>yes|no|true|false)
-    (?: (?: \s?[-,.:;!(]+\s?                                            # No, it cannot
+    (?: (?: \s?[,.:;!(]+\s? | \s-+\s? | -+(?=(?:it|the|there)\s)        # No, it cannot
           | \s (?= (?:because|since|as|it|there|they|he|she|we)\b ) )   # No it cannot, but not "No idea"
         (?P<reason>.*) )?
     """,
@@ -36,6 +36,7 @@ SECOND_THOUGHTS = verbose(
     \? | \b(?: maybe | perhaps | probably | possibly | (?:un)?likely | presumably | unsure | unclear | guess\w*
              | kidding | joking | wait | actually | sorry | oops | however | instead | rather | otherwise
              | alternatively | on\ssecond\sthought | scratch\sthat | never\s?mind | just\snot | idk | nope
+             | (?:ignore|disregard|forget) \s (?:that|this|it) | retract\w*
              | i \s (?:do|don|can|cannot|am|think|believe|doubt|suppose|mean|take|lied|was|have) # I do not know
              | (?:not|n't) \s (?:sure|certain|know|really) | no \s (?:idea|clue)
              | (?:hard|impossible) \s to \s (?:say|tell|know) | who\sknows
@@ -50,7 +51,9 @@ _CONDITION = verbose(
     """,
     re.IGNORECASE,
 )
-_GROUNDS = verbose(r"\b(?: because | since | as | by )\b", re.IGNORECASE)  # what follows argues, and does not restate
+# What follows one of these argues for the verdict or describes the thing, and does not restate the verdict.
+_GROUNDS = verbose(r"\b(?: because | since | as | by | with | where | which | (?:so|such)\sthat )\b", re.IGNORECASE)
+_CLAUSE_END = verbose(r"[,.;:]\s | \sso\s(?!that)")
 _NEGATION = verbose(
     r"\b(?: not | cannot | never | no | none | neither | nobody | impossible | false | untrue | fails? )\b | n['’]t\b",
     re.IGNORECASE,
@@ -99,7 +102,7 @@ def _upholds(word: str, reason: str) -> bool:
     if not _STATEMENT.search(reason) or SECOND_THOUGHTS.search(reason) or _CONDITION.search(reason):
         return False
     # Each clause is held to the verdict, so that a later one cannot take back an earlier one.
-    restatements = [_GROUNDS.split(clause)[0] for clause in re.split(r"[,.;:]\s|\sso\s", reason)]
+    restatements = [_GROUNDS.split(clause)[0] for clause in _CLAUSE_END.split(reason)]
     return all(_agrees(word, restatement) for restatement in restatements)
 
 

@@ -33,9 +33,7 @@ _QUALIFIER = verbose(
     """
 )
 # These may be what a question counts, as in "How many quarters?" or "How many more?".
-_COUNTABLE_QUALIFIER = verbose(
-    r"more | less | negative | wrong | incorrect | true | false | (?:double|triple|quarter)s? | \w+(?:s|ed) | half"
-)
+_COUNTABLE_QUALIFIERS = {*"more less negative wrong incorrect true false double triple quarter half".split(), *SCALES}
 
 # Each word below may change a value too, unless the gold has it or the question asks to count it.
 _DENYING = """
@@ -47,7 +45,7 @@ _DENYING = """
     aint arent wasnt werent doesnt dont didnt wont wouldnt couldnt shouldnt
 """
 _HEDGING = """
-    about around approx approximate approximation circa ish estimate rough near close almost some several many few
+    about around thereabouts something somewhat approx approximate approximation circa ish estimate rough near close almost some several many few
     possible probable likely unsure uncertain unknown unclear doubt doubtful questionable tentative alternative
     suppose assume assuming say think believe hope seem appear might may could would should can will must
     be been have had do did when whenever whether where which while because since as like also too etc idk
@@ -59,7 +57,8 @@ _BOUNDING = """
 _SCALING = """
     grand gross score lakh lac crore myriad mil mille mln bn mn thou ppm ppb permille basis twice thrice quadruple
     magnitude reciprocal inverse opposite complement reverse backward sqr cbrt exponent radical imaginary
-    binary octal hex hexadecimal repeating recurring point
+    binary octal hex hexadecimal repeating recurring point squared cubed rounded inverted flipped increased reduced
+    multiplied divided subtracted incremented decremented
 """
 _REVERSING = "loss decrease decline deficit debt down south west right bc bce clockwise"
 # The commonest of all those kinds in Spanish, Portuguese, French, Italian, German and Russian.
@@ -71,7 +70,8 @@ _IN_OTHER_LANGUAGES = """
 """
 _MAY_CHANGE_A_VALUE = verbose(
     rf"""
-    {any_of(" ".join([_DENYING, _HEDGING, _BOUNDING, _SCALING, _REVERSING, _IN_OTHER_LANGUAGES]))} (?:e?s)?
+    {any_of(" ".join([_DENYING, _HEDGING, _BOUNDING, _SCALING, _REVERSING, _IN_OTHER_LANGUAGES]))}
+      (?: s | (?<=[sxh])es | (?<=e)d | (?<=\w{{4}})ed )?                     # rejects or rejected
     | \w+illions? | \w+fold                                                 # quadrillion or tenfold
     | (?!\w*(?:fami|jel|bel|li|ral|dol|trol|assemb|supp|rep|f|dai|week|month|year|hour|annual)ly$) \w{{3,}}ly  # roughly
     | \w* [不非否错或至最约多少负倍半万萬亿億千百十] \w* | \w* 以[上下内外] \w* | \w*左右      # 万 or 以上
@@ -79,7 +79,7 @@ _MAY_CHANGE_A_VALUE = verbose(
 )
 # These count things when they are plural, as in "12 points", although "12 point five" is another number.
 _HARMLESS_PLURALS = frozenset("points errors mistakes jokes cans shorts skips".split())
-_PARTICIPLE = verbose(r"\w{2,} [^\We] ed")  # reversed or negated, but not seed or red
+_PARTICIPLE = verbose(r"\w{2,} [^\We] ed")  # mirrored, but not seed or red
 _OPERATION_ON_THE_ANSWER = re.compile(r"of (?:the |an? )?(?:answer|result)")  # the square of the answer
 
 
@@ -99,18 +99,19 @@ def is_qualifier(word: str) -> bool:
 
 def may_be_counted(word: str) -> bool:
     """Whether a question that asks "how many" of it makes it a unit. "Not" and "or" never are."""
-    return not is_qualifier(word) or word in SCALES or bool(_COUNTABLE_QUALIFIER.fullmatch(word))
+    is_plural = word.endswith("s") and is_qualifier(word[:-1])  # thirds or logs
+    return not is_qualifier(word) or word in _COUNTABLE_QUALIFIERS or is_plural
 
 
-def leaves_value_alone(word: str, side: Side, *, is_last: bool = False) -> bool:
-    """Whether a word in lower case may stand beside a value. `is_last` says that no noun follows it."""
+def leaves_value_alone(word: str, side: Side, *, is_alone: bool) -> bool:
+    """Whether a word in lower case may stand beside a value. With no noun beside it, a participle acts on the value."""
     if singulars(word) & side.trusted_words:
         return True
     if is_qualifier(word):
         return False
     if side.is_gold or word in _HARMLESS_PLURALS:
         return True
-    return not _MAY_CHANGE_A_VALUE.fullmatch(word) and not (is_last and _PARTICIPLE.fullmatch(word))
+    return not _MAY_CHANGE_A_VALUE.fullmatch(word) and not (is_alone and _PARTICIPLE.fullmatch(word))
 
 
 def only_introduces(text: str, side: Side) -> bool:
@@ -120,4 +121,4 @@ def only_introduces(text: str, side: Side) -> bool:
         return False
     if "at" in words:  # at least, or at most
         return False
-    return all(word in _LEADS or leaves_value_alone(word, side, is_last=True) for word in words)
+    return all(word in _LEADS or leaves_value_alone(word, side, is_alone=len(words) == 1) for word in words)

@@ -34,7 +34,9 @@ def is_closed_form(node: Node) -> bool:
     node = unsigned(node)
     if node.operation in _NAMED_VALUES:  # \log_2 8 or \sin 30^\circ
         return has_no_variable(node) and not any(map(_has_arithmetic, node.operands))
-    return _size(node) is not None
+    shorthands, numbers = _shorthands_and_numbers(node)
+    may_cancel = shorthands > 1 and numbers > 1 and not _is_factorisation(node)  # 48 · 2^{10} / 2^{10} + 27
+    return not may_cancel and _size(node) is not None
 
 
 def steps_left(node: Node) -> int:
@@ -113,13 +115,30 @@ def _size(node: Node) -> Fraction | None:
         is_off_by_one = len(sizes) == 2 and plain == [1]
         is_closed = is_off_by_one or (max(sizes) >= _LARGE and len(plain) < 2)
     else:
-        is_closed = len(plain) < 2 or (len(set(plain)) == len(plain) and all(map(_is_prime, plain)))
+        is_closed = len(plain) < 2 or _is_factorisation(node)
     return max(sizes) if is_closed else None
 
 
-def _is_prime(value: Fraction) -> bool:
-    """Whether it may be a factor in a factorisation such as `2^3 · 3 · 5`. A large one is not tested to the end."""
-    return value.denominator == 1 and value > 1 and all(value % each for each in range(2, min(int(value), _LARGE)))
+def _shorthands_and_numbers(node: Node) -> tuple[int, int]:
+    """How many shorthands arithmetic joins, and how many plain numbers other than 1."""
+    if (value := _plain_number(node)) is not None:
+        return 0, int(abs(value) != 1)
+    if node.operation not in _ARITHMETIC:
+        return 1, 0
+    counts = [_shorthands_and_numbers(operand) for operand in node.operands]
+    return sum(shorthands for shorthands, _ in counts), sum(numbers for _, numbers in counts)
+
+
+def _is_factorisation(node: Node) -> bool:
+    """Whether it is a product of distinct primes and their powers, as `2^3 · 3 · 5` is."""
+    bases = [_plain_number(each.operands[0] if each.operation == POWER else each) for each in node.operands]
+    return node.operation == PRODUCT and len(set(bases)) == len(bases) and all(map(_has_no_small_factor, bases))
+
+
+def _has_no_small_factor(value: Fraction | None) -> bool:
+    if value is None or value.denominator > 1 or value < 2:
+        return False
+    return all(value % divisor for divisor in range(2, min(int(value), _LARGE)))
 
 
 def _is_rational(node: Node) -> bool:
