@@ -53,7 +53,9 @@ def accuracy(path: Path) -> dict[str, dict[str, int]]:
 
         scores = {}
         for name, grade in (("grpo-train", ours), ("math-verify", theirs)):
-            verdicts = [(grade(row["response"], row["answer"], row.get("question", "")), row["correct"]) for row in rows]
+            verdicts = [
+                (grade(row["response"], row["answer"], row.get("question", "")), row["correct"]) for row in rows
+            ]
             right = sum(verdict == label for verdict, label in verdicts)
             scores[name] = {"rows": len(rows), "right": right, "wrongly_rewarded": verdicts.count((True, False))}
     return scores

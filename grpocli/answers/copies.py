@@ -3,18 +3,16 @@
 Where the task is to factor, simplify or evaluate, the question's own formula equals the gold.
 """
 
-from collections.abc import Callable
 from itertools import permutations
 from typing import NamedTuple
 
+from grpocli.answers.comparison import Algebra
 from grpocli.answers.expressions import Node, parse
 from grpocli.answers.forms import form, pieces
 from grpocli.answers.question import formulas_in, names_a_notation
 from grpocli.answers.reals import read_relation
 from grpocli.answers.syntax import is_expression, letters_of, without_commas
 from grpocli.answers.working import factor_count, is_lone_number
-
-Algebra = Callable[[str, str], bool]  # (answer, gold), both normalised
 
 
 class _Relation(NamedTuple):

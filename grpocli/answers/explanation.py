@@ -3,10 +3,10 @@
 from itertools import product
 
 from grpocli.answers.canonical import canonical
-from grpocli.answers.claims import answer_side
-from grpocli.answers.copies import Algebra
+from grpocli.answers.comparison import Algebra
 from grpocli.answers.denial import DENIED
-from grpocli.answers.equivalence import MAX_ANSWER_LENGTH, Marking
+from grpocli.answers.equivalence import MAX_ANSWER_LENGTH
+from grpocli.answers.marking import Marking
 from grpocli.answers.reading import Value, readings
 from grpocli.answers.sides import GOLD
 from grpocli.answers.syntax import SIGNS, split
@@ -20,8 +20,8 @@ def explain(answer: str, gold: str, question: str, algebra: Algebra) -> str:
     if DENIED in answer:
         return "the text beside the value denies it, works on it or offers another"
     answer, gold = canonical(answer), canonical(gold)
-    comparison = Marking(algebra, answer_side(gold, question), question)
-    answer_claim, gold_claim = comparison.claim(answer, comparison.answer_side), comparison.claim(gold, GOLD)
+    comparison = Marking(algebra, gold, question)
+    answer_claim, gold_claim = comparison.settle_answer(answer), comparison.claim(gold, GOLD)
     signs = set(split(answer, SIGNS).separators)
     if signs and signs <= {"=", "\\approx"} and not answer_claim.value and not split(gold, SIGNS).separators:
         return "the answer is an equation yet to be solved, or a link in its chain does not hold"

@@ -12,8 +12,9 @@ from grpocli.answers.verdicts import SECOND_THOUGHTS
 _LETTER_WITH_TEXT = verbose(
     r"""
     (?: \( (?P<bracketed> [A-J] | [a-e](?=\)[\s,.:]) ) \) (?: [,.:] | \s-(?=\s[A-Za-z]{2}) )? \s?+      # (D) 36
-      | (?P<bare>[A-J]) (?: [).:] (?:\s|(?=[A-Z][a-z]))                                                                # D. 36
-                          | ,?\s (?=because\s|since\s) | \s-\s (?=[A-Za-z]{3,}\s) | \s (?=\([A-Za-z]{3,}\s) ) )
+      | (?P<bare>[A-J]) (?: [).:] (?:\s|(?=[A-Z][a-z]))                                                 # D. 36
+                          | ,?\s (?=because\s|since\s)                                                  # D, since
+                          | \s-\s (?=[A-Za-z]{3,}\s) | \s (?=\([A-Za-z]{3,}\s) ) )                      # D (the rest)
     (?![+*/=^]) (?P<text>.+)
     """
 )

@@ -45,10 +45,10 @@ _DENYING = """
     aint arent wasnt werent doesnt dont didnt wont wouldnt couldnt shouldnt
 """
 _HEDGING = """
-    about around thereabouts something somewhat approx approximate approximation circa ish estimate rough near close almost some several many few
-    possible probable likely unsure uncertain unknown unclear doubt doubtful questionable tentative alternative
-    suppose assume assuming say think believe hope seem appear might may could would should can will must
-    be been have had do did when whenever whether where which while because since as like also too etc idk
+    about around thereabouts something somewhat approx approximate approximation circa ish estimate rough near close
+    almost some several many few possible probable likely unsure uncertain unknown unclear doubt doubtful questionable
+    tentative alternative suppose assume assuming say think believe hope seem appear might may could would should can
+    will must be been have had do did when whenever whether where which while because since as like also too etc idk
 """
 _BOUNDING = """
     max min maximum minimum top best worst fewer greater larger smaller bigger higher lower upper longer shorter up

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
-from grpocli.answers.copies import Algebra
+from grpocli.answers.comparison import Algebra
 from grpocli.answers.equivalence import matches_any
 from grpocli.cluster.signals import STOP_SIGNALS
 from grpocli.errors import RunError, first_line

@@ -114,7 +114,7 @@ class Scorer:
         may_decide = task.rule(gold_is_value=prompt.gold_is_value) in (Rule.GRADER, Rule.GOLD)
         if not (prompt.answers and (task.is_rewarded_by_grader or task.reads_verdicts or may_decide)):
             return None
-        return self._grader(task.answer_format).submit(final_text, prompt.answers)
+        return self._grader(task.answer_format).submit(final_text, prompt.answers, prompt.plain_question)
 
     def _turns(self, trajectory: Trajectory) -> Turns:
         turns = []

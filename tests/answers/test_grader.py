@@ -612,9 +612,8 @@ def test_no_gold_of_the_suite_matches_once_a_value_in_it_changes(grader, suite_g
     assert [pair for pair, reason in verdicts.items() if reason in (Reason.CORRECT, Reason.ERROR)] == []
 
 
-@pytest.mark.parametrize(
-    ("answer", "gold", "why"),
-    [
+def test_grade_file_says_why_two_answers_differ(tmp_path, capsys):
+    cases = [
         ("6 \\cdot 7 = 44", "44", "does not hold"),
         ("(1, 2, 3)", "(1, 2, 3, 4)", "a tuple of 3, and the gold a tuple of 4"),
         ("5 \\text{ cm}", "5 \\text{ kg}", "the number 5 in cm, and the gold the number 5 in kg"),
@@ -622,13 +621,13 @@ def test_no_gold_of_the_suite_matches_once_a_value_in_it_changes(grader, suite_g
         ("6 \\cdot 7", "42", "yet to be worked out"),
         ("18 \\text{ doubled}", "18", "words that may change its value, among: doubled"),
         ("3 or 4", "3", "a collection of 2, and the gold the number 3"),
-    ],
-)
-def test_grade_file_says_why_two_answers_differ(tmp_path, capsys, answer, gold, why):
-    (tmp_path / "a.jsonl").write_text(json.dumps({"response": f"\\boxed{{{answer}}}", "answer": gold}))
+    ]
+    rows = [json.dumps({"response": f"\\boxed{{{answer}}}", "answer": gold}) for answer, gold, _ in cases]
+    (tmp_path / "a.jsonl").write_text("\n".join(rows))
     with pytest.raises(SystemExit, match="0"):
         cli.main(["--grade_file", str(tmp_path / "a.jsonl"), "--explain"])
-    assert why in json.loads(capsys.readouterr().out)["why"]
+    for (_, _, why), line in zip(cases, capsys.readouterr().out.splitlines(), strict=True):
+        assert why in json.loads(line)["why"]
 
 
 def test_grade_file_prints_one_line_per_row(tmp_path, capsys):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 from grader_search import paid_copies, refused_nouns, stored_problems
+from harness import metrics_of, read_jsonl, train
+from reciters import write_reciter
 from tiny import SHARED_DATA
 
 from grpocli import cli
@@ -72,6 +74,18 @@ def test_grade_file_reads_the_question(tmp_path, capsys, column, question):
     copied, unasked = map(json.loads, capsys.readouterr().out.splitlines())
     assert (copied["correct"], unasked["correct"]) == (False, True)
     assert "repeats the question" in copied["why"]
+
+
+def test_training_and_evaluation_grade_with_the_question(world, flags, tmp_path):
+    rows = [{"problem": each, "answer": "3/4"} for each in ("Reduce 6/8.", "Six of eight fish are red. What share?")]
+    data = tmp_path / "shares.jsonl"
+    data.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    model = write_reciter(tmp_path / "reciter", ["\\boxed{6/8}", "<|endoftext|>"])
+    run = {"pretrain": model, "prompt_data": data, "eval_data": data, "reward_fn": "math", "prompt_template": "plain"}
+    train(world, flags | run, rollout_batch_size=2, max_steps=1)
+    rollouts = read_jsonl(tmp_path / "run" / "rollouts" / "step_00001.jsonl")
+    assert {(row["question"][:3], row["reward"]) for row in rollouts} == {("Red", 0), ("Six", 1)}
+    assert metrics_of(tmp_path / "run")[0]["eval/shares/accuracy"] == 0.5
 
 
 @needs_data
