@@ -13,6 +13,7 @@ from grpocli.prompts.chat_format import ChatFormat
 from grpocli.trajectory import Status, Trajectory
 
 _STEPS_BETWEEN_STOP_CHECKS = 16
+_SAMPLED_COLUMN = 0  # of a table of log-probs; any others are the likeliest tokens'
 
 
 class VllmBatch:
@@ -42,9 +43,9 @@ class VllmBatch:
         while any(each.sampled < each.quota for each in reversed(self._running.values())):
             if self.usage.steps % _STEPS_BETWEEN_STOP_CHECKS == 0 and self._agrees(stop()):
                 return
-            outputs = self._engine.engine_core.get_output().outputs
-            self.usage.count(len(outputs))
-            yield from self._release(self._record(outputs))
+            step = self._engine.engine_core.get_output()
+            self.usage.count(len(step.outputs))
+            yield from self._release(self._record(step))
 
     def close(self) -> None:
         self._release(list(self._running))
@@ -52,14 +53,13 @@ class VllmBatch:
         while self._engine.engine_core.engine_core.batch_queue:
             self._engine.engine_core.get_output()
 
-    def _record(self, outputs: Sequence[Any]) -> list[str]:
+    def _record(self, step: Any) -> list[str]:
         """Appends one step's tokens to their trajectories, and returns the requests whose turn has ended."""
         may_end_stop_string, ended = self._stops.may_end_stop_string, []
-        for output in outputs:
+        for output, (logprobs, first_row) in zip(step.outputs, _logprobs_by_output(step), strict=True):
             trajectory = self._running[output.request_id]
-            for position, token in enumerate(output.new_token_ids):  # several where a draft was accepted
-                # The first column is the sampled token's.
-                trajectory.append(token, output.new_logprobs.logprobs.item(position, 0), self._policy_version)
+            for row, token in enumerate(output.new_token_ids, first_row):  # several where a draft was accepted
+                trajectory.append(token, logprobs.logprobs.item(row, _SAMPLED_COLUMN), self._policy_version)
                 if token in may_end_stop_string and self._ends_in_stop_string(trajectory):
                     trajectory.stop()
                     ended.append(output.request_id)
@@ -78,6 +78,13 @@ class VllmBatch:
         if request_ids:
             self._engine.abort_request(request_ids, internal=True)
         return [self._running.pop(each) for each in request_ids]
+
+
+def _logprobs_by_output(step: Any) -> list[tuple[Any, int]]:
+    """A table of log-probs and the output's first row in it. vLLM 0.32 has one for each output, and 0.36 one in all."""
+    if (packed := getattr(step, "packed_logprobs", None)) is not None:
+        return [(packed, row) for row in packed.cu_num_generated_tokens]
+    return [(each.new_logprobs if each.new_token_ids else None, 0) for each in step.outputs]
 
 
 def _end_turn(trajectory: Trajectory, reason: str) -> None:

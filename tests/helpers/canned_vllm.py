@@ -11,11 +11,16 @@ import zlib
 from dataclasses import replace
 
 import numpy as np
+import torch
 from paper_worker import PaperWorker
 from planned import asked
 from published import write_config
 from tiny import make_prompt, make_tokenizer
+from vllm.config import set_current_vllm_config
+from vllm.model_executor.model_loader import get_model
+from vllm.model_executor.model_loader.reload.inplace import reload_weights
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
 
 from grpocli.config.memory.sizes import GIB
 from grpocli.config.memory.vllm import EngineLimits
@@ -53,7 +58,10 @@ class CannedWorker(PaperWorker):
         ]
         tokens, logprobs = (np.array([[each[part]] for each in drawn]) for part in (0, 1))
         figures = LogprobsLists(tokens, logprobs, np.ones(len(names), int))
-        self._output = ModelRunnerOutput(names, {name: at for at, name in enumerate(names)}, tokens.tolist(), figures)
+        parts = {"req_ids": names, "sampled_token_ids": tokens.tolist(), "logprobs": figures}
+        if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:  # until vLLM 0.36
+            parts["req_id_to_index"] = {name: at for at, name in enumerate(names)}
+        self._output = ModelRunnerOutput(**parts)
         self.seconds += time.process_time() - started
         return self._output
 
@@ -61,13 +69,31 @@ class CannedWorker(PaperWorker):
         return self._output
 
 
-def canned_sampler(model, cache_bytes, context):
+class LoadingWorker(CannedWorker, LoRAModelRunnerMixin):
+    """It holds real weights on the host, which vLLM's own code loads and reloads."""
+
+    def load_model(self, **_):
+        self.load_config.device = self.device_config.device = "cpu"
+        with set_current_vllm_config(self.vllm_config):
+            self.model = get_model(vllm_config=self.vllm_config)
+            if self.lora_config:
+                self.load_lora_model(self.model, self.vllm_config, torch.device("cpu"))
+
+    def reload_weights(self, weights_iterator):
+        with set_current_vllm_config(self.vllm_config):
+            reload_weights(self.vllm_config, self.model, weights_iterator, None, True)
+
+    add_lora, remove_lora = LoRAModelRunnerMixin.add_lora, LoRAModelRunnerMixin.remove_lora
+
+
+def canned_sampler(model, cache_bytes, context, worker=CannedWorker, **flags):
     """One for each process. Its `_chat_format` may be replaced between batches."""
     CannedWorker.cache_bytes = cache_bytes
-    config = asked(pretrain=model, gpus=1, vllm_gpu_ratio=0.5, vllm_sleep=False)
+    config = asked(pretrain=model, gpus=1, vllm_gpu_ratio=0.5, vllm_sleep=True, **flags)
     size, chat_format = EngineSize(context, 0, EngineLimits(256, 8192)), ChatFormat(make_tokenizer(), frozenset())
     card = {"total": 80 * GIB, "free": 80 * GIB}
-    sampler = paper_gpu.start_on_paper(config, size, chat_format, **card, worker=f"{__name__}.CannedWorker")
+    sampler = paper_gpu.start_on_paper(config, size, chat_format, **card, worker=f"{__name__}.{worker.__name__}")
+    sampler.wake(None)
     assert sampler.llm.llm_engine.engine_core.engine_core.batch_queue is not None
     return sampler
 

@@ -83,7 +83,6 @@ class PaperWorker(WorkerBase):
         self.compilation_config.resolve_cudagraph_mode_and_sizes(
             AttentionCGSupport.ALWAYS,
             None,
-            use_v2_model_runner=True,
             kv_cache_config=caches,
             max_num_reqs=self.scheduler_config.max_num_seqs,
         )

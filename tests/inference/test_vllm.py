@@ -331,11 +331,11 @@ def count_cached_tokens():
 
     record = VllmBatch._record
 
-    def counting(self, outputs):
-        for prefill in (each.prefill_stats for each in outputs):
+    def counting(self, step):
+        for prefill in (each.prefill_stats for each in step.outputs):
             if prefill and prefill.num_prompt_tokens > 600:
                 print("computed", prefill.num_computed_tokens, flush=True)
-        return record(self, outputs)
+        return record(self, step)
 
     VllmBatch._record = counting
 

@@ -22,6 +22,7 @@ _SHARE_FOR_PREFILL = 0.15
 _SHORT_SEQUENCE = 256  # tokens; a place for more sequences than the cache holds of these would only cost memory
 _BLOCK = 16  # tokens
 _BATCHES_IN_FLIGHT = 2  # it schedules one ahead
+_BLOCKS_FOR_A_STATE = 1 + _BATCHES_IN_FLIGHT
 # These two are allowances, and no GPU has confirmed them.
 _GRAPH_BYTES_PER_LAYER = 20 * 2**20
 _LIBRARY_BUFFERS = GIB / 4
@@ -143,7 +144,7 @@ class VllmMemory:
         shape = self.shape
         blocks = math.ceil(length / self._block_tokens)
         in_window = min(length, shape.window + _BATCHES_IN_FLIGHT * limits.max_num_batched_tokens)
-        blocks_by_kind = (blocks, math.ceil(in_window / self._block_tokens) + 1, 3)  # a state, and two on their way
+        blocks_by_kind = (blocks, math.ceil(in_window / self._block_tokens) + 2, _BLOCKS_FOR_A_STATE)
         groups = (math.ceil(layers / self._group_size) for layers in self._layers_by_kind)
         return self._block_bytes * sum(count * each for count, each in zip(groups, blocks_by_kind, strict=True))
 
