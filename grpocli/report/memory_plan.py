@@ -17,9 +17,7 @@ def choices_line(config: Config, footprint: Footprint) -> tuple[str, str]:
     trains, parts = not config.mode.eval_only, []
     if uses_vllm_on_gpu(config):
         sequences = footprint.vllm(config).limits.max_num_seqs
-        parts.append(
-            f"vLLM takes {sampler.vllm_gpu_ratio or 0:.0%} of a GPU, for up to {sequences:,} sequences at once"
-        )
+        parts.append(f"vLLM takes {sampler.vllm_gpu_ratio or 0:.0%} of a GPU, with a max_num_seqs of {sequences}")
         if sampler.vllm_sleep and trains:
             parts.append("it sleeps while the learner trains")
     parts.append(f"the sampler caches about {max(0, footprint.cached_tokens(config)) / 1e3:,.0f}k tokens")

@@ -13,14 +13,13 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from grpocli.cluster.world import World
+from grpocli.config.memory.sizes import MODEL_FILE_BYTES
 from grpocli.model import files
 from grpocli.model.state_dict_adapter import NamedTensors
 from grpocli.model.tokenizer import copy_tokenizer
 from grpocli.model.weights import Weights
 from grpocli.prompts.chat_format import ChatFormat
 from grpocli.storage.files import atomically
-
-_FILE_BYTES = 50 * 10**9  # as in transformers
 
 
 def export_model(
@@ -72,7 +71,7 @@ def _shards(tensors: NamedTensors) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
-        if shard and size + tensor.nbytes > _FILE_BYTES:
+        if shard and size + tensor.nbytes > MODEL_FILE_BYTES:
             yield shard
             shard, size = {}, 0
         shard[name] = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -113,7 +113,7 @@ def test_a_broken_export_is_an_error_and_leaves_no_model(world, flags, monkeypat
 
 def test_a_large_model_is_saved_in_several_files(world, flags, tmp_path, monkeypatch):
     train(world, flags, run_dir=tmp_path / "one")
-    monkeypatch.setattr(export, "_FILE_BYTES", 100_000)
+    monkeypatch.setattr(export, "MODEL_FILE_BYTES", 100_000)
     train(world, flags)
     saved = saved_folder(flags["run_dir"])
     assert len(list(saved.glob("model-0000?-of-0000?.safetensors"))) > 1

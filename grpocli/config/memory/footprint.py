@@ -5,14 +5,13 @@ from dataclasses import dataclass
 
 from grpocli.config.config import Config
 from grpocli.config.memory.learner import LearnerMemory
-from grpocli.config.memory.sizes import GIB, ModelShape, bytes_per_value, longest_sample
+from grpocli.config.memory.sizes import GIB, MODEL_FILE_BYTES, ModelShape, bytes_per_value, longest_sample
 from grpocli.config.memory.vllm import VllmMemory, sleep_level
 
 ROWS_TO_FILL_A_GPU = 256  # up to here, a decoding step takes hardly longer with more
 TEXT_BYTES = 3.5  # for each token
 _TOKEN_BYTES = 40  # an id with its log-prob and the rest, wherever a rank holds them
 _PROCESS_BYTES = 2 * GIB  # the libraries and graders of one rank
-_MODEL_FILE_BYTES = 50e9
 _USABLE_SHARE = 0.93  # the rest is lost between the allocator's blocks
 _OUTSIDE_TORCH = 2 * GIB  # the CUDA context, NCCL's buffers and compiled kernels; on a CPU, the libraries
 
@@ -71,12 +70,11 @@ class Footprint:
         # Rank 0 holds the text three times as it writes a dump. Each rank holds the tokens it draws or trains on.
         parts["rollout"] = tokens * (3 * TEXT_BYTES + _TOKEN_BYTES * local_ranks / self.ranks)
         # One file of the model, and each rank's shard of a checkpoint twice.
-        parts["saving"] = min(self.saved_model(config), _MODEL_FILE_BYTES) + local_ranks * min(GIB, 24 * own_parameters)
+        parts["saving"] = min(self.saved_model(config), MODEL_FILE_BYTES) + local_ranks * min(GIB, 24 * own_parameters)
         if config.cluster.device == "cuda":
             # Offloading also keeps the gradient there, and two buffers in half precision.
-            parts["optimiser"] = (
-                local_ranks * own_parameters * (20 if engine.adam_offload else 12 * bool(engine.swap_optimizer))
-            )
+            bytes_each = 20 if engine.adam_offload else 12 if engine.swap_optimizer else 0
+            parts["optimiser"] = local_ranks * own_parameters * bytes_each
             parts["frozen weights"] = local_ranks * (
                 learner.frozen_models * bool(engine.ref_offload) + self._model(config) * config.swaps_base
             )

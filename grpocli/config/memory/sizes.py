@@ -8,6 +8,7 @@ from grpocli.config.config import Config
 from grpocli.config.values import comma_list
 
 GIB = 2**30
+MODEL_FILE_BYTES = 5 * 10**9  # the host holds one file of a model as it is saved
 EXPERTS = "experts"  # the name under which a mixture's stacked weights are LoRA's targets
 
 
