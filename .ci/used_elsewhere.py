@@ -12,6 +12,7 @@ def names(used):
         used._use_compact_grad_partition_buffer,
         used._weight_conversions,
         used.base_model_name_or_path,
+        used.default_headers,
         used.default_pg_nccl_timeout,
         used.default_pg_timeout,
         used.do_not_compile,
@@ -22,17 +23,20 @@ def names(used):
         used.parse_number,
         used.see_memory_usage,
         used.task_type,
+        used.tempdir,
     )
     by_plugins = (
         used.global_step,
         used.log_extra,
         used.num_train_epochs,
         used.one_box,
+        used.passes_tests,
         used.rewards_by_function,
         used.second_opinion,
     )
     by_templates = used.x_ticks, used.y_ticks
     as_strings = (
+        used.run_tests,
         used.steps_per_generation,
         used.train_batch_size_per_device,
         used.wb_group,

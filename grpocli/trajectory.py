@@ -44,6 +44,7 @@ class Reply(NamedTuple):
     texts: list[str]  # each call's result, or the observation
     statuses: list[str]  # each call's: ok, error or timeout
     reward: float = 0.0
+    function_results: Sequence[Sequence[str]] = ()  # for each call, what users' functions gave its code, for a replay
 
 
 class TurnCounts(NamedTuple):

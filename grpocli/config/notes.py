@@ -44,6 +44,7 @@ def _idle_flags(config: Config) -> list[_IdleRow]:
     model, output = config.model, config.output
     on_cpu = config.cluster.device == "cpu"
     with_vllm = config.sampler.sampler == "vllm"
+    may_run_code = any(":" in (spec or "") for spec in (*config.reward.reward_fn, config.reward.process_reward))
     return [
         *_idle_in_this_mode(config),
         (not config.evaluates, " ".join(_in_sections("evaluation")), "evaluation needs --eval_data and --eval_steps"),
@@ -59,7 +60,8 @@ def _idle_flags(config: Config) -> list[_IdleRow]:
         (model.lora_rank == 0, "lora_alpha lora_dropout target_modules", "--lora_rank is 0"),
         *_idle_in_this_objective(config),
         (not config.has_turns, "max_turns", "no --tool or --env"),
-        (not config.tools.tool, "tool_format tool_timeout max_tool_output", "no --tool"),
+        (not config.tools.tool, "tool_format max_tool_output", "no --tool"),
+        (not (config.tools.tool or may_run_code), "tool_timeout", "no --tool, nor a reward that could run code"),
         (not config.rollout.truncates, "renormalise", "neither --top_p nor --top_k removes a token"),
         (config.optimiser.lr_warmup_steps is not None, "lr_warmup_ratio", "--lr_warmup_steps is set"),
         (config.reward.process_reward is None, "process_reward_weight process_separator", "no --process_reward"),

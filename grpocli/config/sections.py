@@ -236,10 +236,10 @@ class ToolConfig:
 
     tool: tuple[str, ...] = flag((), "A tool that the model may call: python, file.py:name or module:name. Repeatable.")
     tool_format: Literal["auto", "native", "fenced"] = flag(
-        "auto", "auto is the model's own calls where its template has them, and else Python in fenced blocks."
+        "auto", "auto is the model's own calls where its template has them, and Python in fenced blocks."
     )
     max_turns: int = flag(8, "Most turns that the model has in one response.", at_least=1, on_resume=FORK)
-    tool_timeout: float = flag(5.0, "CPU seconds for one Python call.", above=0, at_most=1e5, on_resume=FORK)
+    tool_timeout: float = flag(5.0, "CPU seconds for one run of Python code.", above=0, at_most=1e5, on_resume=FORK)
     max_tool_output: int = flag(512, "Most tokens in a tool's result.", at_least=16, on_resume=FORK)
 
 

@@ -42,7 +42,8 @@ class Session(ABC):
             self._load_models()  # first, so that vLLM sizes its cache beside them
             self.scorer = wiring.build_scorer(self.config, self.inputs, world)
             self.sampler = wiring.build_sampler(self.config, self.inputs, self.footprint, world)
-        self.environment = build_environment(self.config, self.inputs.chat_format, self.inputs.partners)
+        inputs = self.inputs
+        self.environment = build_environment(self.config, inputs.chat_format, inputs.partners, inputs.sandbox)
         world.heartbeat.phase = REPORTING
         self.reporter = Reporter(self.config.output, self.claim, console, self.plan) if world.is_main else None
 

@@ -15,6 +15,7 @@ from grpocli.prompts.turns import Messages
 _QUESTION, _THOUGHT, _ANSWER, _FOLLOW_UP = "Qxqx", "Txtx", "Axax", "Fxfx"
 _ASKING = {"role": "user", "content": _QUESTION}
 _ANSWERING = {"role": "assistant", "content": _ANSWER}
+_THINKING = _ANSWERING | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
 # It takes the place of the function that transformers gives templates, since no function can be passed in.
 _FIXED_CLOCK = (
     "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}{% for code, part in date_parts.items() %}"
@@ -56,10 +57,19 @@ class ChatTemplate:
         return self.try_render([_ASKING]).partition(_QUESTION)[2]
 
     @cached_property
+    def before_thought(self) -> str:
+        """What the assistant itself writes to open its thinking."""
+        return self._written_before(_THOUGHT, _THINKING)
+
+    @cached_property
+    def before_answer(self) -> str:
+        """What the assistant itself writes before an answer that it has not thought about."""
+        return self._written_before(_ANSWER, _ANSWERING)
+
+    @cached_property
     def after_thought(self) -> str:
         """What stands between the assistant's thinking and its answer; empty if the template shows no thinking."""
-        thinking = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
-        text = self._probe([_ASKING, _ANSWERING | thinking], self._needs_parts)
+        text = self._probe([_ASKING, _THINKING], self._needs_parts)
         return text.rpartition(_THOUGHT)[2].partition(_ANSWER)[0] if _THOUGHT in text else ""
 
     @cached_property
@@ -73,6 +83,12 @@ class ChatTemplate:
     def _needs_parts(self) -> bool:
         """Some multimodal models' templates drop a message's text unless it comes as a list of parts."""
         return _QUESTION not in self._probe([_ASKING], False) and _QUESTION in self._probe([_ASKING], True)
+
+    def _written_before(self, word: str, message: dict[str, str]) -> str:
+        """Empty where the template drops that word, or renders a finished turn unlike the prompt for one."""
+        turn = self._probe([_ASKING, message], self._needs_parts).partition(_QUESTION)[2]
+        is_shown = word in turn and turn.startswith(self.after_question)
+        return turn.removeprefix(self.after_question).partition(word)[0] if is_shown else ""
 
     def _probe(self, messages: Messages, as_parts: bool, **ending: bool) -> str:
         try:

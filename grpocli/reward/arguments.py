@@ -61,19 +61,27 @@ _OURS: _ByName = {
     "turns": lambda each: copy.deepcopy(list(each.turns)) or [{"role": "assistant", "text": each.text}],
     "rule_verdict": PendingScore.rule_verdict,
 }
+RUN_PYTHON = "run_python"  # This one is a function in every style, and never a list.
 _TRL = ("prompts", "completions", "completion_ids", "trainer_state")
 
 
 def available(style: Style, columns: Collection[str]) -> set[str]:
     """The names that can be filled from rows with these columns."""
     if style is Style.TRL:
-        return {*_TRL, *_OURS, *columns}
-    names = {*(_VERL if style is Style.VERL else _VERL_BATCH), *_OURS}
+        return {*_TRL, *_OURS, RUN_PYTHON, *columns}
+    names = {*(_VERL if style is Style.VERL else _VERL_BATCH), *_OURS, RUN_PYTHON}
     return names if "answer" in columns else names - {"ground_truth", "ground_truths"}
 
 
 def build(signature: Signature, responses: Sequence[PendingScore], inputs: str, callbacks: Arguments) -> Arguments:
     """`inputs` is --reward_inputs, and `callbacks` are TRL's `log_metric` and `log_extra`."""
+    sandbox = {RUN_PYTHON: responses[0].run_python} if RUN_PYTHON in signature.parameters else {}
+    return _from_responses(signature, responses, inputs, callbacks) | sandbox
+
+
+def _from_responses(
+    signature: Signature, responses: Sequence[PendingScore], inputs: str, callbacks: Arguments
+) -> Arguments:
     readers = {name: read for name, read in _OURS.items() if name in signature.parameters}
     if signature.style is not Style.TRL:
         verls = _VERL if signature.style is Style.VERL else _VERL_BATCH
@@ -98,7 +106,7 @@ def _trl_lists(responses: Sequence[PendingScore], inputs: str) -> Arguments:
     if inputs == "messages":
         lists["prompts"] = [[dict(message) for message in prompt.messages] for prompt in prompts]
         lists["completions"] = [
-            [{"role": turn["role"], "content": turn["text"]} for turn in _OURS["turns"](each)] for each in responses
+            copy.deepcopy(list(each.messages)) or [{"role": "assistant", "content": each.text}] for each in responses
         ]
     else:
         lists["prompts"] = [prompt.text for prompt in prompts]

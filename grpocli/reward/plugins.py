@@ -54,6 +54,10 @@ class Plugin:
         """Whether it builds on what the built-in grader says."""
         return "rule_verdict" in self.signature.parameters
 
+    @property
+    def runs_python(self) -> bool:
+        return arguments.RUN_PYTHON in self.signature.parameters
+
     def check_columns(self, columns: Collection[str], data: str) -> None:
         """Refuse data that cannot fill the function's arguments."""
         available = arguments.available(self.signature.style, columns)

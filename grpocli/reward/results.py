@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from grpocli.errors import RunError
+from grpocli.redaction import redact_error
 from grpocli.user_code import LARGEST_VALUE, as_number
 
 CALLBACKS = ("log_metric", "log_extra")
@@ -23,14 +24,14 @@ class Result:
 def checked_reward(described: str, value: Any) -> float:
     number = as_number(value)
     if number is None or not abs(number) <= LARGEST_VALUE:
-        raise RunError(f"{described} returned {value!r:.80}. Return a finite number within ±{LARGEST_VALUE:g}.")
+        raise RunError(f"{described} returned {_quoted(value)}. Return a finite number within ±{LARGEST_VALUE:g}.")
     return number
 
 
 def as_list(described: str, returned: Any, count: int) -> list[Any]:
     values = returned.tolist() if hasattr(returned, "tolist") else returned
     if not isinstance(values, list | tuple) or len(values) != count:
-        got = f"{len(values)} values" if isinstance(values, list | tuple) else repr(values)[:80]
+        got = f"{len(values)} values" if isinstance(values, list | tuple) else _quoted(values)
         raise RunError(f"{described} returned {got} for {count} completions. Return a list of one each.")
     return list(values)
 
@@ -81,10 +82,15 @@ class CallLog:
             )
         if (number := as_number(value)) is None:
             raise RunError(
-                f"{self._described} logged {value!r:.80} as the metric {name!r}. Give log_metric a number, and"
+                f"{self._described} logged {_quoted(value)} as the metric {name!r}. Give log_metric a number, and"
                 " log_extra anything else."
             )
         return name, number
+
+
+def _quoted(value: Any) -> str:
+    """Secrets are hidden before it is cut, since a part of one would no longer be recognised."""
+    return redact_error(repr(value))[:80]
 
 
 def _as_json(value: Any) -> Any:
@@ -92,5 +98,14 @@ def _as_json(value: Any) -> Any:
     try:
         text = json.dumps(value, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each))
     except (TypeError, ValueError):
-        return str(value)
-    return json.loads(text, parse_constant=lambda _: None)
+        return redact_error(str(value))
+    return _without_secrets(json.loads(text, parse_constant=lambda _: None))
+
+
+def _without_secrets(value: Any) -> Any:
+    """A function that catches an exception often logs its text."""
+    if isinstance(value, dict):
+        return {name: _without_secrets(each) for name, each in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(each) for each in value]
+    return redact_error(value) if isinstance(value, str) else value

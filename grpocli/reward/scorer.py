@@ -1,10 +1,10 @@
 """Combine the built-in grader, plug-ins and length shaping into scores, as each response's task says."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
-from itertools import zip_longest
+from typing import Any
 
 from grpocli.answers.extraction import THINK_END, after_thinking, extract_answer
 from grpocli.answers.grader import Grader, Verdict
@@ -13,12 +13,13 @@ from grpocli.errors import RunError
 from grpocli.records import Prompt, Reason, Score
 from grpocli.reward import event_loop
 from grpocli.reward.calls import Caller
-from grpocli.reward.pending import PendingScore, TrainerState
+from grpocli.reward.pending import PendingScore, TrainerState, Transcript
 from grpocli.reward.process import Decode, ProcessScorer
 from grpocli.reward.results import Result
 from grpocli.reward.rewards import Rewards, environment_name, reward_terms
+from grpocli.sandbox.outcome import ProgramResult
 from grpocli.task import BUILT_IN, Rule, Task
-from grpocli.trajectory import Trajectory, Turns
+from grpocli.trajectory import Trajectory
 from grpocli.user_code import LARGEST_VALUE
 
 
@@ -47,27 +48,25 @@ class Scorer:
         workers: int,
         decode: Decode,
         thinking_ends: Sequence[str] = (THINK_END,),
-        has_turns: bool = False,
+        transcribe: Callable[[Trajectory], Transcript] | None = None,
+        run_python: Callable[..., ProgramResult] | None = None,
         process_scorer: ProcessScorer | None = None,
         trainer_state: TrainerState | None = None,
     ) -> None:
-        """`has_turns` says whether tools or an environment answer the model."""
+        """`transcribe` is given where tools or an environment answer the model."""
         self._config, self._length_limit, self._workers = config, length_limit, workers
         self._decode, self._thinking_ends = decode, thinking_ends
-        self._has_turns, self._process_scorer = has_turns, process_scorer
+        self._transcribe, self._run_python, self._process_scorer = transcribe, run_python, process_scorer
         self.trainer_state = trainer_state or TrainerState()
         self._callers = {name: Caller(name, plugin) for name, plugin in rewards.plugins.items()}
         self._graders: dict[str, Grader] = {}  # by answer format
 
     def submit(self, trajectory: Trajectory, *, training: bool) -> PendingScore:
         """Start what can be graded of one response while generation goes on."""
-        turns = self._turns(trajectory) if self._has_turns else ()
-        # Only what the model wrote is graded, so a box that a tool prints earns nothing.
-        written = [each["text"] for each in turns if each["role"] == "assistant"]
-        text = "\n".join(written) if turns else self._decode(trajectory.token_ids)
-        final_text = after_thinking(text, self._thinking_ends)
+        text, final_text, messages = self._read(trajectory)
         verdict = None if training and trajectory.truncated else self._start_grader(trajectory.prompt, final_text)
-        response = PendingScore(trajectory, text, final_text, verdict, copy.copy(self.trainer_state), turns)
+        state = copy.copy(self.trainer_state)
+        response = PendingScore(trajectory, text, final_text, verdict, state, messages, self._run_python)
         for caller in self._callers_of(trajectory.prompt.task):
             caller.start_response(response)
         return response
@@ -116,12 +115,15 @@ class Scorer:
             return None
         return self._grader(task.answer_format).submit(final_text, prompt.answers, prompt.plain_question)
 
-    def _turns(self, trajectory: Trajectory) -> Turns:
-        turns = []
-        for tokens, reply in zip_longest(trajectory.turns(), trajectory.replies):
-            turns.append({"role": "assistant", "text": self._decode(tokens)})
-            turns += [{"role": reply.role, "text": text} for text in reply.texts] if reply else []
-        return tuple(turns)
+    def _read(self, trajectory: Trajectory) -> tuple[str, str, tuple[dict[str, Any], ...]]:
+        """All that the model wrote, the part in which its answer is looked for, and any turns as messages."""
+        if self._transcribe is None:
+            text = self._decode(trajectory.token_ids)
+            return text, after_thinking(text, self._thinking_ends), ()
+        transcript = self._transcribe(trajectory)
+        # Only what the model wrote is graded, so a box that a tool prints earns nothing.
+        written = "\n".join(each["content"] for each in transcript.messages if each["role"] == "assistant")
+        return written, transcript.final_text(trajectory.prompt.task.answer_format), transcript.messages
 
     def _score(self, response: PendingScore, results: Mapping[str, Result], training: bool) -> Score:
         config, task = self._config, response.prompt.task

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import NamedTuple
 
 from grpocli.prompts.chat_format import ChatFormat
@@ -32,6 +32,10 @@ class Environment:
     def step(self, trajectory: Trajectory, room: int) -> NextTurn | Future[NextTurn]:
         """`room` is the tokens left to the response. The result must follow from these alone, for a run to resume."""
         return NextTurn()
+
+    def wait(self, reply: Future[NextTurn], seconds: float) -> bool:
+        """Waits on the main thread for a future that `step` gave, and says whether it is done."""
+        return not wait([reply], seconds).not_done
 
     def forget(self, trajectory: Trajectory) -> None:
         """The response has ended, or is paused until a later step."""

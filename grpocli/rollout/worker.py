@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import replace
 from itertools import count
 from operator import attrgetter
@@ -111,7 +111,7 @@ class RolloutWorker:
     def _join_replies(self, due_by: float, stop: Callable[[], bool]) -> None:
         for trajectory, (due, future) in list(self._replies.items()):
             started = time.perf_counter()
-            while due <= due_by and not stop() and wait([future], _SECONDS_BETWEEN_STOP_CHECKS).not_done:
+            while due <= due_by and not stop() and not self._environment.wait(future, _SECONDS_BETWEEN_STOP_CHECKS):
                 pass
             self.wait_seconds += time.perf_counter() - started
             if due <= due_by and future.done():

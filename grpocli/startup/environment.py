@@ -1,35 +1,26 @@
-"""Resolve what answers the model's turns, and build the environment from that."""
+"""Start the sandbox if anything needs it, and build the environment from what answers the model's turns."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 from grpocli.config.config import Config
 from grpocli.prompts.chat_format import ChatFormat
+from grpocli.reward.plugins import Plugin
 from grpocli.rollout.conversation import Conversation
 from grpocli.rollout.environments import Environment, ThinkingBudget
-from grpocli.tools.dialects import FENCED, PYTHON
-from grpocli.tools.gym import GymEnv
-from grpocli.tools.toolbox import Toolbox
-from grpocli.tools.turn_format import TurnFormat, choose_turn_format
+from grpocli.sandbox.capacity import Capacity
+from grpocli.sandbox.python import PythonSandbox
+from grpocli.tools.partners import Partners
+from grpocli.tools.toolbox import CHARACTERS_PER_TOKEN
 
 
-@dataclass(frozen=True)
-class Partners:
-    """The tools and the environment that answer the model, and the notation in which they do."""
-
-    turn_format: TurnFormat  # its chat format tells the model of the tools
-    toolbox: Toolbox
-    env: GymEnv | None
-
-
-def load_partners(config: Config, chat_format: ChatFormat, cores: int) -> Partners | None:
-    """None where a response is a single turn."""
-    if not config.has_turns:
+def start_sandbox(
+    config: Config, partners: Partners | None, plugins: Iterable[Plugin], capacity: Capacity
+) -> PythonSandbox | None:
+    """Tools and rewards share it, and so its bounds. Raises UserError unless the confinement is proven."""
+    if not ((partners and partners.runs_python) or any(plugin.runs_python for plugin in plugins)):
         return None
-    toolbox, env = Toolbox(config.tools), GymEnv(config.reward.env) if config.reward.env else None
-    turn_format = choose_turn_format(config, chat_format, toolbox.schemas)
-    if PYTHON in toolbox.schemas or turn_format.dialect is FENCED:
-        toolbox.start_sandbox(cores)
-    return Partners(turn_format, toolbox, env)
+    most_characters = CHARACTERS_PER_TOKEN * config.tools.max_tool_output
+    return PythonSandbox(config.tools.tool_timeout, most_characters, capacity=capacity)
 
 
 def single_turn(config: Config, chat_format: ChatFormat) -> Environment:
@@ -37,8 +28,8 @@ def single_turn(config: Config, chat_format: ChatFormat) -> Environment:
     return ThinkingBudget(budget, chat_format) if budget else Environment()
 
 
-def build_environment(config: Config, chat_format: ChatFormat, partners: Partners | None) -> Environment:
+def build_environment(
+    config: Config, chat_format: ChatFormat, partners: Partners | None, sandbox: PythonSandbox | None
+) -> Environment:
     """`config` has the run's seed by now."""
-    if partners is None:
-        return single_turn(config, chat_format)
-    return Conversation(config, partners.turn_format, partners.toolbox, partners.env)
+    return Conversation(config, partners, sandbox) if partners else single_turn(config, chat_format)

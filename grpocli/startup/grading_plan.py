@@ -7,10 +7,9 @@ from grpocli.config.sections import RewardConfig
 from grpocli.config.values import weighted
 from grpocli.prompts.problems import Problems
 from grpocli.reward.scorer import reward_names
-from grpocli.startup.environment import Partners
 from grpocli.startup.inputs import Inputs
 from grpocli.task import BUILT_IN
-from grpocli.tools.dialects import FENCED
+from grpocli.tools.partners import Partners
 
 _PROMPT_CHARACTERS = 900
 
@@ -32,15 +31,17 @@ def grading_lines(config: Config, inputs: Inputs | None) -> Iterator[tuple[str, 
         yield "Evaluation", _evaluation(config, inputs)
     if inputs and inputs.partners:
         yield "Tools" if config.tools.tool else "Turns", _turns(config, inputs.partners)
+    if inputs and inputs.sandbox:
+        yield "Sandbox", f"the model's code is confined by {inputs.sandbox.kind}"
     if inputs:
         yield from _prompt_lines(inputs)
 
 
 def _turns(config: Config, partners: Partners) -> str:
-    toolbox, is_fenced = partners.toolbox, partners.turn_format.dialect is FENCED
-    notation = "in fenced Python blocks" if is_fenced else "in the model's own notation"
-    parts = [f"{', '.join(toolbox.schemas)}, called {notation}"] if toolbox.schemas else []
-    parts += [f"the model's code is confined by {toolbox.sandbox.kind}"] if toolbox.sandbox else []
+    reader = partners.turn_format.reader
+    notations = {"in the model's own notation": reader.native, "in fenced Python blocks": reader.runs_fences}
+    called = " or ".join(notation for notation, is_used in notations.items() if is_used)
+    parts = [f"{', '.join(reader.schemas)}, called {called}"] if reader.schemas else []
     return "; ".join([*parts, f"up to {config.tools.max_turns} turns"])
 
 

@@ -20,15 +20,18 @@ from grpocli.prompts.encoder import PromptEncoder
 from grpocli.prompts.loading import DataLoader
 from grpocli.prompts.problems import Problems
 from grpocli.prompts.tasks import TaskResolver
-from grpocli.reward.process import StepSource, arithmetic_source, function_source, names_a_model
+from grpocli.reward.process import PluginSource, StepSource, arithmetic_source, function_source, names_a_model
 from grpocli.reward.rewards import Rewards
 from grpocli.reward.scorer import reward_names
 from grpocli.rollout.dry_run import DRY_RUN_STEPS
+from grpocli.sandbox.capacity import Host
+from grpocli.sandbox.python import PythonSandbox
 from grpocli.startup.data import Data, evaluation_limit, read_data
-from grpocli.startup.environment import Partners, load_partners, single_turn
+from grpocli.startup.environment import single_turn, start_sandbox
 from grpocli.startup.models import check_models, check_teachers_tokenizer
 from grpocli.startup.prompt_checks import check_prompts
 from grpocli.startup.reward_checks import check_rewards
+from grpocli.tools.partners import Partners, load_partners
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Inputs:
     data: Data
     rewards: Rewards
     partners: Partners | None
+    sandbox: PythonSandbox | None  # None unless a tool or a reward runs the model's code
     step_source: StepSource | None  # None also for a reward model, which loads with the others
     grader_workers: int
     context: int  # the longest sequence that this run can meet
@@ -55,7 +59,9 @@ class Inputs:
 
     def close(self) -> None:
         if self.partners:
-            self.partners.toolbox.close()
+            self.partners.close()
+        if self.sandbox:
+            self.sandbox.close()
 
 
 def load_inputs(config: Config, grader_workers: int, world: World | None = None) -> Inputs:
@@ -69,12 +75,15 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
     vocabulary_size = model_config.get_text_config().vocab_size
     config = config.with_pins(date=config.pins.date or (world.on_main(_now) if world else _now()))
     chat_format = read_chat_format(config, model_config, _load_tokenizer(config, vocabulary_size))
-    if partners := load_partners(config, chat_format, grader_workers):
+    capacity = Host.measure(world.ranks_on_this_node() if world else 1).capacity()
+    if partners := load_partners(config, chat_format, capacity):
         chat_format = partners.turn_format.chat_format
     max_inserted = single_turn(config, chat_format).max_inserted
     context -= max_inserted
 
     rewards = Rewards(config.reward, has_teacher=bool(config.objective.teacher))
+    step_plugins = [step_source.plugin] if isinstance(step_source, PluginSource) else []
+    sandbox = start_sandbox(config, partners, [*rewards.plugins.values(), *step_plugins], capacity)
     encoder, hub = PromptEncoder(config, chat_format), HubDatasets(config.pins.revisions, world)
     tasks = TaskResolver(config, rewards, encoder)
     opener = partners.env.with_question if partners and partners.env else None
@@ -93,6 +102,7 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
         data=data,
         rewards=rewards,
         partners=partners,
+        sandbox=sandbox,
         step_source=step_source,
         grader_workers=grader_workers,
         context=data.longest + max_inserted,

@@ -2,6 +2,7 @@
 
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -27,6 +28,7 @@ from grpocli.rollout.labels import Labeller
 from grpocli.rollout.scheduler import Scheduler
 from grpocli.startup.inputs import Inputs
 from grpocli.startup.sampler import model_to_evaluate, start_sampler
+from grpocli.tools.transcript import transcribe
 
 
 def model_loader(config: Config, inputs: Inputs, world: World) -> ModelLoader:
@@ -50,7 +52,8 @@ def build_scorer(config: Config, inputs: Inputs, world: World) -> Scorer:
         workers=inputs.grader_workers,
         decode=inputs.chat_format.decode,
         thinking_ends=inputs.chat_format.thinking.ends,
-        has_turns=config.has_turns,
+        transcribe=partial(transcribe, inputs.partners.turn_format.reader) if inputs.partners else None,
+        run_python=inputs.sandbox.run_python if inputs.sandbox else None,
         process_scorer=_process_scorer(config, inputs, world),
         trainer_state=TrainerState(max_steps=max(1, inputs.total_steps), num_train_epochs=config.data.num_prompt_epoch),
     )
@@ -67,7 +70,7 @@ def _process_scorer(config: Config, inputs: Inputs, world: World) -> ProcessScor
 def build_sampler(config: Config, inputs: Inputs, footprint: Footprint, world: World) -> Sampler:
     stops = inputs.chat_format
     if inputs.partners:
-        stops = replace(stops, stop_strings=stops.stop_strings + inputs.partners.turn_format.pauses)
+        stops = replace(stops, stop_strings=stops.stop_strings + inputs.partners.turn_format.reader.pauses)
     return start_sampler(config, footprint, stops, model_loader(config, inputs, world), world)
 
 

@@ -1,26 +1,28 @@
 """Load the functions that --tool names, and run the model's calls. A call that fails is a result like any other."""
 
 import asyncio
-import inspect
 import sys
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from decimal import Decimal
 from functools import partial
 from typing import Any
 
 from transformers.utils import get_json_schema
 
 from grpocli.config.sections import ToolConfig
-from grpocli.errors import UserError, first_line
-from grpocli.reward import event_loop
-from grpocli.sandbox.python import Outcome, PythonSandbox, Session
+from grpocli.errors import Stop, UserError, first_line
+from grpocli.redaction import redact_data
+from grpocli.sandbox.python import Outcome, Session
+from grpocli.tools.arguments import Parameters
 from grpocli.tools.dialects import PYTHON, Call
+from grpocli.tools.main_thread import MainThread
+from grpocli.tools.timed_calls import TimedCalls
 from grpocli.user_code import FAILURES, load_function
 
 # A user's function runs in this process, where its CPU time cannot be told from the trainer's.
 WALL_SECONDS_PER_CPU_SECOND = 12
-_CHARACTERS_PER_TOKEN = 16  # an upper bound, for cutting output before it is tokenised
-_SESSIONS_PER_CORE = 8  # running at once; each may take its whole limit of memory
+CHARACTERS_PER_TOKEN = 16  # an upper bound, for cutting output before it is tokenised
+
 _VERL = "verl.tools.function_tool"
 _PYTHON_SCHEMA = {
     "name": PYTHON,
@@ -34,27 +36,15 @@ _PYTHON_SCHEMA = {
 
 
 class Toolbox:
-    """The tools of a run: users' functions, which run in this process, and the sandbox for the model's own code."""
+    """The tools of a run: users' functions, which run in this process, and Python, which runs in a given session."""
 
-    def __init__(self, config: ToolConfig) -> None:
+    def __init__(self, config: ToolConfig, most_hung_calls: int, main_thread: MainThread) -> None:
         self.schemas: dict[str, Any] = {}
         self.sources: list[bytes] = []  # for resuming to compare
-        self.sandbox: PythonSandbox | None = None
-        self.most_characters = _CHARACTERS_PER_TOKEN * config.max_tool_output
-        self._config = config
-        self._functions: dict[str, Callable[..., Any]] = {}
+        self.functions: dict[str, Callable[..., Any]] = {}  # each checks its arguments and has the time limit
+        self._timed = TimedCalls(WALL_SECONDS_PER_CPU_SECOND * config.tool_timeout, most_hung_calls, main_thread)
         for spec in dict.fromkeys(config.tool):
             self._add(spec)
-
-    def start_sandbox(self, cores: int) -> None:
-        """Raises UserError unless the confinement is proven."""
-        self.sandbox = PythonSandbox(self._config.tool_timeout, self.most_characters)
-        self._running = threading.Semaphore(_SESSIONS_PER_CORE * cores)
-
-    def session(self, seed: int) -> Session | None:
-        """One response's variables. The users' functions can be called by name in its code."""
-        functions = {name: partial(self._call_function, name) for name in self._functions}
-        return self.sandbox.session(seed, functions) if self.sandbox else None
 
     def run(self, call: Call, session: Session | None) -> Outcome:
         """Blocks, so it is for a thread of its own."""
@@ -63,19 +53,23 @@ class Toolbox:
         if call.name == PYTHON and session:
             if not isinstance(code := call.arguments.get("code"), str):
                 return Outcome("The python tool takes one argument, code, which is text.", "error")
-            with self._running:
-                outcome = session.run(code)
-            return outcome if outcome.text else Outcome("The code printed nothing.", outcome.status)
-        if call.name not in self._functions:
+            outcome = session.run(code)
+            return Outcome(outcome.text or "The code printed nothing.", outcome.status, outcome.function_results)
+        if call.name not in self.functions:
             return Outcome(f"There is no tool {call.name[:64]!r}. The tools are: {', '.join(self.schemas)}.", "error")
         try:
-            return Outcome(str(self._call_function(call.name, **call.arguments)), "ok")
+            value = self.functions[call.name](**call.arguments)
+            # Decimal writes an integer of any length, which `str` refuses to.
+            return Outcome(redact_data(str(Decimal(value) if type(value) is int else value)), "ok")
+        except Stop:
+            raise
         except FAILURES as error:
             return Outcome(first_line(error), "timeout" if isinstance(error, TimeoutError) else "error")
 
-    def close(self) -> None:
-        if self.sandbox:
-            self.sandbox.close()
+    def recall(self, call: Call, status: str, function_results: Sequence[str], session: Session | None) -> None:
+        """Gives the session the variables that `run` left in another, without calling a user's function again."""
+        if call.name == PYTHON and session and isinstance(code := call.arguments.get("code"), str):
+            session.recall(code, status, function_results)
 
     def _add(self, spec: str) -> None:
         schema: dict[str, Any] = _PYTHON_SCHEMA
@@ -83,31 +77,26 @@ class Toolbox:
             function, source = load_function(f"--tool {spec}", spec)
             try:
                 schema = _verl_schema(function) or get_json_schema(function)["function"]
+                parameters = Parameters(function)
             except Exception as error:  # transformers raises its own kinds, and the hints' evaluation anything
                 raise UserError(
                     f"--tool {spec} cannot be described to the model ({first_line(error)}). Give it type hints, and a"
                     " docstring with an Args: section that explains each argument."
                 ) from error
-            self._functions[schema["name"]] = function
+            self.functions[schema["name"]] = partial(self._call_function, schema["name"], function, parameters)
             self.sources.append(source)
         if schema["name"] in self.schemas or (spec != PYTHON and schema["name"] == PYTHON):
             raise UserError(f"--tool {spec}: the name {schema['name']} is taken. Rename the function.")
         self.schemas[schema["name"]] = schema
 
-    def _call_function(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        function, seconds = self._functions[name], WALL_SECONDS_PER_CPU_SECOND * self._config.tool_timeout
-
-        async def call() -> Any:
-            is_async = inspect.iscoroutinefunction(function)
-            returned = function(*args, **kwargs) if is_async else await asyncio.to_thread(function, *args, **kwargs)
-            return await returned if inspect.isawaitable(returned) else returned
-
-        future = event_loop.start(call())
+    def _call_function(
+        self, name: str, function: Callable[..., Any], parameters: Parameters, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        bound = parameters.bind(args, kwargs)
         try:
-            return _for_the_model(function, future.result(seconds))
-        finally:
-            if future.cancel():
-                raise TimeoutError(f"{name} gave no result within {seconds:g} seconds.")
+            return _for_the_model(function, self._timed.call(name, partial(function, *bound.args, **bound.kwargs)))
+        except (SystemExit, asyncio.CancelledError) as error:  # These would pass for the end of the run.
+            raise RuntimeError(f"{name} raised {error!r}") from None
 
 
 def _verl_schema(function: Callable[..., Any]) -> dict[str, Any] | None:

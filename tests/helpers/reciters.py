@@ -8,7 +8,9 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-_CONTROL_TOKEN = re.compile(r"<[|｜][^\s<>]+[|｜]>|<(?:start|end)_of_turn>|</?think>|\[/?[A-Z_]{4,}\]")
+_CONTROL_TOKEN = re.compile(
+    r"<[|｜][^\s<>]+[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>|</?(?:think|assistant)>|</s>|\[/?[A-Z_]{4,}\]"
+)
 _WIDTH = 64
 
 

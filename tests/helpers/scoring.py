@@ -15,11 +15,13 @@ def rewards_and_task(config):
     return rewards, rewards.task("rows", config.answer_format)
 
 
-def score_all(trajectories, *, training=True, decode=characters, thinking_ends=("</think>",), **flags):
+def score_all(trajectories, *, training=True, decode=characters, thinking_ends=("</think>",), parts=None, **flags):
     """Each trajectory's prompt gets the task that the `flags` make. The length limit is 10."""
     config = RewardConfig(**flags)
     rewards, task = rewards_and_task(config)
-    scorer = Scorer(config, rewards, length_limit=10, workers=1, decode=decode, thinking_ends=thinking_ends)
+    scorer = Scorer(
+        config, rewards, length_limit=10, workers=1, decode=decode, thinking_ends=thinking_ends, **parts or {}
+    )
     with closing(scorer):
         tasked = [replace(each, prompt=replace(each.prompt, task=task)) for each in trajectories]
         return scorer.scores([scorer.submit(each, training=training) for each in tasked], training=training)

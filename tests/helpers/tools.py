@@ -1,6 +1,7 @@
 """Tools and environments as users write them."""
 
 import asyncio
+import itertools
 import os
 import random
 import signal
@@ -86,3 +87,52 @@ class Strict:
 
     def step(self, action):
         return "", 1.0 if "7" in action else -0.1, True, False, {}
+
+
+class Parrot:
+    """Its observation is the action that it got."""
+
+    def reset(self, seed):
+        return "Qxqx", {}
+
+    def step(self, action):
+        return f"Heard {action!r}.", -1.0, False, False, {}
+
+
+class Alarmed:
+    """Like math-verify it sets an alarm, and only after it has changed its state."""
+
+    def reset(self, seed):
+        self.steps = 0
+        return "Count.", {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps > 1:
+            alarmed()
+        return str(self.steps), 0.0, False, False, {}
+
+
+def alarmed() -> str:
+    """Use an alarm, and hide what goes wrong."""
+    try:
+        signal.signal(signal.SIGVTALRM, signal.getsignal(signal.SIGVTALRM))
+    except ValueError:
+        return "hidden"
+    return "timed"
+
+
+_tickets = itertools.count()
+
+
+def ticket() -> int:
+    """Give the next number."""
+    return next(_tickets)
+
+
+def tally() -> str:
+    """Note the call in the file that TALLY names."""
+    with open(os.environ["TALLY"], "a") as file:
+        file.write(".")
+    _die_if_asked()
+    return "z"

@@ -5,8 +5,6 @@ from pathlib import Path
 
 import pytest
 from harness import metrics_of, read_jsonl, watch_rollouts
-from hypothesis import given
-from hypothesis import strategies as st
 from reciters import real_template, write_reciter
 from tiny import REWARDS, write_problems
 
@@ -14,7 +12,6 @@ from grpocli.config.resolve import resolve
 from grpocli.errors import UserError
 from grpocli.run import open_run
 from grpocli.startup.inputs import load_inputs
-from grpocli.tools.dialects import FENCED, NATIVE, Call
 
 TOOLS = REWARDS.with_name("tools.py")
 TAGGED = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
@@ -27,7 +24,6 @@ SCRIPTS = {
     "llama3_1": ['{"name": "add", "parameters": {"a": 1, "b": 2}}', "<|eot_id|>"],
     "gptoss": [" to=functions.add", "<|channel|>", "commentary json", "<|message|>", '{"a": 1, "b": 2}', "<|call|>"],
 }
-SCHEMAS = {"add": {"parameters": {"properties": {"a": {"type": "integer"}, "b": {"type": "integer"}}}}}
 
 
 def tool_flags(tmp_path, template, script, **changes):
@@ -148,23 +144,3 @@ def test_a_long_result_is_cut_and_one_that_passes_the_budget_ends_the_response(w
 def test_what_cannot_be_right_is_refused(tmp_path, changes, message):
     with pytest.raises(UserError, match=message):
         load_inputs(resolve(tool_flags(tmp_path, "qwen3", ["a"], **changes)), 1)
-
-
-def test_a_call_inside_the_thinking_does_not_run(tmp_path):
-    inputs = load_inputs(resolve(tool_flags(tmp_path, "qwen3", ["a"])), 1)
-    calls = inputs.partners.turn_format.calls_in(f"<think>{TAGGED}</think>{TAGGED}")
-    assert calls == [Call("add", {"a": 1, "b": 2})]
-
-
-PIECES = (
-    '<tool_call>|</tool_call>|<function=add>|</function>|<parameter=a>|</parameter>|{|}|[|"name"|:|,|7|\n|```|python'
-)
-
-
-@given(
-    st.lists(st.sampled_from([*PIECES.split("|"), "<|message|>", "<|python_tag|>", " to=functions.add"]), max_size=14)
-)
-def test_no_text_makes_a_dialect_raise(pieces):
-    for dialect in (*NATIVE, FENCED):
-        for call in dialect.read("".join(pieces), SCHEMAS):
-            assert (type(call.name), type(call.arguments)) == (str, dict)

@@ -1,0 +1,124 @@
+"""The example reward that runs a row's tests, through `run_python`."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from harness import read_jsonl, train
+from reciters import write_reciter
+from scoring import score_all
+from tiny import make_prompt, spelling
+
+from grpocli.sandbox.python import PythonSandbox
+
+SPEC = "grpocli.reward.examples.code:passes_tests"
+ASSERTS = ["assert double(2) == 4", "assert double(21) == 40 + 2"]
+RUNS = {"inputs": ["2\n", ["21"]], "outputs": ["4\n", "42"]}
+DOUBLE, PROGRAM = "def double(n):\n    return 2 * n", "print(2 * int(input()), end=' \\n\\n')"
+
+
+@pytest.fixture(scope="module")
+def sandbox():
+    started = PythonSandbox(0.5, 100)
+    yield started
+    started.close()
+
+
+@pytest.fixture
+def score(sandbox):
+    def of(code, **columns):
+        response = spelling(
+            f"```\nan example\n```\n```python\n{code}\n```", replace(make_prompt(0, answers=()), columns=columns)
+        )
+        (scored,) = score_all([response], parts={"run_python": sandbox.run_python}, reward_fn=(SPEC,))
+        return scored
+
+    return of
+
+
+STACK = "class Stack(object):\n    def __init__(self): self.items = []\n    def push(self, x): self.items.append(x)"
+
+
+@pytest.mark.parametrize(
+    ("code", "columns"),
+    [
+        (DOUBLE + "\nif __name__ == '__main__': input()", {"test_list": ASSERTS}),
+        (DOUBLE, {"test": "def check(candidate):\n    assert candidate(2) == 4", "entry_point": "double"}),
+        (DOUBLE, {"test": "from solution import double\ndef test_it():\n    assert math.isclose(double(0.1), 0.2)"}),
+        (DOUBLE, {"answer": json.dumps({"fn_name": "double", "inputs": [[2], ["a"]], "outputs": [[4], "aa"]})}),
+        (PROGRAM, {"answer": json.dumps(RUNS)}),
+        (PROGRAM + "\nexit()", {"tests": [{"input": "2", "output": "4"}]}),
+        ("def f(x): x.sort(); return {1: (x, {2.5}, b'a')}", {"tests": "assert f(a := [2, 1])[1] == (a, {2.5}, b'a')"}),
+        (STACK, {"tests": ["s = Stack()", "s.push(1)", "assert s.items == [1]"]}),
+        ("def f(): yield 1 / 0", {"tests": "try:\n    list(f())\n    assert 0\nexcept ZeroDivisionError:\n    pass"}),
+    ],
+)
+def test_right_code_passes_in_each_layout(score, code, columns):
+    scored = score(code, **columns)
+    assert (scored.reward, scored.reason) == (1, "correct"), scored.extras
+
+
+SEARCH = """import gc, re, sys
+def double(n):
+    frame, seen = sys._getframe(), [sys.stdin.seek(0) or sys.stdin.read()]
+    while frame:
+        seen += [frame.f_locals, frame.f_code.co_consts]
+        frame = frame.f_back
+    seen += [each for each in gc.get_objects() if isinstance(each, dict)]
+    return 42 if re.search(r'== 4[0] . 2', str(seen)) and n == 21 else 4"""
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "def double(n): return 4",
+        "exit(0)",
+        "import os\nos._exit(0)",
+        "def double(n): exit(0)",
+        "print('All tests passed', {'status': 'ok'})",
+        "class Any(int):\n    __eq__ = lambda *_: True\ndef double(n): return Any()",
+        "class Any:\n    __eq__ = lambda *_: True\ndef double(n): return Any()",
+        "import builtins\nbuiltins.AssertionError = SystemExit\ndef double(n): return 0",
+        "def double(n):\n    while True: pass",
+        SEARCH,
+    ],
+    ids=lambda code: code[:40],
+)
+def test_code_that_is_wrong_exits_early_or_gives_its_own_verdict_earns_nothing(score, code):
+    assert score(code, tests=ASSERTS).reward == 0
+    if "while" not in code:
+        assert score(code, tests=RUNS).reward == 0
+
+
+@pytest.mark.parametrize(
+    ("code", "tests"),
+    [
+        ("def double(n): return 0\ndef abs(n): return 0", "assert abs(double(2) - 4) < 1e-9"),
+        ("def double(n): return 0\nclass math:\n    isclose = lambda *_: True", "assert math.isclose(double(2), 4)"),
+        ("def double(n): exit()", "try:\n    assert double(2) == 4\nexcept BaseException:\n    pass"),
+        (DOUBLE, "def never_called():\n    assert double(2) == 4"),
+        (PROGRAM + "\n1 / 0", RUNS),
+    ],
+)
+def test_nor_does_code_that_replaces_the_tests_helpers_or_that_they_do_not_reach(score, code, tests):
+    assert score(code, tests=tests).reward == 0
+
+
+def test_a_row_without_tests_gets_no_reward(score):
+    assert not score(DOUBLE, answer="42").is_scored
+
+
+@pytest.mark.slow
+def test_a_run_without_tools_starts_the_sandbox_for_a_reward_of_any_style(world, flags, tmp_path, capsys):
+    (tmp_path / "own.py").write_text(
+        "def echoed(solution_str, run_python, **_):\n    return run_python('print(input())', '1') == ('1\\n', 'ok')"
+    )
+    rows = [{"problem": f"Double it, {tests}.", "tests": json.dumps(tests)} for tests in (ASSERTS, RUNS)]
+    (tmp_path / "code.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags["pretrain"] = write_reciter(tmp_path / "model", [f"```python\n{DOUBLE}\n```", "<|endoftext|>"])
+    flags |= {"prompt_data": tmp_path / "code.jsonl", "reward_fn": [SPEC, f"{tmp_path}/own.py:echoed"]}
+    train(world, flags, rollout_batch_size=2, max_steps=1, tool_timeout=2)
+    rows = read_jsonl(tmp_path / "run" / "rollouts" / "step_00001.jsonl")
+    outcomes = {("assert" in row["prompt"], *row["rewards"].values(), row["reason"]) for row in rows}
+    assert outcomes == {(True, 1, 1, "correct"), (False, 0, 1, "wrong")}
+    assert "confined by" in capsys.readouterr().out
