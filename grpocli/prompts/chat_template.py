@@ -18,7 +18,7 @@ _ANSWERING = {"role": "assistant", "content": _ANSWER}
 _THINKING = _ANSWERING | dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _THOUGHT)
 # It takes the place of the function that transformers gives templates, since no function can be passed in.
 _FIXED_CLOCK = (
-    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}{% for code, part in date_parts.items() %}"
+    "{% macro strftime_now(format) %}{% set date = namespace(text=format) %}{% for code, part in fixed_clock.items() %}"
     "{% set date.text = date.text.replace(code, part) %}{% endfor %}{{ date.text }}{% endmacro %}\n"
 )
 
@@ -108,4 +108,4 @@ class ChatTemplate:
             return {}
         parts = {code: self.date.strftime(code) for letter in ascii_letters for code in (f"%{letter}", f"%-{letter}")}
         source = self.tokenizer.get_chat_template(tools=self.variables.get("tools"))
-        return {"chat_template": _FIXED_CLOCK + source, "date_parts": parts}
+        return {"chat_template": _FIXED_CLOCK + source, "fixed_clock": parts}

@@ -42,12 +42,10 @@ def own_turn(chat_format, answer, thought):
 @pytest.mark.parametrize("thinks", [True, False], ids=["thinking", "direct"])
 @pytest.mark.parametrize(
     "template",
-    sampled(TEMPLATES, "qwen3", "qwen3_5_think", "gptoss", "gemma4", "glm4moe", "inkling", "mistral", "cohere2"),
+    sampled(TEMPLATES, "qwen3", "qwen3_5_think", "gptoss", "gemma4", "glm4moe", "inkling", "mistral_medium_3_5_v2"),
 )
 def test_three_turns_give_the_bare_actions_and_hold_the_templates_own_turns(talk, template, thinks):
     chat_format = chat_format_of(template, enable_thinking=thinks, thinking=thinks)
-    if not chat_format.chat.try_render([ASKING]):
-        pytest.skip("This template takes no prompt at all without arguments of its own.")
     playing, history = talk(chat_format, env=f"{TOOLS}:Parrot", max_turns=3), [ASKING]
     for action in ("Axax1", "Axax2", "Axax3"):
         turn = own_turn(chat_format, action, "Txtx" if thinks else "")
