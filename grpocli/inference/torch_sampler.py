@@ -1,12 +1,13 @@
 """The embedded sampler: continuous batching on the learner's own weights."""
 
 import time
+from contextlib import ExitStack
 
 from grpocli.inference.decoding.batches import PackedBatch, StockBatch
 from grpocli.inference.decoding.picking import Picker
+from grpocli.inference.decoding.shortcuts import taking_shortcuts
 from grpocli.inference.sampler import Batch, SamplingParams
 from grpocli.model.decoder import Policy
-from grpocli.model.kernels import set_prepacked
 from grpocli.model.weights import Weights
 from grpocli.prompts.chat_format import ChatFormat
 
@@ -28,19 +29,20 @@ class TorchSampler:
         self._chat_format, self._cache_bytes, self._replica = chat_format, cache_bytes, replica
         self._graphs = graphs
         self._policy: Policy | None = None
+        self._while_awake = ExitStack()
 
     def wake(self, weights: Weights | None) -> float:
         assert weights is not None, "this sampler cannot lag behind the learner"
         started = time.perf_counter()
+        self.sleep()
         if self._replica is not None:
             weights.copy_into(self._replica)
         self._policy = self._replica or weights.policy
-        set_prepacked(self._policy, True)
+        self._while_awake.enter_context(taking_shortcuts(self._policy))
         return time.perf_counter() - started
 
     def sleep(self) -> None:
-        if self._policy is not None:
-            set_prepacked(self._policy, False)
+        self._while_awake.close()
         self._policy = None
 
     def open_batch(self, sampling: SamplingParams, slots: int | None = None) -> Batch:

@@ -28,12 +28,12 @@ def fuse(backbone: nn.Module, compiler: Compiler) -> list[nn.Module]:
     """Returns the modules that were given a new `forward`; deleting that attribute undoes it."""
     forwards: dict[nn.Module, Callable[..., Any]] = {}
     for module in backbone.modules():
-        if _is_rms_norm(module):
+        if is_rms_norm(module):
             forwards[module] = partial(_norm_forward, compiler, _shared(_norm_function, module), module)
         elif activation := _gate_activation(module):
             forwards[activation] = partial(_PendingGate, compiler, _shared(_gate_function, activation))
-        elif _ROTARY in inspect.unwrap(type(module).forward).__code__.co_names:
-            forwards[module] = _with_fused_rotary(module, compiler)
+        elif stock := rotary_function(module):
+            forwards[module] = forward_with_rotary(module, partial(_rotate, compiler, stock))
     for module, forward in forwards.items():
         module.forward = forward
     return list(forwards)
@@ -54,7 +54,7 @@ def _rows(states: Tensor) -> Tensor:
     return states.reshape(-1, states.shape[-1])
 
 
-def _is_rms_norm(module: Any) -> bool:
+def is_rms_norm(module: Any) -> bool:
     if not type(module).__name__.endswith("RMSNorm") or len(inspect.signature(module.forward).parameters) != 1:
         return False
     return list(module.state_dict()) == ["weight"] and len(whole_shape(module.weight)) == 1
@@ -103,10 +103,16 @@ class _PendingGate:
     __rmul__ = __mul__
 
 
-def _with_fused_rotary(attention: nn.Module, compiler: Compiler) -> Callable[..., Any]:
-    """Its own forward, seeing our function under the global name. Patching that name would change other models."""
+def rotary_function(module: nn.Module) -> Callable[..., Tensors] | None:
+    """The function with which an attention layer rotates its queries and keys."""
+    forward = inspect.unwrap(type(module).forward)
+    return forward.__globals__.get(_ROTARY) if _ROTARY in forward.__code__.co_names else None
+
+
+def forward_with_rotary(attention: nn.Module, rotate: Callable[..., Any]) -> Callable[..., Any]:
+    """Its own forward, seeing `rotate` under the global name. Patching that name would change other models."""
     stock = inspect.unwrap(type(attention).forward)
-    names = stock.__globals__ | {_ROTARY: partial(_rotate, compiler, stock.__globals__.get(_ROTARY))}
+    names = stock.__globals__ | {_ROTARY: rotate}
     forward = FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)
     forward.__kwdefaults__ = stock.__kwdefaults__
     return MethodType(forward, attention)
@@ -119,12 +125,12 @@ def _rotate(compiler: Compiler, stock: Any, *args: Any, **kwargs: Any) -> Any:
     batch, _, tokens, _ = args[0].shape
     states = [each.transpose(1, 2).flatten(0, 1) for each in args[:2]]
     angles = [_rows(each.expand(batch, tokens, -1)).contiguous() for each in args[2:]]
-    rotated = compiler(_rotary_function(stock), *states, *angles, trained=2)
+    rotated = compiler(_rotation_of_tokens(stock), *states, *angles, trained=2)
     return tuple(each.unflatten(0, (batch, tokens)).transpose(1, 2) for each in rotated)
 
 
 @cache
-def _rotary_function(stock: Callable[..., Tensors]) -> TokenFunction:
+def _rotation_of_tokens(stock: Callable[..., Tensors]) -> TokenFunction:
     def rotary_embedding(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> Tensors:
         # Each token poses as a sequence of length 1.
         rotated = stock(query.unsqueeze(2), key.unsqueeze(2), cos.unsqueeze(1), sin.unsqueeze(1))

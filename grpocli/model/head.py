@@ -16,7 +16,7 @@ from torch import Tensor
 
 from grpocli.model.compiler import Compiler, Tensors
 from grpocli.model.kept import without_the_rest
-from grpocli.model.kernels import linear, weight_gradient
+from grpocli.model.kernels import add_input_gradient, linear, write_weight_gradient
 
 LOGITS_PER_CHUNK = {"cpu": 2**21, "cuda": 2**27}
 # Unless the plan has room for all, exponentials up to this many are kept for backward and the rest computed again.
@@ -194,9 +194,9 @@ class _ChunkedHead(torch.autograd.Function):
                 ).exp_()
                 logits_grad = _plain_gradient(probabilities, columns, scale)
             logits_grad = logits_grad.to(weight.dtype)
-            hidden_grad += linear(logits_grad, weight[chunk].T)
+            add_input_gradient(hidden_grad, logits_grad, weight[chunk])
             if weight_grad is not None:
-                weight_grad[chunk] = weight_gradient(logits_grad, hidden)
+                write_weight_gradient(weight_grad[chunk], logits_grad, hidden)
             if bias_grad is not None:
                 bias_grad[chunk] = logits_grad.sum(dim=0)
         return hidden_grad, weight_grad, bias_grad, None, None

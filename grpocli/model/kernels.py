@@ -5,7 +5,8 @@ The choice depends on what the machine supports and never on a timing, so a resu
 
 import logging
 import platform
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -72,6 +73,22 @@ def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
     return linear(output_grad.T, inputs.T)
 
 
+def write_weight_gradient(place: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
+    """The same, straight into `place` where the kernel allows that."""
+    if _trains_with_onednn(output_grad):
+        place.copy_(weight_gradient(output_grad, inputs))
+    else:
+        torch.mm(output_grad.T, inputs, out=place)
+
+
+def add_input_gradient(total: Tensor, output_grad: Tensor, weight: Tensor) -> None:
+    """Adds [tokens, out] times [out, in] to `total`, which may be more precise than they are."""
+    if _trains_with_onednn(weight) or total.dtype != weight.dtype:
+        total += linear(output_grad, weight.T)
+    else:
+        total.addmm_(output_grad, weight)
+
+
 class _Linear(torch.autograd.Function):
     """A linear layer's product and its gradients through oneDNN, as one operator for autograd."""
 
@@ -92,13 +109,9 @@ class _Linear(torch.autograd.Function):
 
 
 class TunedLinear(nn.Linear):
-    """A linear layer that uses oneDNN, and while sampling a copy of its weight in the fastest layout."""
-
-    prepacked: Tensor | None = None
+    """A linear layer that uses oneDNN where that is faster."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self.prepacked is not None:
-            return _onednn_linear(inputs, self.prepacked, self.bias)
         # Reshaped out here: a view made inside a Function could not be changed in place, as some models do.
         output = _Linear.apply(inputs.reshape(-1, self.in_features), self.weight, self.bias)
         return output.view(*inputs.shape[:-1], self.out_features)
@@ -110,8 +123,16 @@ def tune_linear_layers(model: nn.Module) -> None:
             module.__class__ = TunedLinear
 
 
-def set_prepacked(model: nn.Module, enabled: bool) -> None:
-    """Copy the weights into the layout that decoding reads fastest, or drop the copies before the weights change."""
-    for module in model.modules():
-        if isinstance(module, TunedLinear):
-            module.prepacked = _prepack(module.weight) if enabled else None
+def add_tied_gradients_sparsely(model: Any) -> None:
+    """Adds only the rows of a pack's tokens to the head's gradient, in place of a second matrix that is mostly zeros.
+
+    A GPU would add them in no fixed order.
+    """
+    embeddings = model.get_input_embeddings()
+    if embeddings.weight is model.get_output_embeddings().weight and embeddings.weight.is_cpu:
+        embeddings.sparse = True
+
+
+def prepacked_linear(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """A linear layer for a few rows and no gradient. It copies the weight into the layout that it reads fastest."""
+    return partial(_onednn_linear, weight=_prepack(weight), bias=bias)

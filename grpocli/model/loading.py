@@ -16,7 +16,7 @@ from grpocli.model import quantised
 from grpocli.model.adapters import add_lora, add_saved_adapter
 from grpocli.model.decoder import Decoder, Policy, ValueModel
 from grpocli.model.head import use_float32_logits
-from grpocli.model.kernels import tune_linear_layers
+from grpocli.model.kernels import add_tied_gradients_sparsely, tune_linear_layers
 from grpocli.model.metadata import auto_class, load_config
 from grpocli.model.parts import freeze_towers, text_backbone
 from grpocli.model.probe import choose_kernels, choose_path
@@ -102,6 +102,7 @@ class ModelLoader:
         policy, adapters = self._load_policy(self.config.pretrain, with_lora=True)
         policy.trains_entropy = trains_entropy
         freeze_towers(policy.model)
+        add_tied_gradients_sparsely(policy.model)
         self._prepare(policy, "model")
         return policy, adapters
 

@@ -69,6 +69,15 @@ def _zeros(like: Tensor, size: int) -> Tensor:
     return like.new_zeros(size)
 
 
+def _places(store: Tensor, at: Tensor) -> Tensor:
+    """Where these positions of a store's first rows lie in its memory: [rows, heads, dim]."""
+    _, heads, _, _, dim = store.shape
+    for_row, for_head, for_block, for_offset, for_dim = store.stride()
+    rows, head, value = (torch.arange(size, device=at.device) for size in (len(at), heads, dim))
+    starts = rows * for_row + at // BLOCK * for_block + at % BLOCK * for_offset
+    return starts[:, None, None] + head[:, None] * for_head + value * for_dim
+
+
 class KVCache:
     """The keys and values of the rows being decoded. Those are always its first rows, so a step copies nothing."""
 
@@ -78,8 +87,8 @@ class KVCache:
         shapes = [torch.Size((rows, each.shape[1], _blocks(width), BLOCK, each.shape[2])) for each in like.states]
         sizes = [shape.numel() for shape in shapes]
         # One allocation, which leaves no holes when freed. Zeros, since a masked NaN would still spread.
-        parts = _zeros(like.states[0], sum(sizes)).split(sizes)
-        self._stores = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+        self._flat_stores = _zeros(like.states[0], sum(sizes)).split(sizes)
+        self._stores = [part.view(shape) for part, shape in zip(self._flat_stores, shapes, strict=True)]
         self._stores[::2] = map(self._kernel.key_store, self._stores[::2])
         self._prompt_numbers: dict[Prompt | None, int] = {}
         self._prompts = np.zeros((rows, 2), np.int64)  # each row's prompt by its number, and the blocks that it fills
@@ -135,14 +144,15 @@ class KVCache:
 
     def _writer(self, at: Tensor) -> Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]:
         """It stores a layer's new key and value at these positions of the first rows, and gives that layer's stores."""
-        rows = torch.arange(len(at), device=at.device)
-        block = at // BLOCK
-        offset = at % BLOCK
+        places: dict[tuple[int, ...], Tensor] = {}  # layers whose stores are laid out alike share them
 
         def write(layer: int, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-            keys, values = self._stores[2 * layer], self._stores[2 * layer + 1]
-            keys[rows, :, block, offset], values[rows, :, block, offset] = key, value
-            return keys, values
+            for index, new in enumerate((key, value), 2 * layer):
+                store = self._stores[index]
+                if (strides := store.stride()) not in places:
+                    places[strides] = _places(store, at)
+                self._flat_stores[index].put_(places[strides], new)
+            return self._stores[2 * layer], self._stores[2 * layer + 1]
 
         return write
 
