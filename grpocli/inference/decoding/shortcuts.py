@@ -75,7 +75,7 @@ def _joined(layers: Sequence[Any]) -> Forwards:
 class _JoinedProjections:
     """Linear layers that read the same input, as one product. The first that is called computes it for all."""
 
-    def __init__(self, layers: Sequence[nn.Linear]) -> None:
+    def __init__(self, layers: Sequence[Any]) -> None:
         self._widths = [each.out_features for each in layers]
         biases = [each.weight.new_zeros(each.out_features) if each.bias is None else each.bias for each in layers]
         bias = torch.cat(biases) if any(each.bias is not None for each in layers) else None
@@ -84,8 +84,8 @@ class _JoinedProjections:
 
     def output(self, layer: int, inputs: Tensor) -> Tensor:
         if layer not in self._unclaimed or self._unclaimed[layer][0] is not inputs:
-            outputs = torch.split_with_sizes_copy(self._linear(inputs), self._widths, dim=-1)
-            self._unclaimed = {index: (inputs, each) for index, each in enumerate(outputs)}
+            outputs = self._linear(inputs).split(self._widths, dim=-1)
+            self._unclaimed = {index: (inputs, each.contiguous()) for index, each in enumerate(outputs)}
         return self._unclaimed.pop(layer)[1]
 
 
