@@ -5,9 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import Command, arguments
+from harness import Command, arguments, read_jsonl
+from reciters import real_template, write_reciter
 
-from grpocli.redaction import redact
+from grpocli.redaction import redact, redact_data, redact_error
 from grpocli.report import wandb_log
 
 SECRET = "s3cr3t" + "0123456789abcdef" * 2 + "00"
@@ -20,6 +21,7 @@ PLANTED_VARIABLES = {
     "HF_TOKEN": SECRET + "e",
     "WANDB_API_KEY": SECRET,
     "JUDGE_API_KEY": SECRET + "f\r",
+    "SERPER_KEY": SECRET + "j",
     "OPENAI_API_KEY": SECRET + "g",
     "JUDGE_URL": f"http://me:{SECRET}h@127.0.0.1:9/v1",
     "HF_ENDPOINT": f"http://me:{SECRET}i@127.0.0.1:9",
@@ -98,3 +100,66 @@ def test_wandbs_mode_host_and_key_come_from_its_own_settings(tmp_path, settings,
     command = Command({}, tmp_path / "log", places | {"WANDB_MODE": None, "WANDB_API_KEY": None}, print_wandbs_mode)
     command.succeed()
     assert f"mode: {mode}" in command.output
+
+
+# Its own key is in no variable and no flag, so only its surroundings show it for one.
+LEAKY = f'''
+import os
+OWN = "{SECRET}k"
+TOLD = f"{{os.environ['SERPER_KEY']}} and {{os.environ['HF_TOKEN']}} at http://127.0.0.1:9/?api_key={{OWN}}"
+def fail(*_):
+    raise PermissionError(f"Refused: {{TOLD}} with Bearer {{OWN}}")
+def search(hides: bool) -> str:
+    """Search.
+
+    Args:
+        hides: Whether to return the error.
+    """
+    return TOLD if hides else fail()
+def reward(completions, **_):
+    if os.environ["FAILS"] == "reward":
+        fail()
+    return [{{"score": 0, "error": [f"{{TOLD}} with Bearer {{OWN}}"]}} for _ in completions]
+class Game:
+    def reset(self, seed):
+        return fail() if os.environ["FAILS"] == "reset" else f"Ask {{TOLD}}", {{}}
+    def step(self, action):
+        return fail() if os.environ["FAILS"] == "step" else TOLD, 0.0, True, False, {{}}
+'''
+CALLS = {
+    "native": "".join(
+        f'<tool_call>{{"name": "search", "arguments": {{"hides": {hides}}}}}</tool_call>' for hides in ("true", "false")
+    ),
+    "fenced": "```python\nprint(search(True))\ntry: search(False)\nexcept OSError as e: print(str(e)[::-1]);raise\n```",
+}
+
+
+@pytest.mark.parametrize(
+    ("notation", "fails"),
+    [
+        ("fenced", ""),
+        pytest.param("native", "", marks=pytest.mark.slow),
+        *(pytest.param(each, fails, marks=pytest.mark.slow) for each in CALLS for fails in ("reward", "step")),
+        pytest.param("native", "reset", marks=pytest.mark.slow),
+    ],
+)
+def test_secrets_from_tools_environments_and_rewards_reach_no_model_and_no_file(flags, tmp_path, notation, fails):
+    (leaky := tmp_path / "leaky.py").write_text(LEAKY)
+    flags |= {"tool": f"{leaky}:search", "env": f"{leaky}:Game", "reward_fn": f"{leaky}:reward", "max_turns": 2}
+    flags |= {"pretrain": write_reciter(tmp_path / "model", [CALLS[notation], "<|im_end|>"], real_template("qwen2_5"))}
+    flags |= {"prompt_template": "chat", "tool_format": notation, "prompt_max_length": 2000, "max_steps": 1}
+    flags |= {"generate_max_length": 600, "rollout_batch_size": 1, "num_samples": 2}
+    command = Command(flags, tmp_path / "log", PLANTED_VARIABLES | {"FAILS": fails})
+    assert command.wait() == {"": 0, "reset": 2}.get(fails, 1), command.output
+    stored = b"".join(path.read_bytes() for path in Path(flags["run_dir"]).rglob("*") if path.is_file())
+    for spelling in (SECRET, SECRET[::-1]):  # The model's code prints what it reads backwards.
+        assert spelling not in command.output
+        assert spelling.encode() not in stored
+    shown = command.output if fails else str(read_jsonl(Path(flags["run_dir"], "rollouts", "step_00001.jsonl")))
+    assert "PermissionError: Refused: REDACTED and REDACTED" in " ".join(shown.split())
+
+
+def test_what_a_task_makes_up_and_what_only_looks_like_a_key_stay():
+    data = '{"password": "the-door-code-1234", "url": "http://shop.test/?key=red"}'
+    error = "Missing key: language_model.model.layers.0.mlp.weight, for token <|reserved_special_token_10|>"
+    assert (redact_data(data), redact_error(error)) == (data, error)

@@ -116,7 +116,7 @@ def test_a_run_without_tools_starts_the_sandbox_for_a_reward_of_any_style(world,
     rows = [{"problem": f"Double it, {tests}.", "tests": json.dumps(tests)} for tests in (ASSERTS, RUNS)]
     (tmp_path / "code.jsonl").write_text("\n".join(map(json.dumps, rows)))
     flags["pretrain"] = write_reciter(tmp_path / "model", [f"```python\n{DOUBLE}\n```", "<|endoftext|>"])
-    flags |= {"prompt_data": tmp_path / "code.jsonl", "reward_fn": [SPEC, f"{tmp_path}/own.py:echoed"]}
+    flags |= {"prompt_data": tmp_path / "code.jsonl", "reward_fn": [SPEC, f"{tmp_path}/own.py:echoed@0"]}
     train(world, flags, rollout_batch_size=2, max_steps=1, tool_timeout=2)
     rows = read_jsonl(tmp_path / "run" / "rollouts" / "step_00001.jsonl")
     outcomes = {("assert" in row["prompt"], *row["rewards"].values(), row["reason"]) for row in rows}

@@ -1,7 +1,9 @@
 """Whole runs with tools and environments: gradients, repeating, resuming, and the sampler's cache."""
 
 import json
+import os
 import re
+from concurrent.futures import Future
 from pathlib import Path
 
 import naive
@@ -29,6 +31,7 @@ from grpocli.config.presets import PRESETS
 from grpocli.config.resolve import resolve
 from grpocli.errors import RunError, UserError
 from grpocli.inference.decoding import batches
+from grpocli.rollout.conversation import Conversation
 from grpocli.run import open_run
 from grpocli.startup.inputs import load_inputs
 
@@ -187,3 +190,29 @@ def test_an_edited_tool_is_another_experiment(world, flags, tmp_path):
     file.write_text(TOOLS.read_text().replace('"z"', '"y"'))
     with pytest.raises(UserError, match="a file in --tool has changed"):
         train(world, flags, tool=f"{file}:nap")
+
+
+@pytest.mark.slow
+def test_fast_calls_a_tool_once_for_each_call_and_survives_two_kills(world, flags, tmp_path, monkeypatch):
+    counting = COUNTING.replace("nap", "tally")
+    flags |= {"pretrain": write_babbler(tmp_path / "model", [counting, *WORDS[1:]]), "tool": f"{TOOLS}:tally"}
+    flags |= {"fast": True, "max_steps": 6, "save_steps": 2, "save_ckpt": True}
+    written, step = set(), Conversation.step
+
+    def noting(self, trajectory, room):
+        following = step(self, trajectory, room)
+        if isinstance(following, Future) and counting in self._format.chat_format.decode(trajectory.turns()[-1]):
+            written.add((trajectory.key, trajectory.length))
+        return following
+
+    monkeypatch.setattr(Conversation, "step", noting)
+    monkeypatch.setenv("TALLY", str(tmp_path / "tally"))
+    train(world, flags, run_dir=tmp_path / "whole")
+    assert len((tmp_path / "tally").read_text()) == len(written) > 50
+    assert max(each["rollout/max_staleness"] for each in metrics_of(tmp_path / "whole")) > 0
+    for checkpoint in ("step_00002", "step_00004"):
+        variables = {"KILL_AFTER": str(Path(flags["run_dir"], "checkpoints", checkpoint)), "TALLY": os.devnull}
+        assert Command(flags, tmp_path / "log", variables).wait() == -9
+    train(world, flags)
+    assert_same_run(flags["run_dir"], tmp_path / "whole")
+    assert rows_of(flags["run_dir"]) == rows_of(tmp_path / "whole")
