@@ -7,7 +7,7 @@ from itertools import permutations
 from typing import NamedTuple
 
 from grpocli.answers.comparison import Algebra
-from grpocli.answers.expressions import Node, parse
+from grpocli.answers.expressions import POWER, PRODUCT, SUM, Node, parse
 from grpocli.answers.forms import form, pieces
 from grpocli.answers.question import formulas_in, names_a_notation
 from grpocli.answers.reals import read_relation
@@ -53,12 +53,13 @@ def _given(question: str) -> list[str]:
 
 
 def _is_nearer_to_given(answer: Node, gold: Node, given: Node) -> bool:
-    """Whether the answer keeps what the gold did away with: every piece of the given expression, or unsplit factors."""
+    """Whether the answer keeps what the gold did away with: all the given's pieces, its sums or its factors."""
     if form(given) == form(gold) or is_lone_number(given):
         return False
     is_padded = pieces(given) <= pieces(answer) and not pieces(given) <= pieces(gold)
     is_partly_factored = max(factor_count(given), factor_count(answer)) < factor_count(gold)
-    return is_padded or is_partly_factored
+    is_to_be_expanded = gold.operation == SUM and given.operation in (PRODUCT, POWER) and factor_count(given) > 1
+    return is_padded or is_partly_factored or (is_to_be_expanded and factor_count(answer) > 1)
 
 
 def _may_equal(given: str, gold: str) -> bool:

@@ -1,5 +1,6 @@
 """The form of an expression, which stays the same when it is reordered or respelled."""
 
+import re
 from collections import Counter
 from functools import lru_cache
 
@@ -19,14 +20,17 @@ from grpocli.answers.expressions import (
     unsigned,
 )
 
-_ZERO, _HALF, _ONE, _TWO = (Node(NUMBER, text=number) for number in ("0", ".5", "1", "2"))
+_ZERO, _ONE = Node(NUMBER, text="0"), Node(NUMBER, text="1")
 _RECIPROCAL = "1/"
+_DECIMAL = re.compile(r"\d*\.\d+")  # 0.25
 
 
 @lru_cache(maxsize=4096)
 def form(node: Node) -> Node:
     """The tree without what is mere spelling: the order of terms and factors, where a sign stands, `+ 0` and `× 1`."""
     operands = [form(operand) for operand in node.operands]
+    if node.operation != NEGATION:  # 0.5 and 1/2 are two forms of a number, but one form of a coefficient
+        operands = [_as_fraction(operand) for operand in operands]
     if node.operation == NUMBER:
         return node if "\\" in node.text else Node(NUMBER, text=_without_idle_zeros(node.text))
     if node.operation == SUM:
@@ -41,8 +45,6 @@ def form(node: Node) -> Node:
         return Node(POWER, (operands[0], _inverted(operands[1])))
     if node.operation == POWER and operands[1] == _ONE:
         return operands[0]
-    if node.operation == POWER and operands[1] == _HALF:
-        return Node(POWER, (operands[0], _inverted(_TWO)))
     return node._replace(operands=tuple(sorted(operands) if node.operation in SELECTIONS else operands))
 
 
@@ -55,6 +57,15 @@ def _without_idle_zeros(number: str) -> str:
     if "." in number and "e" not in number.lower():
         number = number.rstrip("0").removesuffix(".")
     return number.lstrip("0") or "0"
+
+
+def _as_fraction(node: Node) -> Node:
+    if node.operation == NEGATION:
+        return _negated(_as_fraction(node.operands[0]))
+    if node.operation != NUMBER or not _DECIMAL.fullmatch(node.text):
+        return node
+    top, bottom = (Node(NUMBER, text=str(whole)) for whole in node.value.as_integer_ratio())
+    return _product([top, _inverted(bottom)])
 
 
 def _sum(terms: list[Node]) -> Node:

@@ -1,7 +1,7 @@
 """Judge how far an expression is worked out. Paid for less than the gold, a model learns to leave the work undone."""
 
 from fractions import Fraction
-from math import comb, factorial
+from math import comb, factorial, isqrt
 
 from grpocli.answers.expressions import (
     BINOMIAL,
@@ -152,20 +152,34 @@ def _is_rational(node: Node) -> bool:
 
 def _own_steps(node: Node) -> int:
     """The steps that this node's own operation leaves to do."""
-    if node.operation in _CALCULUS or node.operation == TOO_DEEP:
-        return 1
-    if node.operation in SELECTIONS or node.operation == DIVISION:
-        return int(_is_rational(node))
     if node.operation == SUM:  # like terms, as in 48 + 27 + x or 2π + 3π
         kinds = [_irrational_factors(term) for term in node.operands if has_no_variable(term)]
         return len(kinds) - len(set(kinds))
-    if node.operation == PRODUCT:
+    if node.operation == PRODUCT:  # 6 · 7π or (3 + 2i)(1 - 4i)
         numbers = sum(_plain_number(factor) is not None for factor in node.operands)
         return max(0, numbers - 1) + max(0, sum(map(_is_complex_sum, node.operands)) - 1)
-    if node.operation in (POWER, FRACTION):  # (1 + i)^2 or 5/(2 - i)
-        base_or_divisor = node.operands[0] if node.operation == POWER else node.operands[1]
-        return int(_is_complex_sum(base_or_divisor) and has_no_variable(node))
-    return 0
+    return int(_is_a_step(node))
+
+
+def _is_a_step(node: Node) -> bool:
+    if node.operation in SELECTIONS:  # |1 + i|
+        return has_no_variable(node)
+    if node.operation in (DIVISION, FACTORIAL, BINOMIAL):
+        return _is_rational(node)
+    if node.operation == ROOT:  # √25
+        radicand, index = map(_plain_number, node.operands)
+        return index == 2 and radicand is not None and radicand >= 0 and isqrt(int(radicand)) ** 2 == radicand
+    if node.operation == POWER:  # 5^2 or (1 + i)^2, but not the 10^2 of scientific notation
+        base = node.operands[0]
+        return (_is_rational(node) and _plain_number(base) != 10) or (_is_complex_sum(base) and has_no_variable(node))
+    if node.operation == FRACTION:  # d/dx or 5/(2 - i)
+        return _is_derivative(node) or (_is_complex_sum(node.operands[1]) and has_no_variable(node))
+    return node.operation in _CALCULUS or node.operation == TOO_DEEP
+
+
+def _is_derivative(fraction: Node) -> bool:
+    top, bottom = ([each.text or each.operation for each in part.walk()] for part in fraction.operands)
+    return "\\partial" in bottom or (bottom[:2] == [PRODUCT, "d"] and "d" in top[:2])
 
 
 def _irrational_factors(term: Node) -> tuple[Node, ...]:
