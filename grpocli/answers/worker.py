@@ -97,7 +97,7 @@ def _serve(run: Connection) -> None:
             return
         crash = Reason.ERROR, f"the grading process ended with status {status}"
         run.send((Reason.TIMEOUT, "") if status == -signal.SIGPROF else crash)
-    with suppress(EOFError):  # any other exception ends the child with status 1, which its parent reports
+    with suppress(EOFError, ConnectionError):  # the run is gone; any other exception is reported by the parent
         while True:
             run.send(_judge(symbolically_equal, *run.recv()))
 
