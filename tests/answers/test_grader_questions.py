@@ -40,7 +40,7 @@ def test_no_order_or_spelling_of_a_polynomial_answers_its_own_factoring(grader):
         terms = [
             rng.choice(["x^2", "x^{2}", "x \\cdot x", "(x)^2"]),
             rng.choice([f"{middle}x", f"x \\times {middle}", f"{middle}.0(x)"]),
-            rng.choice([f"{last}", f"\\left({last}\\right)", f"{last}^1"]),
+            rng.choice([f"{last}", f"\\left({last}\\right)", f"{last}.00"]),
         ]
         copy = f"\\boxed{{{' + '.join(rng.sample(terms, 3))}}}"
         gold, question = (f"(x+{first})(x+{second})",), f"Factor $x^2 + {middle}x + {last}$."
