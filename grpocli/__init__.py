@@ -1,3 +1,3 @@
 """Reinforcement learning on verifiable maths rewards with the GRPO family."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"

@@ -67,7 +67,7 @@ def _option(name: str, kind: Any, flag: Flag | None = None) -> inspect.Parameter
 
 def _options() -> list[inspect.Parameter]:
     options = [
-        _option(name, bool if flag.kind is bool else list[str] if flag.repeatable else str, flag)
+        _option(name, bool if flag.kind is bool else list[str] if flag.repeatable or flag.accumulates else str, flag)
         for name, flag in FLAGS.items()
     ]
     others = _OF_THE_COMMAND | dict.fromkeys(oat.SWITCHES, bool) | dict.fromkeys(oat.VALUED, str)

@@ -108,3 +108,5 @@ class Score:
     logged: tuple[tuple[str, float], ...] = ()  # from log_metric, as ("function/name", value)
     steps: tuple[StepReward, ...] = ()  # from --process_reward
     highest_outcome: float = 1.0  # that its task can give
+    # Where the built-in grader decides only because it can read the gold: whether the rewards say the same.
+    reward_agrees: bool | None = None

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 from tiny import ROOT
 
-from grpocli.config import oat, other_trainers, reference
+from grpocli.config import help, oat, other_trainers, reference
 from grpocli.config.config import FLAGS
 
 SOURCES = sorted((ROOT / "grpocli").rglob("*.py"))
@@ -64,6 +64,7 @@ def test_messages_name_flags_that_exist():
         "help_all",
         "help_on",
         "name",
+        "mem",  # Slurm's
         "no",
         "dry_run_",
     }
@@ -71,3 +72,9 @@ def test_messages_name_flags_that_exist():
         name for path in SOURCES for name in re.findall(r"(?<![\w-])--([a-z][a-z_0-9]+)(?![\w-])", path.read_text())
     }
     assert named - known - {"no_"} == set()
+
+
+def test_oats_flags_that_change_nothing_are_listed():
+    names = [*" ".join(oat.WHY_UNUSED).split(), "oracle", "oracle_type"]
+    for text in (reference.markdown(), help.everything()):
+        assert [name for name in names if not re.search(rf"--{name}\b", text)] == []

@@ -30,10 +30,11 @@ def compare(config: Config) -> int:
             seeds = [result.run.record["seed"] for result in arm.results]
             if len(set(seeds)) < len(seeds):
                 log.warning(f"Runs of '{arm.label}' share a seed, so their spread is too small.")
-            if not arm.has_problems_of(arms[0]):
-                log.warning(
-                    f"'{arm.label}' was evaluated on other problems than the first row, so it has no difference."
-                )
+            shared = arm.shared_benchmarks(arms[0])
+            if arm is not arms[0] and {*arm.benchmarks, *arms[0].benchmarks} != set(shared):
+                averaged = ", ".join(arm.averaged_with(arms[0]))
+                outcome = f"its difference is only on {averaged}" if shared else "it has no difference"
+                log.warning(f"'{arm.label}' was evaluated on other problems than the first row, so {outcome}.")
         header, *rows = table = summary_table(arms)
         console.table(rows, header)
         members = {arm.flags: [str(result.run.path) for result in arm.results] for arm in arms}

@@ -20,7 +20,7 @@ from grpocli.objective.plugins import enter_plugins
 from grpocli.report.console import Console
 from grpocli.report.memory_plan import choices_line, disk_line, memory_lines, why_it_will_be_slow, why_it_will_not_fit
 from grpocli.report.plan import plan_lines
-from grpocli.reward.scorer import reward_names
+from grpocli.reward.rewards import reward_names
 from grpocli.startup.grading_plan import grading_lines
 from grpocli.startup.inputs import Inputs, load_inputs
 from grpocli.startup.memory import shape_of

@@ -21,7 +21,9 @@ def check(config: Config) -> None:
     values.stop_strings(config.rollout.stop)
     values.vllm_arguments(config.sampler.vllm_args)
     for spec in config.reward.reward_fn:
-        values.weighted(spec)
+        values.weighted(values.for_source(spec)[1])
+    for decider in values.comma_list(config.reward.accuracy_from or ""):
+        values.for_source(decider)
 
 
 def _missing(config: Config) -> Iterator[str]:

@@ -1,7 +1,8 @@
 """The whole configuration: its sections, and the flat list of flags that they hold."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from grpocli.config import sections
@@ -10,20 +11,16 @@ from grpocli.config.flag import Flag, OnResume
 View = TypeVar("View")
 
 
-# The rules by which rows become prompts and responses end. Under those of version 1, text rows get qwen_math whatever
-# the model, no prompt gains options or an instruction, and only the configs' tokens and </think> are markers.
-PROMPT_RULES = 2
-
-
 @dataclass(frozen=True)
 class Pins:
     """What start-up fixes once for a run, besides its flags. A resumed run takes them from its folder."""
 
     date: str | None = None  # ISO; the one that chat templates print
     revisions: Mapping[str, str] = field(default_factory=dict)  # the commit of each hub model and data set
-    prompt_rules: int = PROMPT_RULES
     data_start: int = 0  # the step after which the training data came in, which is above 0 in a fork onto new data
     batches_in_flight: int | None = None  # under --partial_rollouts, unless --rollouts_in_flight is given
+    settled: Sequence[str] = ()  # the flags whose stored value stands, though this release would work out another
+    prompting: Sequence[Mapping[str, Any]] = ()  # how each training source is prompted, for later evaluations
 
 
 @dataclass(frozen=True)
@@ -56,6 +53,8 @@ class Config:
     engine: sections.EngineConfig = _section("Learner memory", OnResume.FREE)
     output: sections.OutputConfig = _section("Output", OnResume.FREE)
     given: frozenset[str] = frozenset()  # the flags that the user set
+    kept: frozenset[str] = frozenset()  # those whose value is a stored run's
+    continued: Path | None = None  # the run that this one resumes, or forks from
     pins: Pins = Pins()
     recompute: Recompute = Recompute()
 

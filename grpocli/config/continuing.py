@@ -11,10 +11,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from grpocli.config import oat
-from grpocli.config.config import FLAGS, PROMPT_RULES, Pins
+from grpocli.config.config import FLAGS, Pins
 from grpocli.config.flag import OnResume
+from grpocli.config.identity import same_path
+from grpocli.config.migration import migrated
 from grpocli.config.presets import Values, expand
-from grpocli.config.runs import StoredRun, namesakes, stored_run
+from grpocli.config.runs import StoredRun, namesakes, run_that_saved, stored_run
 
 # These follow from other flags, which a fork may change.
 _DERIVED = {"train_batch_size", "overlong_buffer", "top_k", "pass_k", "answer_format", "seed"}
@@ -32,6 +34,7 @@ class Kept:
     values: Values = field(default_factory=dict)
     given: frozenset[str] = frozenset()
     pins: Pins = Pins()
+    continued: Path | None = None  # the run that is resumed or forked from
 
 
 def kept_from_stored_run(values: Values, given: Values) -> Kept:
@@ -39,12 +42,19 @@ def kept_from_stored_run(values: Values, given: Values) -> Kept:
     if run := next(_continued_runs(values, given), None):
         return _as_it_began(run, values, given)
     if values["eval_run"] and (run := stored_run(values["eval_run"])):
-        return Kept(pins=run.pins)
+        return _as_it_was_prompted(run, given, run.pins)
     if values["flags_from"] and (run := stored_run(values["flags_from"])):
-        return Kept(
-            _method(run, values, given), pins=replace(_pins(run, values), prompt_rules=PROMPT_RULES, data_start=0)
-        )
+        return Kept(_method(run, values, given), pins=replace(_pins(run, values), settled=(), data_start=0))
+    run = run_that_saved(values["pretrain"]) if values["eval_only"] else None
+    if run and given.get("prompt_template") in (None, run.flags["prompt_template"]):
+        return _as_it_was_prompted(run, given, Pins())
     return Kept()
+
+
+def _as_it_was_prompted(run: StoredRun, given: Values, pins: Pins) -> Kept:
+    settled = [name for name in run.pins.settled if name in ("prompt_template", "answer_format") and name not in given]
+    kept = {name: run.flags[name] for name in settled}
+    return Kept(kept, pins=replace(pins, settled=settled, prompting=run.pins.prompting))
 
 
 def _continued_runs(values: Values, given: Values) -> Iterator[StoredRun]:
@@ -63,7 +73,7 @@ def _continued_runs(values: Values, given: Values) -> Iterator[StoredRun]:
 def _run_in_checkpoint(folder: Path) -> StoredRun | None:
     """A checkpoint holds a copy of its run's record, so it may be moved on its own."""
     try:
-        return StoredRun(folder, json.loads((folder / "checkpoint.json").read_bytes())["run"])
+        return StoredRun(folder, migrated(json.loads((folder / "checkpoint.json").read_bytes())["run"]))
     except (OSError, ValueError, KeyError, TypeError):
         return None  # claiming the folder reports a torn checkpoint
 
@@ -83,17 +93,15 @@ def _has_flags(run: StoredRun, given: Values) -> bool:
 
 
 def _as_it_began(run: StoredRun, values: Values, given: Values) -> Kept:
-    kept, stored = _method(run, values, given), run.flags
-    if run.pins.prompt_rules > 1:
-        return Kept(kept, pins=_pins(run, values))
-    # The rest are defaults of release 0.1 that today's are worked out in place of.
-    if run.evaluates and "eval_generate_max_length" not in run.given | given.keys():
-        kept["eval_generate_max_length"] = stored["eval_generate_max_length"]
-    if stored["rnd_seed"] and given.get("rnd_seed"):  # it won over a later --seed
-        kept["rnd_seed"] = True
-    if values["prompt_template"] == "auto":
-        kept["prompt_template"] = stored["prompt_template"]
-    return Kept(kept, frozenset(run.given & kept.keys()), _pins(run, values))
+    stored, pins = run.flags, _pins(run, values)
+    # The recipes say "auto" to leave the template open.
+    chosen = {name: value for name, value in given.items() if value != "auto"}
+    settled = {name for name in pins.settled if chosen.get(name, stored[name]) == stored[name]}
+    settled -= run.given - given.keys() - {"prompt_template"}  # given then and left out now, so they have changed
+    if "prompt_data" in given and not same_path(given["prompt_data"] or "", stored["prompt_data"] or ""):
+        settled.discard("answer_format")  # it follows from the data
+    kept = _method(run, values, given) | {name: stored[name] for name in settled}
+    return Kept(kept, frozenset(run.given & settled), replace(pins, settled=sorted(settled)), run.path)
 
 
 def _method(run: StoredRun, values: Values, given: Values) -> Values:

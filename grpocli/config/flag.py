@@ -3,10 +3,13 @@
 import math
 from dataclasses import dataclass, field
 from enum import Enum
+from itertools import takewhile
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from grpocli.errors import UserError
+
+_NOTHING = (None, "None", "none", "")
 
 
 class OnResume(Enum):
@@ -43,6 +46,7 @@ class Flag:
     at_most: float | None = None
     below: float | None = None
     takes_plugin: bool = False  # file.py:name, beside its choices
+    accumulates: bool = False  # its text is a list with commas, to which repeating the flag adds
 
     @property
     def optional(self) -> bool:
@@ -77,7 +81,9 @@ class Flag:
             if any(map(callable, values)):
                 raise UserError(f"--{self.name} takes names and not functions. Write it as file.py:function_name.")
             return values
-        if self.optional and value in (None, "None", "none", ""):
+        if self.accumulates and isinstance(value, list | tuple):
+            value = ",".join(reversed(list(takewhile(lambda each: each not in _NOTHING, reversed(value)))))
+        if self.optional and value in _NOTHING:
             return None
         if self.takes_plugin and is_plugin(str(value)):
             return str(value)

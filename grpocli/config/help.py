@@ -4,7 +4,7 @@ import shutil
 import textwrap
 from collections.abc import Iterable
 
-from grpocli.config import reference
+from grpocli.config import oat, reference
 from grpocli.config.config import FLAGS
 from grpocli.config.flag import Flag
 from grpocli.config.other_trainers import our_flag_for
@@ -73,7 +73,9 @@ def everyday() -> str:
 
 
 def everything() -> str:
-    return "\n".join([_OPENING, "", reference.SYNTAX, *(_section(*each) for each in reference.topics())])
+    sections = [_section(*each) for each in reference.topics()]
+    unused = [f"  {flags}\n      {reason[0].upper()}{reason[1:]}." for flags, reason in oat.unused_flags().items()]
+    return "\n".join([_OPENING, "", reference.SYNTAX, *sections, "", f"{reference.OATS_UNUSED}:", *unused])
 
 
 def on_word(word: str) -> str:

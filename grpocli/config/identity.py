@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpocli.config.config import FLAGS
-from grpocli.config.runs import PLACE_FLAGS, Record, StoredRun
+from grpocli.config.migration import Record, release_of
+from grpocli.config.runs import PLACE_FLAGS, StoredRun
 from grpocli.redaction import redacted_flags
 
-ORIGIN, RULES = "origin", "prompt_rules"  # the parts of an identity that are no flags
+ORIGIN, RELEASE = "origin", "release"  # the parts of an identity that are no flags
 # The seeds of one experiment may differ in these.
 _INCIDENTAL = {"seed", "rnd_seed", *PLACE_FLAGS, *(name for name, flag in FLAGS.items() if flag.section == "output")}
 # Where a run's saved steps are evaluated, these follow from whichever step comes first.
@@ -38,7 +39,7 @@ _CONTENTS = {
 class Difference(NamedTuple):
     """One way in which two runs differ."""
 
-    name: str  # a flag's, ORIGIN or RULES
+    name: str  # a flag's, ORIGIN or RELEASE
     text: str
     in_contents: bool = False  # the flag is the same, but what it names has changed
     is_respelt: bool = False  # the flag names the same thing by another path
@@ -48,15 +49,15 @@ class Difference(NamedTuple):
 class Identity:
     """All that makes a run the experiment that it is."""
 
-    settings: Mapping[str, Any]  # the flags as they are stored, with ORIGIN and RULES
+    settings: Mapping[str, Any]  # the flags as they are stored, with ORIGIN and RELEASE
     contents: Mapping[str, str]  # by flag, a digest of what it names, where the run has recorded one
 
     @classmethod
     def of(cls, record: Record) -> "Identity":
         run = StoredRun(Path(), record)
         origin = run.origin and f"step {run.origin.get('step', '?')} of {run.origin['experiment']}"
-        settings = redacted_flags(run.flags) | {ORIGIN: origin, RULES: run.pins.prompt_rules}
-        contents = record.get("contents", {}) | {"prompt_data": record.get("data_fingerprint")}
+        settings = redacted_flags(run.flags) | {ORIGIN: origin, RELEASE: release_of(record)}
+        contents = record["contents"] | {"prompt_data": record.get("data_fingerprint")}
         if settings["eval_run"]:
             settings |= dict.fromkeys(_OF_THE_FIRST_STEP) | {"pretrain": settings["eval_run"]}
             contents |= dict.fromkeys(_OF_THE_FIRST_STEP)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from grpocli.config import oat
 from grpocli.config.config import FLAGS, Config
 from grpocli.config.flag import is_plugin
-from grpocli.config.presets import PRESETS
+from grpocli.config.presets import preset_values
 
 _IdleRow = tuple[bool, str, str]  # whether they are idle, flag names, why
 
@@ -156,9 +156,8 @@ def _preset_notes(config: Config) -> Iterator[str]:
     if preset is None:
         return
     values["steps_per_generation"] = config.updates_per_pass
-    overridden = [
-        f"--{name} is {values[name]}, not {value}" for name, value in PRESETS[preset].items() if values[name] != value
-    ]
+    own = preset_values(preset, has_adapters=config.model.lora_rank > 0)
+    overridden = [f"--{name} is {values[name]}, not {value}" for name, value in own.items() if values[name] != value]
     if overridden:
         yield f"Other flags override part of --preset {preset}: {'; '.join(overridden)}."
 

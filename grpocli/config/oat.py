@@ -73,6 +73,15 @@ _REFUSED: dict[str, tuple[Any, str]] = {
 }
 
 
+def unused_flags() -> dict[str, str]:
+    """For the reference: the flags that oat's command lines hold and that change nothing here, with the reason."""
+    usages = {", ".join(f"--{name}" for name in names.split()): reason for names, reason in WHY_UNUSED.items()}
+    return usages | {
+        "--oracle math": "the built-in grader gives the reward unless --reward_fn does",
+        "--oracle_type reward": "responses are always scored, and never compared in pairs",
+    }
+
+
 def translate(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The flags under our names. Those of oat's that have no effect stay, for start-up to name."""
     ours = {name: value for name, value in flags.items() if name != "critic_type" and name not in _SHORTHANDS}

@@ -52,6 +52,7 @@ _PAPERS: dict[str, Values] = {
 }
 PRESETS = {name: _PLAIN | oat.translate(values) for name, values in _PAPERS.items()}
 
+_ADAPTERS_RATE_FACTOR = 10
 DAPO_OVERLONG_SHARE = 0.2
 
 DEMO_SOURCE, TOOL_DEMO_SOURCE = "demo:arithmetic", "demo:large_numbers"
@@ -88,6 +89,13 @@ TOOL_DEMO: Values = {
     "max_steps": 10,
     "eval_steps": 10,
 }
+
+
+def preset_values(name: str, *, has_adapters: bool) -> Values:
+    values = PRESETS[name]
+    if not has_adapters:
+        return values
+    return values | {"learning_rate": float(f"{_ADAPTERS_RATE_FACTOR * values['learning_rate']:g}")}
 
 
 def expand(layer: Values) -> Values:

@@ -3,12 +3,14 @@
 from collections.abc import Iterator
 from itertools import groupby
 
+from grpocli.config import oat
 from grpocli.config.config import FLAGS
 from grpocli.config.flag import Flag
 
 SYNTAX = (
     "Dashes and underscores are interchangeable, switches have --no- forms, and a repeated flag keeps its last value."
 )
+OATS_UNUSED = "oat's flags that change nothing"
 
 
 def topics() -> Iterator[tuple[str, list[Flag]]]:
@@ -36,6 +38,8 @@ def markdown() -> str:
             default = default_text(flag)
             cells = (f"`{usage(flag)}`", default and f"`{default}`", flag.help, flag.on_resume.value)
             lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+    lines += ["", f"## {OATS_UNUSED}", "", "| Flag | Why |", "|---|---|"]
+    lines += [f"| `{flags}` | {reason[0].upper()}{reason[1:]}. |" for flags, reason in oat.unused_flags().items()]
     return "\n".join(lines)
 
 

@@ -5,6 +5,7 @@ Where no flag is given, a stored run that is continued keeps the value that it b
 
 import difflib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from grpocli.config import continuing, oat, runs
@@ -21,6 +22,7 @@ from grpocli.config.presets import (
     Values,
     allows_carrying,
     expand,
+    preset_values,
 )
 from grpocli.errors import UserError
 from grpocli.redaction import remember_secrets
@@ -56,10 +58,27 @@ def resolve(flags: Mapping[str, Any]) -> Config:
     _correct_carried_responses(values, given)
     values |= kept.values
     _derive(values, given)
+    if "save_best" not in given and "save_best" not in kept.values:
+        values["save_best"] = _best_by_default(values)
     named = {*given, *(_ALIASES.get(name, name) for name in flags), *kept.given}
     config = Config.from_values(values, frozenset(named), kept.pins)
+    config = with_adapters_rate(replace(config, kept=frozenset(kept.values), continued=kept.continued))
     check(config)
     return config
+
+
+def with_adapters_rate(config: Config) -> Config:
+    """A preset's learning rate is for all the weights. Adapters need a higher one to learn as fast."""
+    preset, is_chosen = config.objective.preset, "learning_rate" in config.given | config.kept or config.mode.demo
+    if preset is None or is_chosen or not config.model.lora_rank:
+        return config
+    return config.with_values(learning_rate=preset_values(preset, has_adapters=True)["learning_rate"])
+
+
+def _best_by_default(values: Values) -> str | None:
+    """Held-out problems are there to choose a model by, and a late collapse must not lose it."""
+    is_evaluated = values["val_size"] and values["eval_steps"] > 0 and not (values["eval_only"] or values["dry_run"])
+    return "validation" if is_evaluated else None
 
 
 def _parse(flags: Mapping[str, Any]) -> Values:

@@ -6,27 +6,24 @@ import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from grpocli.config import oat
 from grpocli.config.config import FLAGS, Pins
+from grpocli.config.migration import Record, migrated
 from grpocli.config.presets import Values
 from grpocli.errors import UserError
 from grpocli.redaction import redact
-
-Record = dict[str, Any]  # the contents of a run's config.json
 
 # They say where a run was, and not what it did.
 PLACE_FLAGS = frozenset(
     "run_dir resume_dir resume_tag wb_run_name master_addr master_port group_rank flags_from default export_sft".split()
 )
 RESULTS = ("rollouts", "eval_results", "saved_models", "checkpoints")
-_DEFAULTS_OF_VERSION_1 = {"prompt_template": "qwen_math", "eval_generate_max_length": 512}
 _PROMPTING = """
-    prompt_template system_prompt chat_template_kwargs stop thinking_budget answer_format
+    prompt_template system_prompt chat_template_kwargs stop thinking_budget
     tool tool_format max_turns tool_timeout max_tool_output
 """.split()
 _READING_AND_GRADING = """
@@ -54,40 +51,22 @@ class StoredRun:
 
     @property
     def given(self) -> set[str]:
-        if "given" in self.record:
-            return oat.our_names(self.record["given"]) & FLAGS.keys()
-        # The first release did not record them, and a program may have started it without a command line.
-        words = (re.match(r"--(?:no[-_])?([\w-]+)", word) for word in self.record.get("command", []))
-        named = oat.our_names(word[1].replace("-", "_") for word in words if word)
-        aliased = {name for name, flag in FLAGS.items() if flag.alias in named}
-        return (named & FLAGS.keys()) | aliased if {"pretrain", "demo"} & named else self.changed
+        return self.record["given"] & FLAGS.keys()
 
     @property
     def changed(self) -> set[str]:
-        """The flags that differ from their default, as that was when the run began."""
-        defaults = {name: flag.default for name, flag in FLAGS.items()}
-        if self.pins.prompt_rules == 1:
-            defaults |= _DEFAULTS_OF_VERSION_1
-        return {name for name, value in self.flags.items() if value not in (defaults[name], [])}
+        """The flags that differ from their default, other than those whose default was another when the run began."""
+        names = {name for name, value in self.flags.items() if value not in (FLAGS[name].default, [])}
+        return names.difference(self.pins.settled)
 
     @property
     def pins(self) -> Pins:
-        of_release_1: Record = {
-            "date": None,
-            "revisions": {},
-            "prompt_rules": 1,
-            "data_start": 0,
-            "batches_in_flight": 1,
-        }
-        return Pins(**of_release_1 | {name: self.record[name] for name in of_release_1.keys() & self.record})
+        return Pins(**{each.name: self.record[each.name] for each in fields(Pins)})
 
     @property
     def origin(self) -> dict[str, Any] | None:
         """For a fork: the `checkpoint` that it began from, with its `step` and a name for its `experiment`."""
-        folder, own = self.flags["resume_dir"], self.flags["run_dir"]
-        if "origin" in self.record or not folder or (own and Path(folder).is_relative_to(own)):
-            return self.record.get("origin")
-        return {"experiment": str(Path(folder, self.flags["resume_tag"] or ""))}  # all that release 0.1 recorded
+        return self.record["origin"]
 
     @property
     def evaluates(self) -> bool:
@@ -120,7 +99,7 @@ def stored_run(folder: str | Path) -> StoredRun | None:
     except (OSError, ValueError, RuntimeError):
         return None
     is_ours = isinstance(record, dict) and "format_version" in record and isinstance(record.get("flags"), dict)
-    return StoredRun(path, record) if is_ours else None
+    return StoredRun(path, migrated(record)) if is_ours else None
 
 
 def run_that_saved(model: str) -> StoredRun | None:
@@ -177,7 +156,7 @@ def evaluation_flags(folder: str) -> Values:
         *(name for name, flag in FLAGS.items() if flag.section == "evaluation"),
     ]
     names += _VALIDATION if flags["val_size"] else []
-    chosen = set(names) & (run.given | run.changed) | {"bf16", "fp16"} & run.given
+    chosen = set(names) & (run.given | run.changed) | {"bf16", "fp16", "answer_format"} & run.given
     inherited = {name: flags[name] for name in chosen - {"eval_steps", "debug"}}
     if "eval_generate_max_length" not in run.given:
         limit = "eval_generate_max_length" if run.evaluates else "generate_max_length"
@@ -189,7 +168,8 @@ def prompting_flags(model: str) -> Values:
     """Those that a saved model was trained under, if it still lies in its run's folder."""
     if (run := run_that_saved(model)) is None:
         return {}
-    return {name: run.flags[name] for name in _PROMPTING if name in run.given | run.changed | {"prompt_template"}}
+    chosen = set(_PROMPTING) & (run.given | run.changed) | {"answer_format"} & run.given
+    return {name: run.flags[name] for name in chosen}
 
 
 def folder_stem(values: Mapping[str, Any]) -> Path:

@@ -211,7 +211,7 @@ class RewardConfig:
     non_stop_penalty: float = flag(0.0, "Lower a truncated response's reward by this much, whatever its sign.")
     overlong_buffer: int = flag(0, "Ramp a penalty from 0 to 1 over the last N allowed tokens.", at_least=0)
     reward_fn: tuple[str, ...] = flag(
-        (), "file.py:name or module:name, with any @weight; math is built in. Repeatable."
+        (), "math, file.py:name or module:name, with any @weight; SOURCE= before it names one source. Repeatable."
     )
     env: str | None = flag(
         None, "A class with reset and step, as file.py:name, whose rewards are summed.", on_resume=FIXED
@@ -222,7 +222,11 @@ class RewardConfig:
     max_silent_steps: int = flag(
         10, "Stop after N steps in a row without signal; 0 is off.", at_least=0, on_resume=FREE
     )
-    accuracy_from: str | None = flag(None, "What counts as correct: math, or a --reward_fn's name; math if unset.")
+    accuracy_from: str | None = flag(
+        None,
+        "What counts as correct: math, or a reward's name; SOURCE= before it names one source. Repeatable.",
+        accumulates=True,
+    )
     reward_inputs: Literal["text", "messages"] = flag("text", "How plug-ins get prompts and completions.")
 
     @property
@@ -318,7 +322,9 @@ class OptimiserConfig:
     steps_per_generation: int | None = flag(None, "Updates per pass; sets --train_batch_size.", at_least=1)
     num_ppo_epochs: int = flag(1, "Passes over each rollout.", alias="num_iterations", at_least=1)
     max_steps: int | None = flag(None, "Stop after N steps, if the epochs last so long.", at_least=1, on_resume=FREE)
-    learning_rate: float = flag(5e-7, "AdamW's peak learning rate.", at_least=0)
+    learning_rate: float = flag(
+        5e-7, "AdamW's peak learning rate; a preset's is ten times higher for LoRA.", at_least=0
+    )
     critic_learning_rate: float = flag(9e-6, "The same for PPO's value model.", at_least=0)
     lr_scheduler: Literal["cosine_with_min_lr", "constant", "polynomial"] = flag(
         "cosine_with_min_lr", "Cosine to a tenth, constant, or linear to a tenth."
@@ -377,5 +383,7 @@ class OutputConfig:
         30.0, "Keep one checkpoint at most this old, and the last step's; 0 is off.", at_least=0
     )
     keep_rollouts: int | None = flag(None, "Keep the dumps of the last N steps only; all if unset.", at_least=0)
-    save_best: str | None = flag(None, "Keep the model with the highest such metric, as eval/average/accuracy.")
+    save_best: str | None = flag(
+        None, "Keep the model with the highest such metric, as eval/average/accuracy; validation under --val_size."
+    )
     use_tb: bool = flag(False, "Write TensorBoard events to the run folder.")

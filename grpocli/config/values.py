@@ -123,6 +123,21 @@ def stop_strings(stop: str | None) -> tuple[str, ...]:
     return tuple(strings)
 
 
+def for_source(text: str) -> tuple[str | None, str]:
+    """Split `[source=]value`. A = inside the path of a file that exists is left alone."""
+    source, equals, value = text.partition("=")
+    if not equals or os.path.isfile(os.path.expanduser(text.rpartition(":")[0])):
+        return None, text
+    if not (source and value):
+        raise UserError(f"{text!r} lacks a side of its =. Write a source and its reward, as in code=rewards.py:tests.")
+    return source, value
+
+
+def is_example(spec: str) -> bool:
+    """Whether it names one of the rewards that come with the package."""
+    return "grpocli.reward.examples." in spec.replace("/", ".")
+
+
 def weighted(spec: str) -> tuple[str, float]:
     """Split `name[@weight]`. An @ inside the file's path is left alone."""
     name, at, weight = spec.rpartition("@")

@@ -39,6 +39,7 @@ def outcome_advantages(
     responses, shape = responses_of(groups), (len(groups), -1)
     rewards = (torch.tensor([each.score.reward for each in responses], dtype=torch.float64) - penalties).view(shape)
     scored = torch.tensor([each.score.is_scored for each in responses]).view(shape)
+    names = dict.fromkeys(name for each in responses for name in each.score.rewards)  # sources may differ in them
     inputs = AdvantageInputs(
         # With these stand-ins, a plug-in that knows nothing of `scored` still finds the right baseline.
         rewards=torch.where(scored, rewards, group_mean(rewards, scored)),
@@ -47,14 +48,14 @@ def outcome_advantages(
         passed=torch.tensor([each.score.reason is Reason.CORRECT for each in responses]).view(shape),
         pass_k=config.pass_k,
         scored=scored,
-        rewards_by_function={name: _by_function(responses, name).view(shape) for name in responses[0].score.rewards},
+        rewards_by_function={name: _by_function(responses, name).view(shape) for name in names},
     )
     result = ADVANTAGES[config.advantage](inputs)
     return AdvantageResult(result.advantages.masked_fill(~scored, 0.0), result.metrics)
 
 
 def _by_function(responses: Sequence[TrajectoryMetadata], name: str) -> Tensor:
-    values = (each.score.rewards[name] for each in responses)
+    values = (each.score.rewards.get(name) for each in responses)
     return torch.tensor([torch.nan if value is None else value for value in values], dtype=torch.float64)
 
 

@@ -30,7 +30,7 @@ from grpocli.objective.losses import Targets, policy_loss, value_loss
 from grpocli.objective.plugins import enter_plugins
 from grpocli.objective.surrogates import SURROGATES
 from grpocli.records import Metrics, Progress, no_progress
-from grpocli.reward.scorer import reward_names
+from grpocli.reward.rewards import reward_names
 from grpocli.trajectory import Group, Trajectory
 
 log = logging.getLogger(__name__)

@@ -9,6 +9,7 @@ from grpocli.cluster.heartbeat import REPORTING
 from grpocli.cluster.replicas import Replicas
 from grpocli.cluster.world import World
 from grpocli.inference.sampler import SamplingParams
+from grpocli.prompts.validation import held_out_name
 from grpocli.records import Metrics
 from grpocli.report.console import Console
 from grpocli.report.memory_plan import choices_line
@@ -78,8 +79,9 @@ class Session(ABC):
                 sampling = wiring.evaluation_sampling(self.config, self.inputs, int(metrics["step"]))
                 with self._worker(sampling, training=False) as worker:
                     results = evaluate(self.inputs.data.benchmarks, worker, progress)
+                held_out = held_out_name(self.config.data.val_size)
                 metrics = metrics | self.world.on_main(
-                    lambda: evaluation_metrics(results, self._same_answer, sampling.n)
+                    lambda: evaluation_metrics(results, self._same_answer, sampling.n, held_out)
                 )
             groups = [group for each in results.values() for group in each]
             self.monitor.check_grading(groups)

@@ -81,7 +81,7 @@ class Run(Session):
         if self.reporter and problems:
             sinks, path, stops = self.reporter.sinks, self.claim.path, self.inputs.chat_format.stop_strings
             sinks["problems.jsonl"] = ProblemsFile(path, problems, self.scheduler.history)
-            sinks["the model card"] = ModelCards(self.claim, self.plan, problems.rendered_with(0, "{question}"), stops)
+            sinks["the model card"] = ModelCards(self.claim, self.plan, problems.prompt_format(0), stops)
         self._policy_version = -1  # the step that the sampler's weights come from
         self._sync_seconds = 0.0
         self.clock.start()
@@ -200,8 +200,9 @@ class Run(Session):
         step, evaluation = self.clock.step, self.config.evaluation
         if not self.config.evaluates or (step == 0 and evaluation.debug):
             return False
-        begins_a_fork = step == (self.claim.record.get("origin") or {}).get("step") and not evaluation.debug
-        return self._is_last_step or begins_a_fork or step % evaluation.eval_steps == 0
+        record = self.claim.record
+        begins_anew = step in ((record["origin"] or {}).get("step"), record["upgraded_at"]) and not evaluation.debug
+        return self._is_last_step or begins_anew or step % evaluation.eval_steps == 0
 
     def _finish(self) -> None:
         self._swap_to_learner()

@@ -1,4 +1,4 @@
-"""Rows from Arrow tables: data sets on the hub, and those that `save_to_disk` wrote. Nothing else imports datasets."""
+"""Rows from data sets of the hub, and from those that `save_to_disk` wrote. Nothing else imports datasets."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from grpocli.cluster.world import World
-from grpocli.errors import Unavailable, first_line
+from grpocli.errors import Unavailable, UserError, first_line
 from grpocli.prompts.columns import Row
 from grpocli.prompts.textfiles import NumberedRows
 
@@ -88,6 +88,30 @@ def saved_splits(folder: Path) -> dict[str, NumberedRows]:
     loaded = datasets.load_from_disk(str(folder))
     splits = loaded if isinstance(loaded, dict) else {"": loaded}
     return {str(name): _dataset_rows([split]) for name, split in splits.items()}
+
+
+def declared_files(folder: Path, subset: str | None) -> dict[str, list[Path]]:
+    """By split, the files that `load_dataset` would read in this folder."""
+    import datasets
+
+    try:
+        files = datasets.load_dataset_builder(str(folder.absolute()), subset).config.data_files
+    except FileNotFoundError as error:
+        raise UserError(f"{folder} holds no data files and was not written by save_to_disk. Check the path.") from error
+    except ValueError as error:
+        reason = " ".join(str(error).partition("Example of usage")[0].split())
+        raise UserError(f"Cannot read {folder} ({reason}). A subset is written NAME@{folder}.") from error
+    return {str(split): list(map(Path, each)) for split, each in files.items()}
+
+
+def loaded_splits(folder: Path, subset: str | None) -> dict[str, NumberedRows]:
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(str(folder.absolute()), subset)
+    except datasets.exceptions.DatasetsError as error:
+        raise UserError(f"Cannot read {folder} ({first_line(error.__cause__ or error)}). Check its files.") from error
+    return {str(name): _dataset_rows([split]) for name, split in loaded.items()}
 
 
 def _dataset_rows(parts: Iterable[Any]) -> NumberedRows:

@@ -81,8 +81,7 @@ class ChatFormat:
 
 
 def read_chat_format(config: Config, model_config: Any, tokenizer: Any) -> ChatFormat:
-    if config.pins.prompt_rules > 1:
-        use_processors_template(tokenizer)
+    use_processors_template(tokenizer)
     date = datetime.fromisoformat(config.pins.date) if config.pins.date else datetime.now()
     chat = ChatTemplate(tokenizer, date, chat_variables(config.data)) if tokenizer.chat_template else None
     controls = ControlTokens(tokenizer)
@@ -93,9 +92,8 @@ def read_chat_format(config: Config, model_config: Any, tokenizer: Any) -> ChatF
             f"--prompt_template {template.name} holds {', '.join(lacking)}, which this tokenizer lacks, so the model"
             " reads them as plain text. --prompt_template auto fits the model."
         )
-    stop_ids, thinking = metadata.named_stop_ids(config.model.pretrain, model_config, tokenizer), Thinking()
-    if config.pins.prompt_rules > 1:
-        thinking = find_thinking(controls, chat, text)
-        stop_ids |= find_turn_ends(controls, chat, text.rpartition(SLOT)[2], thinking)
+    thinking = find_thinking(controls, chat, text)
+    stop_ids = metadata.named_stop_ids(config.model.pretrain, model_config, tokenizer)
+    stop_ids |= find_turn_ends(controls, chat, text.rpartition(SLOT)[2], thinking)
     stops = stop_strings(config.rollout.stop) + template.stop_strings
     return ChatFormat(tokenizer, frozenset(stop_ids), stops, thinking, template, chat)

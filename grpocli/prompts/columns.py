@@ -12,6 +12,7 @@ ColumnPath = tuple[str, ...]
 
 _DEEPEST_COLUMN = 32
 ENV_QUESTION, ENV_SEED = "env_question", "env_seed"  # the columns that --env adds to each row
+DATA_SOURCE = "data_source"  # the column in which verl's rows name their source
 
 # In order of preference.
 QUESTION_NAMES = (

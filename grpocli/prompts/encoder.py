@@ -11,7 +11,6 @@ from grpocli.prompts.instructions import INSTRUCTIONS, formats_asked_for
 from grpocli.prompts.templates import SLOT, Template
 from grpocli.prompts.turns import Messages, Question, as_messages, question_text, templated_turns, with_suffix
 from grpocli.records import ModelInput
-from grpocli.task import Task
 
 _TOKEN_SLACK = 4  # for a prefix space, and merges that break where the question meets the template
 
@@ -37,15 +36,16 @@ class PromptEncoder:
         chat = self._chat.source if self._chat and template.chat_for_messages else ""
         return (template.text or "") + chat + "".join(template.stop_strings)
 
-    def format_to_ask(self, task: Task, *, gold_is_value: bool) -> str | None:
-        return task.answer_format if task.is_rewarded_by_grader else None
+    def template_name(self, question: Question, answer_format: str | None) -> str:
+        template = self._template.for_format(answer_format)
+        return "chat" if _uses_chat(self._unwrapped(question), template) else template.name
 
     def format_asked_by(self, questions: Sequence[Question]) -> str | None:
         """The one answer format that all these prompts ask for by themselves, if there is one."""
         questions = [self._unwrapped(each) for each in questions]
         # Within a conversation, what the user asks for outranks a system message that serves many tasks.
         own_turns = ["" if isinstance(each, str) else each[-1]["content"] for each in questions]
-        for texts in (own_turns, [self._wrap(each, "", self._template) for each in questions]):
+        for texts in (own_turns, [self._wrap(each, "", self._template.for_format(None)) for each in questions]):
             asked = list(map(formats_asked_for, texts))
             if asked and len(asked[0]) == 1 and all(each == asked[0] for each in asked):
                 return asked[0].pop()
@@ -53,7 +53,7 @@ class PromptEncoder:
 
     def render(self, question: Question, answer_format: str | None) -> tuple[str, Messages]:
         """The prompt's text, and the same as a conversation for plug-ins."""
-        question, template = self._unwrapped(question), self._template
+        question, template = self._unwrapped(question), self._template.for_format(answer_format)
         text = self._wrap(question, "", template)
         takes_instruction = template.takes_instruction or _uses_chat(question, template)
         additions = [self._format.tool_note] if takes_instruction and self._format.tool_note else []
@@ -76,7 +76,7 @@ class PromptEncoder:
 
         A character of ASCII makes at most one token, which spares tokenising most rows of a large data set.
         """
-        question, template = self._unwrapped(question), self._template
+        question, template = self._unwrapped(question), self._template.for_format(answer_format)
         text = question_text(question)
         if text.isascii():
             if _uses_chat(question, template):

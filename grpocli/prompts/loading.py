@@ -1,33 +1,35 @@
 """Load the training prompts and the benchmarks that the flags name."""
 
 import logging
-import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 
 from grpocli.config.config import Config
+from grpocli.config.identity import same_path
 from grpocli.config.presets import ENV_SOURCE
-from grpocli.config.sections import DataConfig, EvalConfig
+from grpocli.config.sections import DataConfig
 from grpocli.config.values import comma_list, row_limits, source_list
 from grpocli.errors import UserError
 from grpocli.prompts.arrow import HubDatasets
 from grpocli.prompts.columns import ANSWER_NAMES, ENV_QUESTION, QUESTION_NAMES, ColumnSpec, Row, fold
 from grpocli.prompts.encoder import PromptEncoder
+from grpocli.prompts.naming import metric_safe, name_of_benchmark, name_of_file
 from grpocli.prompts.problem import Source
 from grpocli.prompts.problems import Limits, Problems
 from grpocli.prompts.row_source import RowRules, RowSource
-from grpocli.prompts.seed_source import SEEDS, Opener, SeedSource
+from grpocli.prompts.seed_source import SEEDS, Episodes, Opener, SeedSource
 from grpocli.prompts.sources import GENERATED, Reading, open_source, stem
 from grpocli.prompts.tasks import TaskResolver
 from grpocli.prompts.textfiles import NumberedRows
+from grpocli.task import SourceName
 
 log = logging.getLogger(__name__)
 
-# One split. It becomes a source once it has its name, its name in metrics, and the most rows to read.
-_Split = Callable[[str, str, int | None], Source]
+# One split. It becomes a source once it has its name in messages, its name in metrics and flags, and a limit on rows.
+_Split = Callable[[str, SourceName, int | None], Source]
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,13 @@ class DataLoader:
             ColumnSpec(
                 "Name the answer's with --eval_output_key.", flags.eval_output_key, ANSWER_NAMES, may_fall_back=True
             ),
-            self.tasks,
+            self.tasks.needs_gold,
+            self.tasks.for_benchmark,
         )
         benchmarks = {}
-        for name, split in _selected_splits(flags, partial(self._open, rules=rules)).items():
-            benchmarks[name] = self.benchmark_of(split(f"Benchmark {name}", name, flags.max_eval))
+        for called, split in _selected_splits(self.config, partial(self._open, rules=rules)).items():
+            name = called.name
+            benchmarks[name] = self.benchmark_of(split(f"Benchmark {name}", called, flags.max_eval))
             if not benchmarks[name]:
                 raise UserError(f"Benchmark {name} has no usable rows. Check --eval_input_key and --eval_output_key.")
         affected = {name: golds for name, rows in benchmarks.items() if (golds := rows.counts.unreliable_golds)}
@@ -78,7 +82,7 @@ class DataLoader:
         return benchmarks
 
     def benchmark_of(self, source: Source) -> Problems:
-        return Problems([source], self.encoder, Limits(), keeps_columns=self._keeps_columns)
+        return Problems([source], self.encoder, Limits(), keeps_columns=self._keeps_columns, is_held_out=True)
 
     def _training_sources(self) -> Iterator[Source]:
         data = self.config.data
@@ -86,28 +90,38 @@ class DataLoader:
             data,
             ColumnSpec("Name the question's with --input_key.", data.input_key, self._question_names),
             ColumnSpec("Name the answer's with --output_key.", data.output_key, ANSWER_NAMES),
-            self.tasks,
+            self.tasks.needs_gold,
+            self.tasks.for_training,
             data.drop_unreliable_golds,
         )
         sources = source_list(data.prompt_data)
-        short_names = source_names(sources)
         for source, limit in zip(sources, row_limits(data, len(sources)), strict=True):
             split = _training_split(source, self._open(source, rules), data.train_split)
-            yield split(source, short_names[source], limit)
+            yield split(source, name_of_file(source, sources), limit)
 
     def _open(self, source: str, rules: RowRules) -> dict[str, _Split]:
         if source == ENV_SOURCE and self.opener:
-            return {split: partial(self._seed_source, split, self.opener) for split in SEEDS}
+            return {split: partial(self._seed_source, split, rules) for split in SEEDS}
         splits = open_source(source, Reading(rules.question, rules.answer, self.config.data.encoding, self.hub))
         return {split: partial(self._row_source, rows, rules) for split, rows in splits.items()}
 
-    def _seed_source(self, split: str, opener: Opener, name: str, short_name: str, limit: int | None) -> Source:
-        return SeedSource(name, short_name, SEEDS[split][:limit], opener, self.tasks)
+    def _seed_source(self, split: str, rules: RowRules, name: str, called: SourceName, limit: int | None) -> Source:
+        return SeedSource(name, called, self._episodes, split, limit, rules.resolve)
 
-    def _row_source(self, rows: NumberedRows, rules: RowRules, name: str, short_name: str, limit: int | None) -> Source:
+    def _row_source(
+        self, rows: NumberedRows, rules: RowRules, name: str, called: SourceName, limit: int | None
+    ) -> Source:
         if opener := self.opener:
             rows = ((number, opener(row, _seed_of(row, number))) for number, row in rows)
-        return RowSource(name, short_name, rows, limit, rules)
+        return RowSource(name, called, rows, limit, rules)
+
+    @cached_property
+    def _episodes(self) -> Episodes:
+        """Questions stay held out also while evaluation is off, since it may be turned on or done later."""
+        assert self.opener is not None
+        config = self.config
+        holds_out = not config.data.val_size or ENV_SOURCE in source_list(config.evaluation.eval_data)
+        return Episodes(self.opener, holds_out=holds_out)
 
     @property
     def _keeps_columns(self) -> bool:
@@ -137,18 +151,6 @@ def _report_unreliable_golds(data: str, golds: Sequence[str], fix: str) -> None:
         log.warning(f"{data}: {len(golds):,} gold(s) would match only their very words, such as {examples}. {fix}.")
 
 
-def source_names(sources: Sequence[str]) -> dict[str, str]:
-    """For metrics: each one's file name, or all of its path where two have the same."""
-    stems = {source: stem(source) for source in sources}
-    is_clear = len(set(stems.values())) == len(stems)
-    return {source: _metric_safe(name if is_clear else source) for source, name in stems.items()}
-
-
-def _metric_safe(name: str) -> str:
-    """It becomes part of metric names, and of file names."""
-    return re.sub(r"[^\w.@+-]+", "_", name)
-
-
 def _training_split(source: str, splits: Mapping[str, _Split], wanted: str) -> _Split:
     if wanted in splits:
         return splits[wanted]
@@ -161,24 +163,26 @@ def _training_split(source: str, splits: Mapping[str, _Split], wanted: str) -> _
     raise UserError(f"{source} has no split {wanted!r}. {present} --train_split.")
 
 
-def _selected_splits(config: EvalConfig, open_splits: Callable[[str], dict[str, _Split]]) -> dict[str, _Split]:
-    sources = source_list(config.eval_data)
-    wanted = None if config.test_split == "all" else comma_list(config.test_split)
+def _selected_splits(config: Config, open_splits: Callable[[str], dict[str, _Split]]) -> dict[SourceName, _Split]:
+    sources, test_split = source_list(config.evaluation.eval_data), config.evaluation.test_split
+    wanted = None if test_split == "all" else comma_list(test_split)
     selected, available = {}, []
     for source in sources:
         splits = open_splits(source)
+        is_trained_on = any(same_path(source, each) for each in source_list(config.data.prompt_data))
         if source in (*GENERATED, ENV_SOURCE):
             del splits["train"]
+        elif is_trained_on and wanted is None and len(splits) > 1 and not config.mode.export_sft:
+            splits.pop(config.data.train_split, None)  # it is a benchmark only if --test_split names it
         for split, rows in splits.items():
-            name = split if split and len(sources) == 1 else f"{stem(source)}_{split}".removesuffix("_")
-            name = _metric_safe(name)
+            name = metric_safe(split if split and len(sources) == 1 else f"{stem(source)}_{split}".removesuffix("_"))
             if name in available or name == "average":
                 raise UserError(f"The benchmark name {name!r} is taken. Rename that file or split in --eval_data.")
             available += [name, split] if len(sources) > 1 else [name]
             if wanted is None or name in wanted or split in wanted:
-                selected[name] = rows
+                selected[name_of_benchmark(name, source)] = rows
     if not selected or not set(wanted or ()) <= set(available):
         raise UserError(
-            f"--test_split {config.test_split}: no such benchmark. Choose among {', '.join(filter(None, available))}."
+            f"--test_split {test_split}: no such benchmark. Choose among {', '.join(filter(None, available))}."
         )
     return selected

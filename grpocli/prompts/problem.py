@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
-from grpocli.prompts.columns import Row
+from grpocli.prompts.columns import DATA_SOURCE, Row
+from grpocli.prompts.frames import plain_question
 from grpocli.prompts.turns import Question, question_text
 from grpocli.task import Task
 
@@ -18,7 +19,7 @@ class Problem:
 
     question: Question
     task: Task
-    source: str  # as the dumps name it
+    source: str  # the file or data set, as the flags have it
     columns: Row  # the row as it was read, for plug-ins
     golds: tuple[str, ...] = ()  # alternatives, any of which is correct
     gold_cell: Any = None  # as the data has it, or the right option's letter
@@ -32,6 +33,20 @@ class Problem:
         text = question_text(self.question)
         return text_key(text if self.seed is None else f"{text} {self.seed}")  # episodes that open alike still differ
 
+    @property
+    def plain_question(self) -> str:
+        return plain_question(self.question, self.task.frame)
+
+    @property
+    def question_key(self) -> bytes:
+        """Equal for one question under any system message, instruction, hint or seed. Holding out follows it."""
+        return text_key(self.plain_question)
+
+    @property
+    def source_label(self) -> str:
+        """What the dumps call its source."""
+        return data_source(self.columns) or self.source
+
     @cached_property
     def identity(self) -> bytes:
         """The question and its golds, and so the same in every run and file."""
@@ -40,6 +55,12 @@ class Problem:
     @property
     def id(self) -> int:
         return int.from_bytes(hashlib.blake2b(self.identity, digest_size=8).digest())
+
+
+def data_source(row: Row) -> str | None:
+    """The source that a row names for itself, as verl's do."""
+    name = row.get(DATA_SOURCE)
+    return name.strip() or None if isinstance(name, str) else None
 
 
 def text_key(text: str) -> bytes:
@@ -53,13 +74,17 @@ class RowCounts:
     total: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     unreliable_golds: list[str] = field(default_factory=list)
+    interpreted: int = 0  # the rows whose question or gold is not simply the text of a cell
 
 
 class Source(Protocol):
     """Gives the problem at a position. Only the source knows what its positions mean."""
 
     name: str  # as the flags have it
-    origin: str  # where its questions and golds come from, for the plan
+
+    @property
+    def origin(self) -> str:
+        """Where its questions and golds come from, for the plan."""
 
     def scan(self, counts: RowCounts) -> Iterator[tuple[int, Problem]]:
         """Each usable problem with its position. It is called once, at start-up, and counts what it leaves out."""

@@ -2,18 +2,23 @@
 
 import copy
 import hashlib
+import math
 from array import array
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import NamedTuple, Self
 
 from grpocli.prompts.encoder import PromptEncoder
+from grpocli.prompts.frames import framed
 from grpocli.prompts.problem import Problem, RowCounts, Source
-from grpocli.prompts.turns import question_text, user_text, with_last_words
+from grpocli.prompts.templates import SLOT
+from grpocli.prompts.turns import Question, question_text, with_last_words, without_opening
 from grpocli.records import Prompt
-from grpocli.task import Task
+from grpocli.task import Rule, Task
+
+_TOKENS_OF_AN_INSTRUCTION = 100  # at most; another release may have added one, and so have dropped a long prompt
 
 
 @dataclass(frozen=True)
@@ -36,23 +41,30 @@ class Problems:
     """A list of problems that does not change. `subset` gives another over the same sources."""
 
     def __init__(
-        self, sources: Iterable[Source], encoder: PromptEncoder, limits: Limits, *, keeps_columns: bool
+        self,
+        sources: Iterable[Source],
+        encoder: PromptEncoder,
+        limits: Limits,
+        *,
+        keeps_columns: bool,
+        is_held_out: bool = False,
     ) -> None:
         """Only plug-ins read a prompt's columns, so it `keeps_columns` only for them."""
-        self._encoder, self._keeps_columns = encoder, keeps_columns
+        self._encoder, self._keeps_columns, self._is_held_out = encoder, keeps_columns, is_held_out
         self.sources: list[Source] = []
         self.counts = RowCounts()
         self.column_names: dict[Task, dict[str, None]] = defaultdict(dict)
         self.longest = 0  # in tokens; exact if above limits.exact_above, else an upper bound
         # One entry for each problem.
         self.source_numbers, self._positions, self._kind_numbers = array("I"), array("q"), array("I")
-        self.ids, self.keys = array("Q"), array("Q")
+        self.ids, self.keys, self.question_keys = array("Q"), array("Q"), array("Q")
         self._kinds: dict[Kind, int] = {}
         content = hashlib.blake2b(digest_size=8)
         for position, problem in self._usable(sources, limits):
             self._enter(position, problem)
             content.update(problem.identity)
         self.fingerprint = content.hexdigest()  # of all that was read, which a subset keeps
+        self._is_near_the_limit = self.longest + _TOKENS_OF_AN_INSTRUCTION > (limits.max_tokens or math.inf)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -61,34 +73,43 @@ class Problems:
         return self.sources[self.source_numbers[index]].problem_at(self._positions[index])
 
     @property
+    def is_verbatim(self) -> bool:
+        """Whether every row was kept just as its cells have it. Every release reads such data alike."""
+        return not (self.counts.interpreted or self.counts.dropped.total() or self._is_near_the_limit)
+
+    @property
     def ids_digest(self) -> str:
         """Changes when the problems that are now in it do."""
         return hashlib.blake2b(self.ids.tobytes(), digest_size=8).hexdigest()
 
     def prompt(self, index: int, key: int) -> Prompt:
         problem = self[index]
-        question = problem.question
-        text, messages = self._encoder.render(question, self._format_of(problem))
+        text, messages = self._encoder.render(*self._as_asked(problem))
         return Prompt(
             key=key,
-            question=question_text(question),
+            question=question_text(self._without_hint(problem.question)),
             text=text,
             input=self._encoder.encode(text),
-            answers=problem.golds,
+            answers=problem.golds if problem.gold_is_value else (),
             columns=problem.columns if self._keeps_columns else {},
             problem_id=f"{problem.id:016x}",
-            source=problem.source,
+            source=problem.source_label,
             messages=tuple(messages),
             gold_cell=problem.gold_cell,
             task=problem.task,
-            plain_question=user_text(problem.question),
+            plain_question=problem.plain_question,
             gold_is_value=problem.gold_is_value,
         )
 
-    def rendered_with(self, index: int, text: str) -> str:
-        """That problem's prompt, with `text` for what its user asks last."""
+    def prompt_format(self, index: int) -> str:
+        """That problem's prompt, with {question} in place of its own words."""
         problem = self[index]
-        return self._encoder.render(with_last_words(problem.question, text), self._format_of(problem))[0]
+        frame = problem.task.frame
+        blank = with_last_words(without_opening(problem.question), frame.before + SLOT + frame.after)
+        return self._encoder.render(*self._as_asked(replace(problem, question=blank)))[0]
+
+    def template_name(self, index: int) -> str:
+        return self._encoder.template_name(*self._as_asked(self[index]))
 
     def by_kind(self) -> dict[Kind, list[int]]:
         """The indices of each kind's problems."""
@@ -110,6 +131,12 @@ class Problems:
                 setattr(part, name, array(column.typecode, (column[index] for index in kept)))
         return part
 
+    def held_out(self, indices: Iterable[int]) -> Self:
+        """A subset that is asked as benchmarks are."""
+        part = self.subset(indices)
+        part._is_held_out = True
+        return part
+
     def columns_digest(self, is_read: Callable[[str], bool]) -> str:
         """Changes when a cell of a column that `is_read` does."""
         digest = hashlib.blake2b(digest_size=8)
@@ -126,8 +153,19 @@ class Problems:
             text += f" ({distinct:,} distinct)"
         return f"{text}; dropped: {dropped}" if dropped else text
 
-    def _format_of(self, problem: Problem) -> str | None:
-        return self._encoder.format_to_ask(problem.task, gold_is_value=problem.gold_is_value)
+    def _without_hint(self, question: Question) -> Question:
+        """Only training may begin a response for the model."""
+        return without_opening(question) if self._is_held_out else question
+
+    def _as_asked(self, problem: Problem) -> tuple[Question, str | None]:
+        """The question, and the answer format that its prompt is to ask for, if any."""
+        question, task = self._without_hint(problem.question), problem.task
+        if task.training_frame is not None:
+            question = framed(question, task.training_frame)
+        # A conversation is its author's own prompt, so it is not changed where the grader has no part in the reward.
+        grader_decides = task.rule(gold_is_value=problem.gold_is_value, has_acc=task.expects_acc) is Rule.GOLD
+        is_asked = task.relies_on_grader or (grader_decides and isinstance(question, str))
+        return question, task.answer_format if is_asked else None
 
     def _usable(self, sources: Iterable[Source], limits: Limits) -> Iterator[tuple[int, Problem]]:
         seen = set()
@@ -139,7 +177,8 @@ class Problems:
                         self.counts.dropped["repeated"] += 1
                         continue
                     seen.add(problem.key)
-                length = self._encoder.length_bound(problem.question, limits.exact_above, self._format_of(problem))
+                question, answer_format = self._as_asked(problem)
+                length = self._encoder.length_bound(question, limits.exact_above, answer_format)
                 if limits.max_tokens is not None and length > limits.max_tokens:
                     self.counts.dropped["overlong"] += 1
                     continue
@@ -152,5 +191,6 @@ class Problems:
         self._kind_numbers.append(self._kinds.setdefault(Kind(problem.task, problem.gold_is_value), len(self._kinds)))
         self.ids.append(problem.id)
         self.keys.append(int.from_bytes(problem.key))
+        self.question_keys.append(int.from_bytes(problem.question_key))
         names = (name for name, cell in problem.columns.items() if name != "answer" or cell is not None)
         self.column_names[problem.task].update(dict.fromkeys(names))

@@ -3,7 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 from grpocli.config.sections import DataConfig
 from grpocli.errors import UserError
 from grpocli.prompts.columns import ColumnPath, ColumnSpec, Row, cell, fold
-from grpocli.prompts.options import GOLD_NAMES, Options, read_options, with_its_letter, with_options
-from grpocli.prompts.textfiles import NumberedRows
+from grpocli.prompts.options import GOLD_NAMES, OptionReader, Options, has_options, with_its_letter
 from grpocli.prompts.turns import (
     Messages,
     Question,
@@ -39,6 +38,7 @@ class Example(NamedTuple):
     question: Question
     answer: Any  # the cell as it is
     gold: Any  # the same, but for multiple choice the right option's letter
+    index_columns: tuple[str, ...] = ()  # those that give the right option otherwise than by its letter
 
 
 class RowReader:
@@ -64,11 +64,21 @@ class RowReader:
         self._gold_is_last_turn = needs_answer and self.answer_path is None
         self._system = self._column("system_key", config.system_key, _SYSTEM_NAMES)
         self._instruction = self._column("instruction_key", config.instruction_key, _INSTRUCTION_NAMES)
+        self._options = OptionReader(self.question_path, self.answer_path, source)
 
-    def with_options(self, rows: NumberedRows) -> Iterator[tuple[int, Row, Options | None]]:
-        return with_options(rows, self.question_path, self.answer_path, self._source)
+    @property
+    def columns_read(self) -> str:
+        return " and ".join(".".join(path) for path in (self.question_path, self.answer_path) if path)
 
-    def read(self, number: int, row: Row, options: Options | None) -> Example:
+    def read(self, number: int, row: Row, rows_from_here: Callable[[], Iterator[Row]]) -> Example:
+        return self._example(number, row, self._options.of(row, rows_from_here))
+
+    def is_verbatim(self, row: Row, question: Question, golds: tuple[str, ...]) -> bool:
+        """Whether the question and the gold are just what their cells hold, so that no rule of reading shaped them."""
+        answer = cell(row, self.answer_path) if self.answer_path else None
+        return question == cell(row, self.question_path) and golds == (() if answer is None else (str(answer),))
+
+    def _example(self, number: int, row: Row, options: Options | None) -> Example:
         asked = self._turns(cell(row, self.question_path))
         refuse_unsupported(row, asked, f"{self._source}, row {number}")
         answer = cell(row, self.answer_path) if self.answer_path else None
@@ -89,14 +99,16 @@ class RowReader:
         gold = options.golds(answer) if options else answer
         if not options:
             gold = with_its_letter(gold, row, question_text(question))
-        return Example(with_suffix(question, listing), answer, gold)
+        names = ("answer", *(self.answer_path or ())[:1]) if options and options.is_named_otherwise(answer) else ()
+        index_columns = tuple(name for name in names if row.get(name, answer) == answer)
+        return Example(with_suffix(question, listing), answer, gold, index_columns)
 
     def first_questions(self) -> list[Question]:
         """Those of the examples that have one, without their options."""
         questions = []
         for row in self._examples:
             with suppress(UnusableQuestion, UserError, RecursionError):  # reading the row in its turn reports that
-                questions.append(self.read(0, row, None).question)
+                questions.append(self._example(0, row, None).question)
         self._closing_turns = 0
         return questions
 
@@ -111,7 +123,7 @@ class RowReader:
 
     @property
     def _has_options(self) -> bool:
-        return any(read_options(row, self.question_path) for row in self._examples)
+        return any(has_options(row, self.question_path) for row in self._examples)
 
     def _answer_column(self, spec: ColumnSpec, is_needed: bool) -> ColumnPath | None:
         """None where there is no gold, or where each conversation's last turn gives it."""

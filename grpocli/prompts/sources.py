@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 
+from huggingface_hub import metadata_load
+
 from grpocli.config.presets import DEMO_SOURCE, TOOL_DEMO_SOURCE
 from grpocli.errors import Unavailable, UserError, first_line
 from grpocli.prompts import demo
-from grpocli.prompts.arrow import BATCH_ROWS, HubDatasets, arrow_rows, saved_splits
+from grpocli.prompts.arrow import BATCH_ROWS, HubDatasets, arrow_rows, declared_files, loaded_splits, saved_splits
 from grpocli.prompts.columns import ColumnSpec
 from grpocli.prompts.text import MAX_FILE_BYTES, UNREADABLE, TextFile
 from grpocli.prompts.textfiles import NumberedRows, json_splits, table_rows
@@ -19,6 +21,7 @@ Splits = dict[str, NumberedRows]
 
 _JSON, _TABLES = (".json", ".jsonl", ".ndjson"), (".csv", ".tsv", ".tab", ".txt")
 _SUFFIXES = (*_JSON, *_TABLES, ".parquet")
+_NO_DATA = ("dataset_info.json", "dataset_infos.json", "config.json")  # what the hub keeps beside the data
 _SPLIT_FOLDERS = ("train", "validation", "test")
 # How the hub, Spark, Arrow and people number a table's files. aime_24 and aime_2024 are no shards.
 _SHARD_NUMBER = re.compile(
@@ -62,13 +65,19 @@ def _local(source: str, reading: Reading) -> Splits | None:
     path = Path(source).expanduser()
     if path.is_file():
         return _file(path, reading)
-    return _folder(path, reading) if path.is_dir() else None
+    if path.is_dir():
+        return _folder(path, reading)
+    subset, _, folder = source.partition("@")
+    is_subset = re.fullmatch(r"[\w.-]+", subset) and folder and Path(folder).expanduser().is_dir()
+    return _downloaded(Path(folder).expanduser(), subset, reading) if is_subset else None
 
 
 def _glob(source: str, reading: Reading) -> Splits | None:
     if not (matches := sorted(map(Path, glob.glob(str(Path(source).expanduser()), recursive=True)))):
         return None
-    return {"": chain.from_iterable(_all_rows(each, reading) for each in _data_files(source, matches))}
+    if not (files := _data_files(matches)):
+        raise UserError(f"{source} holds no data files. Check the pattern.")
+    return {"": chain.from_iterable(_all_rows(each, reading) for each in files)}
 
 
 def _hub(source: str, reading: Reading) -> Splits | None:
@@ -140,7 +149,9 @@ def _folder(path: Path, reading: Reading) -> Splits:
     by_split = [
         file for folder in _SPLIT_FOLDERS for file in (*path.glob(f"{folder}/*"), *path.glob(f"data/{folder}/*"))
     ]
-    files = _data_files(str(path), [*path.iterdir(), *path.glob("data/*"), *by_split])
+    files = _data_files([*path.iterdir(), *path.glob("data/*"), *by_split])
+    if not files or _declares_its_splits(path):
+        return _downloaded(path, None, reading)
     names = [file.parent.name if file in by_split else _SHARD_NUMBER.sub("", stem(file.name)) for file in files]
     shards: dict[str, list[NumberedRows]] = {}
     for file, name in zip(files, names, strict=True):
@@ -150,16 +161,27 @@ def _folder(path: Path, reading: Reading) -> Splits:
     return {split: chain.from_iterable(parts) for split, parts in shards.items()}
 
 
-def _data_files(source: str, candidates: list[Path]) -> list[Path]:
+def _declares_its_splits(folder: Path) -> bool:
+    """Whether it has the hub's card, with one subset or with a default one."""
+    card = folder / "README.md"
+    if not (card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes())):
+        return False
+    subsets = (metadata_load(card) or {}).get("configs") or []
+    return len(subsets) == 1 or any(each.get("default") or each.get("config_name") == "default" for each in subsets)
+
+
+def _downloaded(folder: Path, subset: str | None, reading: Reading) -> Splits:
+    """A copy of a hub data set. `datasets` says which files make each split; our readers never retype an answer."""
+    files = declared_files(folder, subset)
+    if not all(_suffix(file) in _SUFFIXES for each in files.values() for file in each):
+        return loaded_splits(folder, subset)
+    return {split: chain.from_iterable(_all_rows(file, reading) for file in each) for split, each in files.items()}
+
+
+def _data_files(candidates: list[Path]) -> list[Path]:
     """Without the notes and marks that tools leave beside them."""
-    files = [
-        file
-        for file in sorted(candidates)
-        if _suffix(file) in _SUFFIXES and file.suffix != ".txt" and not file.name.startswith((".", "_"))
-    ]
-    if not files:
-        raise UserError(f"{source} holds no data files and was not written by save_to_disk. Check the path.")
-    return files
+    named = (file for file in sorted(candidates) if not (file.name.startswith((".", "_")) or file.name in _NO_DATA))
+    return [file for file in named if _suffix(file) in _SUFFIXES and file.suffix != ".txt"]
 
 
 def _all_rows(file: Path, reading: Reading) -> NumberedRows:

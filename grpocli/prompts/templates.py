@@ -11,7 +11,7 @@ from grpocli.prompts.chat_template import ChatTemplate
 from grpocli.prompts.instructions import INSTRUCTIONS
 from grpocli.prompts.markers import ControlTokens
 from grpocli.prompts.textfiles import read_text
-from grpocli.reward.scorer import reward_names
+from grpocli.reward.rewards import reward_names
 from grpocli.task import BUILT_IN
 
 SLOT = "{question}"
@@ -54,6 +54,18 @@ class Template:
     chat_for_messages: bool = False  # whether rows of messages get the chat template instead
     takes_instruction: bool = False  # whether a prompt that asks for no answer format gets the instruction
     stop_strings: tuple[str, ...] = ()
+    # A template that was chosen for the user and asks for an answer format yields, where a task wants another or none.
+    asks_for: str | None = None
+    otherwise: "Template | None" = None
+
+    def for_format(self, answer_format: str | None) -> "Template":
+        return self.otherwise if self.otherwise and answer_format != self.asks_for else self
+
+
+_CHAT = Template("chat", None, chat_for_messages=True)
+_CHATML = Template(
+    "chatml", "<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n", takes_instruction=True
+)  # for a Qwen model that has no chat template
 
 
 def choose_template(config: Config, model_type: str, controls: ControlTokens, chat: ChatTemplate | None) -> Template:
@@ -66,24 +78,29 @@ def choose_template(config: Config, model_type: str, controls: ControlTokens, ch
         if not has_chat:
             fix = "Choose another --prompt_template" if is_named else "Write the prompt in a --prompt_template file"
             raise UserError(f"This tokenizer has no chat template. {fix}.")
-        return Template("chat", None, chat_for_messages=True)
+        return _CHAT
     if has_chat_flags:
         raise UserError("--system_prompt and --chat_template_kwargs need --prompt_template chat.")
     if is_named:
         return _named(name, data.encoding, chat_for_messages=False)
-    if config.pins.prompt_rules == 1:
-        return _named("qwen_math" if name == "auto" else name, data.encoding, chat_for_messages=has_chat)
     fits_qwen_math = _fits_qwen_math(model_type, controls, chat)
     if name in demo.TEMPLATES:
         return _demo(name, fits_qwen_math, chat)
+    if name != "auto":  # the default that a stored run began with
+        return _named(name, data.encoding, chat_for_messages=has_chat)
     sets_its_own_format = bool(config.reward.env) and has_chat and BUILT_IN not in reward_names(config.reward)
     if fits_qwen_math and not sets_its_own_format:
         answer_format = "boxed" if config.reward.answer_format == "last_number" else config.reward.answer_format
         text = TEMPLATES["qwen_math"].replace(INSTRUCTIONS["boxed"], INSTRUCTIONS[answer_format])
-        return Template("qwen_math", text, has_chat, takes_instruction=True)
-    return (
-        Template("chat", None, chat_for_messages=True) if has_chat else _named("plain", None, chat_for_messages=False)
-    )
+        return Template(
+            "qwen_math",
+            text,
+            chat_for_messages=has_chat,
+            takes_instruction=True,
+            asks_for=config.reward.answer_format,
+            otherwise=_CHAT if has_chat else _CHATML,
+        )
+    return _CHAT if has_chat else _named("plain", None, chat_for_messages=False)
 
 
 def _fits_qwen_math(model_type: str, controls: ControlTokens, chat: ChatTemplate | None) -> bool:

@@ -55,6 +55,11 @@ def with_last_words(question: Question, text: str) -> Question:
     return [each | {"content": text} if at == last else each for at, each in enumerate(question)]
 
 
+def without_opening(question: Question) -> Question:
+    """Without the start of the response that --continue_final_message gives."""
+    return question[:-1] if not isinstance(question, str) and question[-1]["role"] == "assistant" else question
+
+
 def with_suffix(question: Question, suffix: str) -> Question:
     """With `suffix` at the end of what the user asks last."""
     return with_last_words(question, last_words(question) + suffix)

@@ -2,17 +2,24 @@
 
 import json
 import logging
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from grpocli.config.config import Config
 from grpocli.config.identity import same_path
-from grpocli.config.runs import StoredRun, run_that_saved
+from grpocli.config.runs import StoredRun, run_that_saved, stored_run
+from grpocli.config.values import source_list
 from grpocli.errors import UserError
+from grpocli.prompts.columns import Row
 from grpocli.prompts.loading import DataLoader
+from grpocli.prompts.naming import name_of_file, name_of_row
+from grpocli.prompts.problem import Problem, RowCounts
 from grpocli.prompts.problems import Problems
-from grpocli.prompts.row_source import StoredSource, as_stored
+from grpocli.prompts.questions import Example
+from grpocli.prompts.row_source import make_problem
 from grpocli.prompts.textfiles import exact_json, read_exact_json
+from grpocli.task import SourceName
 
 log = logging.getLogger(__name__)
 
@@ -20,47 +27,108 @@ VALIDATION = "validation"
 VALIDATION_FILE = "validation.jsonl"
 
 
-def hold_out(problems: Problems, size: float) -> tuple[Problems, Problems]:
-    """The problems to train on, and those held out. A question's repeats leave with it.
+def held_out_name(val_size: float | None) -> str | None:
+    """Without --val_size, a benchmark of that name is a data set's own split."""
+    return VALIDATION if val_size else None
 
-    The choice follows from the questions' text, and from no seed.
+
+def hold_out(problems: Problems, config: Config) -> tuple[Problems, Problems]:
+    """The problems to train on, and those held out.
+
+    A question leaves training wherever it stands, whatever its source, system message, instruction, hint or seed. The
+    choice follows from the questions' text, and from no seed.
     """
-    distinct = sorted(set(problems.keys))
-    count = int(size) if size >= 1 else max(1, round(size * len(distinct)))
-    if count >= len(distinct):
-        raise UserError(
-            f"--val_size {size:g} leaves none of the {len(distinct)} distinct problems to train on. Lower it."
-        )
-    chosen = set(distinct[:count])
-    first_rows = {key: index for index, key in reversed(list(enumerate(problems.keys))) if key in chosen}
-    training = problems.subset(index for index, key in enumerate(problems.keys) if key not in chosen)
-    return training, problems.subset(sorted(first_rows.values()))
+    size = config.data.val_size or 0
+    keys = problems.question_keys
+    if problems[0].seed is not None and len(set(keys)) <= max(1, size):
+        keys = problems.keys  # the episodes open alike, so only their seeds can tell them apart
+    distinct = len(set(keys))
+    count = int(size) if size >= 1 else max(1, round(size * distinct))
+    if count >= distinct:
+        raise UserError(f"--val_size {size:g} leaves none of the {distinct} distinct problems to train on. Lower it.")
+    chosen: dict[int, int] = {}
+    for index in sorted(range(len(problems)), key=problems.keys.__getitem__):
+        if len(chosen) < count:
+            chosen.setdefault(keys[index], index)
+    held_out = _as_the_run_began(config, problems, sorted(chosen.values()))
+    gone = {keys[index] for index in held_out}
+    return problems.subset(index for index, key in enumerate(keys) if key not in gone), problems.held_out(held_out)
+
+
+def _as_the_run_began(config: Config, problems: Problems, chosen: list[int]) -> list[int]:
+    """A run that goes on keeps its held-out rows, also where this release reads the data otherwise than its own did."""
+    run = stored_run(config.continued) if config.continued else None
+    if not (run and _has_same_data(run, config) and (run.path / VALIDATION_FILE).exists()):
+        return chosen
+    stored = {exact_json(each["row"]) for each in _read_stored(run)}
+    if stored == {exact_json(problems[index].columns) for index in chosen}:
+        return chosen
+    places: dict[str, int] = {}
+    for index in range(len(problems)):
+        if (row := exact_json(problems[index].columns)) in stored:
+            places.setdefault(row, index)
+    return list(places.values()) or chosen
 
 
 def validation_text(problems: Problems) -> str:
-    return "".join(exact_json(as_stored(problems[index])) + "\n" for index in range(len(problems)))
+    """All that was read of each problem, as JSON lines."""
+    rows = (
+        {"problem": each.question, "answer": each.gold_cell, "source": each.source, "row": each.columns}
+        for each in map(problems.__getitem__, range(len(problems)))
+    )
+    return "".join(exact_json(row) + "\n" for row in rows)
 
 
 def held_out_from_model(config: Config, loader: DataLoader, load_data: Callable[[], Problems]) -> Problems:
     """Under --eval_only: what the model's own run held out, unless --prompt_data names other data."""
-    size, data = config.data.val_size or 0, config.data.prompt_data or ""
-    run = run_that_saved(config.model.pretrain)
-    if not (run and same_path(run.flags["prompt_data"] or "", data)):
-        return hold_out(load_data(), size)[1]
+    size, run = config.data.val_size or 0, run_that_saved(config.model.pretrain)
+    if not (run and _has_same_data(run, config)):
+        return hold_out(load_data(), config)[1]
     if size != run.flags["val_size"]:
         raise UserError(
-            f"{run.path} held out {run.flags['val_size'] or 0:g} of {data} and trained on the rest."
+            f"{run.path} held out {run.flags['val_size'] or 0:g} of {config.data.prompt_data} and trained on the rest."
             f" Remove --val_size {size:g}."
         )
-    if not (path := run.path / VALIDATION_FILE).exists():
+    if not (run.path / VALIDATION_FILE).exists():
         return _those_evaluated(run, load_data())
-    return loader.benchmark_of(
-        StoredSource(VALIDATION, map(read_exact_json, path.read_bytes().splitlines()), loader.tasks)
-    )
+    return loader.benchmark_of(_StoredSource(run, loader))
+
+
+class _StoredSource:
+    """The problems of a run's validation.jsonl. One without a gold stays, as it did in that run."""
+
+    name, origin = VALIDATION, "stored with its run"
+
+    def __init__(self, run: StoredRun, loader: DataLoader) -> None:
+        stored, files = _read_stored(run), source_list(run.flags["prompt_data"])
+        names = [name_of_row(each["row"], name_of_file(each["source"], files)) for each in stored]
+        questions: dict[SourceName, list] = defaultdict(list)
+        for name, each in zip(names, stored, strict=True):
+            questions[name].append(each["problem"])
+        tasks = {name: loader.tasks.for_benchmark(name, asked) for name, asked in questions.items()}
+        self._problems = []
+        for name, each in zip(names, stored, strict=True):
+            example = Example(each["problem"], each["answer"], each["answer"])
+            self._problems.append(make_problem(each["row"], example, tasks[name], each["source"], may_lack_gold=True))
+
+    def scan(self, counts: RowCounts) -> Iterator[tuple[int, Problem]]:
+        counts.total += len(self._problems)
+        return enumerate(self._problems)
+
+    def problem_at(self, position: int) -> Problem:
+        return self._problems[position]
+
+
+def _has_same_data(run: StoredRun, config: Config) -> bool:
+    return same_path(run.flags["prompt_data"] or "", config.data.prompt_data or "")
+
+
+def _read_stored(run: StoredRun) -> Sequence[Row]:
+    return list(map(read_exact_json, (run.path / VALIDATION_FILE).read_bytes().splitlines()))
 
 
 def _those_evaluated(run: StoredRun, problems: Problems) -> Problems:
-    """Runs of release 0.1 stored no held-out problems, but their evaluations name them."""
+    """Where a run has no validation.jsonl, its evaluations still name the problems."""
     results: Path | None = next(run.path.glob(f"eval_results/*_{VALIDATION}.json"), None)
     ids = {int(row["problem_id"], 16) for row in json.loads(results.read_bytes())} if results else set()
     places = {problem: index for index, problem in reversed(list(enumerate(problems.ids))) if problem in ids}
@@ -71,4 +139,4 @@ def _those_evaluated(run: StoredRun, problems: Problems) -> Problems:
         )
     if len(places) < len(ids):
         log.warning(f"Only {len(places)} of the {len(ids)} problems that {run.path} held out are still in its data.")
-    return problems.subset(sorted(places.values()))
+    return problems.held_out(sorted(places.values()))

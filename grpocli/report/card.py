@@ -17,6 +17,7 @@ from grpocli.storage.files import write_text
 from grpocli.storage.folder import ClaimedFolder
 
 _METHOD = (
+    "Source",
     "Rollout",
     "Schedule",
     "Updates",

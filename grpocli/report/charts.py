@@ -13,6 +13,7 @@ import jinja2
 
 _MAX_POINTS = 120
 _LEFT, _RIGHT, _TOP, _BOTTOM = 56, 390, 10, 170  # the plotting area, in the chart's own units
+_CHARACTER, _GAP = 8.5, 6  # the width of a label's widest character, and its distance from the area
 
 Points = list[tuple[float, float]]
 
@@ -34,6 +35,7 @@ class Chart:
     lines: dict[str, Points]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    view: tuple[int, int]  # the SVG's left edge and width, which leave room for the longest labels
     bands: dict[str, Points] = field(default_factory=dict)  # outlines, by their line's name
     hovers: list[tuple[float, float, str]] = field(default_factory=list)  # a strip's left edge, width and text
 
@@ -67,8 +69,17 @@ def chart(title: str, series: Mapping[str, Sequence[Reading]]) -> Chart | None:
     places = sorted(texts)
     edges = [_LEFT - 4, *(round(fmean(pair), 1) for pair in pairwise(places)), _RIGHT + 4]
     hovers = [(a, round(b - a, 1), "\n".join(texts[at])) for at, (a, b) in zip(places, pairwise(edges), strict=True)]
-    x_ticks, y_ticks = [(x(tick), f"{tick:g}") for tick in xs], [(y(tick), f"{tick:.4g}") for tick in ys]
-    return Chart(title, lines, x_ticks, y_ticks, bands, hovers)
+    x_ticks = list(zip(map(x, xs), _labels(xs, digits=6), strict=True))
+    y_ticks = list(zip(map(y, ys), _labels(ys, digits=4), strict=True))
+    left = min([0, *(math.floor(_LEFT - _GAP - _CHARACTER * len(label)) for _, label in y_ticks)])
+    right = max([_RIGHT + 15, *(math.ceil(at + _CHARACTER * len(label) / 2) for at, label in x_ticks)])
+    return Chart(title, lines, x_ticks, y_ticks, (left, right - left), bands, hovers)
+
+
+def _labels(ticks: list[float], digits: int) -> list[str]:
+    """With more digits where it takes more to tell the ticks apart."""
+    spellings = ([f"{tick:.{count}g}" for tick in ticks] for count in range(digits, 18))
+    return next(labels for labels in spellings if len(set(labels)) == len(set(ticks)))
 
 
 def _span(values: list[float]) -> tuple[float, float]:

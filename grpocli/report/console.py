@@ -127,6 +127,7 @@ class Console(logging.Handler):
             + f"  {metrics['perf/step_time']:.1f} s"
             + (f"  {duration(seconds_left)} left" if seconds_left else "")
         )
+        self._by_source(metrics, "")
 
     def evaluation(self, metrics: Metrics) -> None:
         scores = []
@@ -136,6 +137,14 @@ class Console(logging.Handler):
                 f"{name} {with_interval(metrics, name)}" + (f", {truncated:.0%} truncated" if truncated else "")
             )
         self.line(f"eval at step {metrics['step']}: {'  '.join(scores)}", "green")
+        for name in accuracies(metrics):
+            self._by_source(metrics, f"eval/{name}/", heading=f"{name} by source: ")
+
+    def _by_source(self, metrics: Metrics, infix: str, heading: str = "") -> None:
+        """Nothing where there is only one source."""
+        matches = (re.fullmatch(f"source/([^/]+)/{re.escape(infix)}accuracy", key) for key in metrics)
+        if len(parts := sorted(f"{found[1]} {metrics[found[0]]:.0%} correct" for found in matches if found)) > 1:
+            self.line(f"  {heading}{', '.join(parts)}", "dim")
 
     def before_and_after(self, history: Sequence[Metrics], tests: Mapping[str, str] | None = None) -> None:
         """`tests` are the paired tests' results, by benchmark."""

@@ -7,13 +7,17 @@ from typing import Any
 from grpocli.records import Metrics, Reason
 from grpocli.report.console import accuracies
 from grpocli.report.logs import read_evaluation
+from grpocli.rollout.evaluation import in_average
 from grpocli.uncertainty import paired_p_value
 
 _FINEST_WEIGHT = 4  # whole numbers stand in for the average's weights
 
 
-def paired_tests(folder: Path, history: Sequence[Metrics]) -> dict[str, str]:
-    """In words, by benchmark. One whose problems or samples have changed in between has no test."""
+def paired_tests(folder: Path, history: Sequence[Metrics], held_out: str | None = None) -> dict[str, str]:
+    """In words, by benchmark. One whose problems or samples have changed in between has no test.
+
+    `held_out` names the benchmark that --val_size makes.
+    """
     evaluated = [metrics for metrics in history if accuracies(metrics)]
     if len(evaluated) < 2:
         return {}
@@ -24,10 +28,9 @@ def paired_tests(folder: Path, history: Sequence[Metrics]) -> dict[str, str]:
         if before and _asked(before) == _asked(after):
             changes[name] = [_correct(new) - _correct(old) for old, new in zip(before, after, strict=True)]
     if len(changes) == len(benchmarks) > 1:
-        largest = max(map(len, changes.values()))
-        weighted = (
-            [round(_FINEST_WEIGHT * largest / len(each)) * change for change in each] for each in changes.values()
-        )
+        averaged = [changes[name] for name in in_average(benchmarks, held_out)]
+        largest = max(map(len, averaged))
+        weighted = ([round(_FINEST_WEIGHT * largest / len(each)) * change for change in each] for each in averaged)
         changes["average"] = [change for each in weighted for change in each]
     return {name: _in_words(each) for name, each in changes.items()}
 

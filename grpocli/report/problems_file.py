@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from grpocli.prompts.columns import DATA_SOURCE, Row
 from grpocli.prompts.history import History
+from grpocli.prompts.problem import Problem, data_source
 from grpocli.prompts.problems import Problems
-from grpocli.prompts.row_source import as_row
 from grpocli.prompts.textfiles import exact_json
 from grpocli.records import Metrics
 from grpocli.storage.files import atomically
@@ -20,6 +21,7 @@ class ProblemsFile:
 
     def __init__(self, folder: Path, problems: Problems, history: History) -> None:
         self._path, self._problems, self._history = folder / "problems.jsonl", problems, history
+        self._has_several_sources = len({task.name for task in problems.by_task()}) > 1
         self._due = 0.0
 
     def log(self, metrics: Metrics, samples: Sequence[dict[str, Any]]) -> None:
@@ -43,14 +45,28 @@ class ProblemsFile:
                 continue
             seen.add(problem)
             stored = self._problems[index]
-            row = as_row(stored)
+            row = as_row(stored, names_source=self._has_several_sources)
             visits = self._history[problem]
             record = {
                 "problem_id": f"{problem:016x}",
-                "source": stored.source,
+                "source": stored.source_label,
                 "visits": visits.visits,
                 "pass_rate": visits.pass_rate,
                 "last_pass_rate": visits.last_pass_rate,
             }
             displaced = {f"original_{name}": row[name] for name in record if name in row}
             yield displaced | row | record
+
+
+def as_row(problem: Problem, *, names_source: bool) -> Row:
+    """Its own columns, with `problem` and `answer` added where it has none so named.
+
+    A gold that was an option's index is its letter, since a few of the rows may not show how indexes count. A row
+    that `names_source` keeps its own rewards and columns when it is read among the rows of other sources.
+    """
+    row = {"problem": problem.question} | problem.columns
+    if names_source and not data_source(row):
+        row[DATA_SOURCE] = problem.task.name
+    for name in problem.index_columns:
+        row[name] = problem.golds[0]
+    return row

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from grpocli.config.sections import OutputConfig
 from grpocli.errors import RunError, first_line
+from grpocli.prompts.validation import held_out_name
 from grpocli.records import Metrics
 from grpocli.report.console import Console, accuracies, is_logging_step
 from grpocli.report.logs import MetricsLog, prune_rollouts, rollout_rows, write_evaluation, write_rollout
@@ -102,7 +103,7 @@ class Reporter:
         write_record(self._folder, self._record | {"finished": True})
         tests = {}
         with self._only_warning("the paired test"):
-            tests = paired_tests(self._folder, self.metrics.history)
+            tests = paired_tests(self._folder, self.metrics.history, held_out_name(self._record["flags"]["val_size"]))
         self._console.before_and_after(self.metrics.history, tests)
         for topic, text in (*outcome, ("Report", self._folder / "report.html")):
             self._console.line(f"{topic}: {text}")

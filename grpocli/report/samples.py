@@ -42,7 +42,7 @@ class Shown:
     def of(cls, step: int, origin: str, row: Row) -> "Shown":
         if turns := row.get("turns"):
             row = row | {"response": "\n".join(f"[{turn['role']}]\n{turn['text']}" for turn in turns)}
-        row = {"question": row.get("prompt")} | row  # the dumps of release 0.1 hold only the prompt
+        row = {"question": row.get("prompt")} | row  # an older dump holds only the prompt
         texts = {"question": _QUESTION, "response": _RESPONSE, "answer": _ANSWER, "extracted": _ANSWER}
         question, response, answer, extracted = (_clipped(str(row[name] or ""), size) for name, size in texts.items())
         return cls(

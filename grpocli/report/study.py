@@ -1,7 +1,9 @@
 """Group runs that differ only in seed, and sum each group up."""
 
 import csv
+import hashlib
 import io
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +11,14 @@ from functools import cached_property
 from itertools import product
 from statistics import fmean, stdev
 
-from grpocli.config.identity import ORIGIN, RULES, Identity
+from grpocli.config.identity import ORIGIN, RELEASE, Identity
 from grpocli.config.runs import StoredRun
+from grpocli.prompts.validation import held_out_name
 from grpocli.records import Metrics
 from grpocli.report.charts import Chart, Reading, chart
 from grpocli.report.console import accuracies, duration
+from grpocli.report.logs import read_evaluation
+from grpocli.rollout.evaluation import in_average
 from grpocli.uncertainty import difference_interval
 
 _TIME, _REWARD = "misc/elapse", "actor/rewards"
@@ -38,6 +43,12 @@ class Result:
     def identity(self) -> Identity:
         return Identity.of(self.run.record)
 
+    def problems_digest(self, step: int, benchmark: str) -> str | None:
+        """Of the problems in that very evaluation, whatever the run's flags have been since. None if it is deleted."""
+        rows = read_evaluation(self.run.path, step, benchmark)
+        problems = sorted({row.get("problem_id") or json.dumps([row["input"], row["reference"]]) for row in rows})
+        return hashlib.blake2b("\n".join(problems).encode(), digest_size=8).hexdigest() if rows else None
+
 
 @dataclass(frozen=True)
 class Arm:
@@ -47,10 +58,37 @@ class Arm:
     label: str  # the same, or its first run's folder where they are too many to read
     results: list[Result]
 
-    def has_problems_of(self, other: "Arm") -> bool:
-        """Whether both were evaluated on the same problems, as far as they recorded them."""
-        digests = {arm.results[0].identity.contents.get("eval_data") for arm in (self, other)}
-        return len(digests - {None}) < 2 and _accuracy_keys([self]) == _accuracy_keys([other])
+    @cached_property
+    def benchmarks(self) -> dict[str, list[tuple[str | None, str | None]]]:
+        """Those of its last evaluation, with two digests for each run: that evaluation's, and the run's own record."""
+        step = self.last_step or 0
+        return {
+            name: [
+                (result.problems_digest(step, name), result.run.record["benchmarks"].get(name))
+                for result in self.results
+            ]
+            for name, key in _accuracy_keys([self]).items()
+            if name != "average" and self.last_values(key)
+        }
+
+    def shared_benchmarks(self, other: "Arm") -> list[str]:
+        """Those on which both were last evaluated with the same problems."""
+        shared = []
+        for name in (name for name in self.benchmarks if name in other.benchmarks):
+            evaluated, recorded = zip(*self.benchmarks[name], *other.benchmarks[name], strict=True)
+            if len(set(evaluated if all(evaluated) else recorded) - {None}) <= 1:
+                shared.append(name)
+        return shared
+
+    def averaged_with(self, other: "Arm") -> list[str]:
+        """The shared benchmarks that the difference between them is taken on."""
+        sizes = [arm.results[0].run.flags["val_size"] for arm in (self, other)]
+        return in_average(self.shared_benchmarks(other), held_out_name(sizes[0] or sizes[1]))
+
+    def mean_accuracies(self, benchmarks: Sequence[str]) -> list[float]:
+        """For each run."""
+        by_benchmark = (self.last_values(f"eval/{name}/accuracy") for name in benchmarks)
+        return [fmean(each) for each in zip(*by_benchmark, strict=True)]
 
     def steps_with(self, key: str) -> list[int]:
         """Those at which all of its runs have that metric, so that a mean is always over the same runs."""
@@ -113,8 +151,8 @@ def _part_text(identity: Identity, name: str, in_contents: bool) -> str:
         return f"({name} {identity.contents.get(name, 'unknown')[:8]})"
     if name == ORIGIN:
         return f"(forked from {value})" if value else "(from the start)"
-    if name == RULES:
-        return f"(prompt rules {value})"
+    if name == RELEASE:
+        return f"(release {value})"
     if isinstance(value, bool):
         return f"--{name}" if value else f"--no-{name}"
     return f"--{name} {','.join(value) or None if isinstance(value, list) else value}"
@@ -126,7 +164,7 @@ def _accuracy_keys(arms: Sequence[Arm]) -> dict[str, str]:
 
 
 def summary_table(arms: Sequence[Arm]) -> list[list[str]]:
-    """With its header. The difference from the first arm is that of the average accuracy, or else of the reward."""
+    """With its header. The difference from the first arm is in accuracy, or in reward if nothing was evaluated."""
     benchmarks = _accuracy_keys(arms)
     main, scale, form = ("eval/average/accuracy", 100, "+.1f") if benchmarks else (_REWARD, 1, "+.3f")
     first_column = "Flags" if arms[0].label == arms[0].flags else "First run"
@@ -138,6 +176,8 @@ def summary_table(arms: Sequence[Arm]) -> list[list[str]]:
         seconds = duration(fmean(arm.last_values(_TIME))) if arm.last_values(_TIME) else "-"
         figures = [format(scale * each, form) for each in _difference(arm, arms[0], main)]
         difference = "{} ({} to {})".format(*figures) if figures[1:] else "".join(figures) or "-"
+        if figures and (averaged := arm.averaged_with(arms[0])) != arm.averaged_with(arm):
+            difference += f" on {', '.join(averaged)}"
         rows.append(
             [arm.label, arm.seeds, step, *scores, _spread(arm.last_values(_REWARD), ".3f"), seconds, difference]
         )
@@ -146,9 +186,13 @@ def summary_table(arms: Sequence[Arm]) -> list[list[str]]:
 
 def _difference(arm: Arm, first: Arm, key: str) -> tuple[float, ...]:
     """With its interval, if there are seeds enough. Accuracies on different problems are not compared."""
-    ours, theirs = arm.last_values(key), first.last_values(key)
-    is_unlike = key.startswith("eval/") and not arm.has_problems_of(first)
-    if arm is first or is_unlike or not (ours and theirs):
+    if key == "eval/average/accuracy":
+        ours, theirs = (each.mean_accuracies(arm.averaged_with(first)) for each in (arm, first))
+    elif key.startswith("eval/") and key.split("/")[1] not in arm.shared_benchmarks(first):
+        return ()
+    else:
+        ours, theirs = arm.last_values(key), first.last_values(key)
+    if arm is first or not (ours and theirs):
         return ()
     return fmean(ours) - fmean(theirs), *(difference_interval(ours, theirs) or ())
 

@@ -26,6 +26,7 @@ class ZeroSignalMonitor:
     def __init__(self, config: RewardConfig) -> None:
         self._config = config
         self.silent_steps = 0  # in a row
+        self._has_named_disagreement = False
 
     def state_dict(self) -> dict[str, Any]:
         return {"silent_steps": self.silent_steps}
@@ -38,6 +39,7 @@ class ZeroSignalMonitor:
 
     def check_grading(self, groups: Sequence[Group]) -> None:
         """Report grading failures, and stop before training on a step that they dominate."""
+        self._check_agreement(groups)
         scores = [each.score for each in responses_of(groups)]
         errors = [score for score in scores if score.reason is Reason.ERROR]
         if not errors:
@@ -47,6 +49,19 @@ class ZeroSignalMonitor:
             fix = "Fix --reward_fn" if self._config.reward_fn else "Check the gold answers with --grade_file"
             raise RunError(f"{message} {fix}.")
         log.warning(message)
+
+    def _check_agreement(self, groups: Sequence[Group]) -> None:
+        """Where the built-in grader decides only because it can read the golds, it may be the wrong judge."""
+        for task in dict.fromkeys(group.prompt.task for group in groups):
+            responses = responses_of(group for group in groups if group.prompt.task == task)
+            agreements = [each.score.reward_agrees for each in responses if each.score.reward_agrees is not None]
+            if 2 * agreements.count(False) > len(agreements) and not self._has_named_disagreement:
+                self._has_named_disagreement = True
+                log.warning(
+                    f"In {task.name}, the built-in grader and the reward disagree on {agreements.count(False)} of"
+                    f" {len(agreements)} responses, and accuracy follows the grader. If the reward is the judge of"
+                    f" what is correct, pass --accuracy_from {task.weights[0][0]}."
+                )
 
     def check_signal(self, groups: Sequence[Group]) -> None:
         """Warn at the first silent step in a row, and stop at the limit."""

@@ -21,7 +21,8 @@ def reward_warnings(rewards: Rewards, task: Task, prompts: Iterable[Prompt], adv
     example = next((each for each in islice(prompts, _PROMPTS_READ) if each.gold_is_value), None)
     if advantage == "pass_at_k":
         unused = [name for name in plugins if name != task.accuracy_from]
-        if unused and task.rule(gold_is_value=example is not None) in (Rule.NAMED, Rule.GRADER, Rule.GOLD):
+        rule = task.rule(gold_is_value=example is not None, has_acc=task.expects_acc)
+        if unused and rule in (Rule.NAMED, Rule.GRADER, Rule.GOLD):
             yield (
                 f"--advantage pass_at_k trains only on whether {task.accuracy_from or BUILT_IN} calls a response"
                 f" correct, so the reward of {', '.join(unused)} is only logged. --accuracy_from chooses who decides."

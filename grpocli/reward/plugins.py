@@ -11,7 +11,6 @@ from grpocli.cluster.heartbeat import Abandoned
 from grpocli.errors import RunError, UserError
 from grpocli.reward import arguments, event_loop
 from grpocli.reward.arguments import Arguments
-from grpocli.reward.examples import recorded_source
 from grpocli.reward.results import CALLBACKS
 from grpocli.reward.signature import Signature, Style
 from grpocli.user_code import failure_of, load_function
@@ -40,7 +39,7 @@ class Plugin:
             signature = Signature(function)
         except ValueError:
             raise UserError(f"{name} has no signature. Wrap it in a Python function.") from None
-        plugin = cls(flag, spec, function, signature, recorded_source(source), inputs)
+        plugin = cls(flag, spec, function, signature, source, inputs)
         plugin._check_signature()
         return plugin
 

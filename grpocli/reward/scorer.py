@@ -16,19 +16,19 @@ from grpocli.reward.calls import Caller
 from grpocli.reward.pending import PendingScore, TrainerState, Transcript
 from grpocli.reward.process import Decode, ProcessScorer
 from grpocli.reward.results import Result
-from grpocli.reward.rewards import Rewards, environment_name, reward_terms
+from grpocli.reward.rewards import Rewards
 from grpocli.sandbox.outcome import ProgramResult
-from grpocli.task import BUILT_IN, Rule, Task
+from grpocli.task import ACC, BUILT_IN, Rule, Task
 from grpocli.trajectory import Trajectory
-from grpocli.user_code import LARGEST_VALUE
+from grpocli.user_code import LARGEST_VALUE, as_number
+
+_ROUNDING = 1e-9  # ten rewards of 0.1 sum to just under 1
 
 
-def reward_names(config: RewardConfig) -> list[str]:
-    """Every name that a score's `rewards` can be under."""
-    names = [term.name for term in reward_terms(config)]
-    if environment := environment_name(config):
-        names.append(environment)
-    return list(dict.fromkeys(names)) or [BUILT_IN]
+def _checked_acc(name: str, acc: Any) -> float:
+    if (number := as_number(acc)) is None:
+        raise RunError(f"The reward {name} returned {acc!r:.80} as its acc. Return True, False or a number there.")
+    return number
 
 
 def overlong_penalty(length: int, limit: int, buffer: int) -> float:
@@ -110,8 +110,8 @@ class Scorer:
     def _start_grader(self, prompt: Prompt, final_text: str) -> Future[Verdict] | None:
         """None where there is no gold, or where neither a reward nor the accuracy would use the verdict."""
         task = prompt.task
-        may_decide = task.rule(gold_is_value=prompt.gold_is_value) in (Rule.GRADER, Rule.GOLD)
-        if not (prompt.answers and (task.is_rewarded_by_grader or task.reads_verdicts or may_decide)):
+        may_decide = task.rule(gold_is_value=prompt.gold_is_value, has_acc=False) is Rule.GOLD
+        if not (prompt.answers and (task.relies_on_grader or may_decide)):
             return None
         return self._grader(task.answer_format).submit(final_text, prompt.answers, prompt.plain_question)
 
@@ -134,7 +134,20 @@ class Scorer:
         graded = response.verdict.result() if response.verdict else None
         from_grader = config.correct_reward if graded and graded.correct else config.incorrect_reward
         outcome = config.reward_scale * (task.rewards.get(BUILT_IN, 0.0) * from_grader + sum(applied))
-        verdict = self._verdict(response, graded, rewards, sum(applied) if applied else None)
+        accs = {name: result.extras[ACC] for name, result in results.items() if result.extras.get(ACC) is not None}
+        rule = task.rule(gold_is_value=response.prompt.gold_is_value, has_acc=bool(accs))
+        extracted = graded.extracted if graded else extract_answer(response.final_text, task.answer_format)
+        if not (task.is_rewarded_by_grader or applied):
+            verdict = Verdict(Reason.ERROR, extracted, "every --reward_fn returned None")
+        elif rule is Rule.NAMED and rewards[task.accuracy_from or ""] is None:
+            verdict = Verdict(Reason.ERROR, extracted, f"--accuracy_from {task.accuracy_from} returned None")
+        elif graded and rule in (Rule.GRADER, Rule.GOLD):
+            verdict = graded
+        elif self._passes(rule, task, rewards, accs, sum(applied)):
+            verdict = Verdict(Reason.CORRECT, extracted)
+        else:
+            verdict = Verdict(Reason.TRUNCATED if response.trajectory.truncated else Reason.WRONG, extracted)
+        is_rewarded = self._passes(Rule.SUM, task, rewards, accs, sum(applied))
         has_fixed_reward = training and response.trajectory.truncated and config.non_stop_fixed_reward is not None
         is_scored = task.is_rewarded_by_grader or bool(applied) or has_fixed_reward
         return Score(
@@ -150,6 +163,7 @@ class Scorer:
                 (f"{name}/{metric}", value) for name, result in results.items() for metric, value in result.metrics
             ),
             highest_outcome=self._highest_outcome(task),
+            reward_agrees=is_rewarded == verdict.correct if rule is Rule.GOLD and verdict is graded else None,
         )
 
     def _highest_outcome(self, task: Task) -> float:
@@ -167,28 +181,22 @@ class Scorer:
             )
         return product
 
-    def _verdict(
-        self, response: PendingScore, graded: Verdict | None, rewards: Mapping[str, float | None], total: float | None
-    ) -> Verdict:
-        """What accuracy counts, which need not be what is rewarded. `total` is the sum of the plug-ins' rewards."""
-        config, prompt, task = self._config, response.prompt, response.prompt.task
-        extracted = graded.extracted if graded else extract_answer(response.final_text, task.answer_format)
-        if total is None and not task.is_rewarded_by_grader:
-            return Verdict(Reason.ERROR, extracted, "every --reward_fn returned None")
-        match task.rule(gold_is_value=prompt.gold_is_value):
+    def _passes(
+        self, rule: Rule, task: Task, rewards: Mapping[str, float | None], accs: Mapping[str, Any], total: float
+    ) -> bool:
+        """Whether the rewards call a response correct. `accs` are those returned, and `total` is the weighted sum."""
+        enough = self._config.correct_reward - _ROUNDING
+        match rule:
             case Rule.NAMED:
-                if (value := rewards[task.accuracy_from or ""]) is None:
-                    return Verdict(Reason.ERROR, extracted, f"--accuracy_from {task.accuracy_from} returned None")
-                is_correct = value > config.pass_mark
-            case Rule.GRADER | Rule.GOLD:
-                if graded:
-                    return graded
-                is_correct = False  # it was cut off in training, or has no gold
+                return (rewards[task.accuracy_from or ""] or 0.0) > self._config.pass_mark
+            case Rule.ACC:
+                return all(_checked_acc(name, acc) >= 1 for name, acc in accs.items())
+            case Rule.ENVIRONMENT:
+                return (rewards[task.environment or ""] or 0.0) >= enough
             case Rule.SUM:
-                is_correct = total is not None and total >= config.correct_reward
-        if is_correct:
-            return Verdict(Reason.CORRECT, extracted)
-        return Verdict(Reason.TRUNCATED if response.trajectory.truncated else Reason.WRONG, extracted)
+                return total >= enough
+            case Rule.GRADER | Rule.GOLD:
+                return False  # the grader has not seen it: it was cut off in training, or has no gold
 
     def _shaped(self, outcome: float, trajectory: Trajectory) -> float:
         config, reward = self._config, outcome

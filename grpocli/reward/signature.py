@@ -50,6 +50,10 @@ class Signature:
         """As a variable, an attribute or a key. True where the source cannot be had."""
         return not self._nodes or any(name in map(vars(node).get, ("id", "attr", "value")) for node in self._nodes)
 
+    def spells_key(self, name: str) -> bool:
+        """Whether its source holds that text, or passes a keyword of that name, as in making a dict."""
+        return any(name in map(vars(node).get, ("value", "arg")) for node in self._nodes)
+
 
 def _body_of(function: Callable[..., Any]) -> Any:
     """What runs, beneath any decorator, `partial` or callable object."""

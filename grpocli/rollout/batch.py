@@ -30,6 +30,27 @@ def logged_metrics(responses: Iterable[TrajectoryMetadata]) -> Metrics:
     return {name: sum(each) / len(each) for name, each in values.items()}  # fmean raises where this gives NaN
 
 
+def source_metrics(groups: Iterable[Group], infix: str = "") -> Metrics:
+    """Each source's figures, as source/<name>/<infix><figure>."""
+    by_source = defaultdict(list)
+    for group in groups:
+        if group.prompt.task.name:  # made-up prompts have no source
+            by_source[group.prompt.task.name].append(group)
+    metrics: Metrics = {}
+    for name, own in by_source.items():
+        responses = responses_of(own)
+        figures = {
+            "problems": len(own),
+            "accuracy": fmean(group.correct_count / len(group.responses) for group in own),
+            "frac_solved": fmean(group.correct_count > 0 for group in own),
+            "frac_truncated": fmean(each.truncated for each in responses),
+        }
+        if any(each.score.is_scored for each in responses):
+            figures["rewards"] = mean_reward(responses)
+        metrics |= {f"source/{name}/{infix}{figure}": value for figure, value in figures.items()}
+    return metrics
+
+
 @dataclass
 class RolloutBatch:
     """The groups that one step has graded, and the state of sampling when it ended."""
@@ -99,16 +120,13 @@ class RolloutBatch:
     def reward_metrics(self) -> Metrics:
         """A function's mean is over the responses that it applied to."""
         values = defaultdict(list)
-        for group in self.groups:
-            for score in (response.score for response in group.responses):
-                if group.prompt.task.name and score.is_scored:
-                    values[f"source/{group.prompt.task.name}/rewards"].append(score.reward)
-                for name, value in score.rewards.items():
-                    if value is not None:
-                        values[f"reward/{name}/mean"].append(value)
+        for response in responses_of(self.groups):
+            for name, value in response.score.rewards.items():
+                if value is not None:
+                    values[f"reward/{name}/mean"].append(value)
         logged = logged_metrics(responses_of(self.groups))
         means = {key: fmean(each) for key, each in values.items()}
-        return means | {f"reward/{name}": value for name, value in logged.items()}
+        return means | {f"reward/{name}": value for name, value in logged.items()} | source_metrics(self.groups)
 
     def schedule_metrics(self, policy_version: int, step_seconds: float) -> Metrics:
         """`policy_version` is the learner's, as it begins to train on this rollout."""

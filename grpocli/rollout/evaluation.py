@@ -10,7 +10,7 @@ from statistics import fmean
 from grpocli.errors import UserError
 from grpocli.prompts.problems import Problems
 from grpocli.records import Metrics, Progress, Reason, Score
-from grpocli.rollout.batch import logged_metrics, mean_reward
+from grpocli.rollout.batch import logged_metrics, mean_reward, source_metrics
 from grpocli.rollout.worker import RolloutWorker
 from grpocli.trajectory import Group, responses_of
 from grpocli.uncertainty import accuracy_interval, mean_interval
@@ -60,23 +60,36 @@ def evaluate(benchmarks: Mapping[str, Problems], worker: RolloutWorker, progress
 
 def _by_problem(groups: Iterable[Group]) -> list[Group]:
     """A benchmark may repeat its rows to have them sampled more often. They are samples of one problem."""
-    merged: dict[tuple[bytes, tuple[str, ...]], Group] = {}
+    merged: dict[tuple[str, bytes, tuple[str, ...]], Group] = {}
     for group in groups:
-        problem = group.prompt.input.key, group.prompt.answers or (repr(group.prompt.columns),)
+        prompt = group.prompt
+        problem = prompt.task.name, prompt.input.key, prompt.answers or (repr(prompt.columns),)
         first = merged.get(problem)
         merged[problem] = Group(first.prompt, first.responses + group.responses) if first else group
     return list(merged.values())
 
 
-def evaluation_metrics(results: Mapping[str, Sequence[Group]], same: Same = operator.eq, eval_n: int = 1) -> Metrics:
+def in_average(benchmarks: Collection[str], held_out: str | None) -> list[str]:
+    """Models are chosen on the problems that are `held_out` of training, so those count only if there are no others."""
+    return [name for name in benchmarks if name != held_out] or list(benchmarks)
+
+
+def evaluation_metrics(
+    results: Mapping[str, Sequence[Group]], same: Same = operator.eq, eval_n: int = 1, held_out: str | None = None
+) -> Metrics:
+    """`held_out` names the benchmark that --val_size makes."""
     by_benchmark = {name: _benchmark_metrics(groups, same, eval_n) for name, groups in results.items()}
-    each = list(by_benchmark.values())
+    each = [by_benchmark[name] for name in in_average(results, held_out)]
     shared = [key for key in each[0] if key != "eval_count" and all(key in metrics for metrics in each)]
     average = {key: fmean(metrics[key] for metrics in each) for key in shared}
     estimates = [(metrics["accuracy_low"], metrics["accuracy"], metrics["accuracy_high"]) for metrics in each]
     average["accuracy_low"], average["accuracy_high"] = mean_interval(estimates)
     by_benchmark["average"] = average
-    return {f"eval/{name}/{key}": value for name, metrics in by_benchmark.items() for key, value in metrics.items()}
+    figures = {f"eval/{name}/{key}": value for name, metrics in by_benchmark.items() for key, value in metrics.items()}
+    for name, groups in results.items():
+        if len({group.prompt.task.name for group in groups}) > 1:
+            figures |= source_metrics(groups, f"eval/{name}/")
+    return figures
 
 
 def _ks(samples: int) -> list[int]:

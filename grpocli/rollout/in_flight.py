@@ -1,6 +1,8 @@
 """What is in flight between two steps, and its form in a checkpoint."""
 
+import hashlib
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,6 +13,9 @@ from grpocli.records import Arrays, Prompt
 from grpocli.rollout.buffer import PendingGroup
 from grpocli.trajectory import Reply, Status, Trajectory
 
+log = logging.getLogger(__name__)
+
+GROUPS, PROMPT_DIGESTS = "in_flight/groups", "in_flight/prompt_digests"
 # Each of a trajectory's lists, with its name and type in a checkpoint.
 _STORED = {
     "token_ids": ("in_flight/token_ids", np.int32),
@@ -27,7 +32,7 @@ class InFlight:
     groups: tuple[PendingGroup, ...] = ()
     trajectories: list[Trajectory] = field(default_factory=list)
 
-    def to_arrays(self, replicas: Replicas) -> Arrays:
+    def to_arrays(self, replicas: Replicas, prompt_at: Callable[[int], Prompt]) -> Arrays:
         """Collective: only rank 0's result is whole."""
         if not self.groups:
             return {}
@@ -35,7 +40,8 @@ class InFlight:
         rows = [(*each.key, each.length, each.status is Status.DONE, each.truncated) for _, each in held]
         arrays = {
             "in_flight/replicas": np.array([replicas.count], np.int64),
-            "in_flight/groups": np.array(self.groups, np.int64),
+            GROUPS: np.array(self.groups, np.int64),
+            PROMPT_DIGESTS: np.array([_digest(prompt_at(group.key)) for group in self.groups], np.uint64),
             "in_flight/responses": np.array(rows, np.int64),
             "in_flight/response_replicas": np.array([replica for replica, _ in held], np.int64),
         }
@@ -50,21 +56,31 @@ class InFlight:
 
     @classmethod
     def from_arrays(cls, arrays: Arrays, replicas: Replicas, prompt_at: Callable[[int], Prompt]) -> "InFlight":
-        if "in_flight/groups" not in arrays:
+        """A response whose prompt is no longer the one that it was begun under starts again."""
+        if GROUPS not in arrays:
             return cls()
-        groups = {row[0]: PendingGroup(*row) for row in arrays["in_flight/groups"].tolist()}
+        groups = {row[0]: PendingGroup(*row) for row in arrays[GROUPS].tolist()}
         places = arrays.get("in_flight/response_replicas")  # without these, each response is with its group
         if arrays["in_flight/replicas"][0] != replicas.count:
             groups, places = {key: each._replace(replica=key % replicas.count) for key, each in groups.items()}, None
         replies = json.loads(arrays["in_flight/replies"].tobytes()) if "in_flight/replies" in arrays else None
+        digests = zip(groups, arrays[PROMPT_DIGESTS].tolist(), strict=True) if PROMPT_DIGESTS in arrays else ()
+        if changed := {key for key, digest in digests if digest != _digest(prompt_at(key))}:
+            log.info(f"{len(changed)} carried group(s) are sampled again, since their prompts may have changed.")
         ours, end = [], 0
         for index, (key, sample, length, is_done, truncated) in enumerate(arrays["in_flight/responses"].tolist()):
             end += length
-            if replicas.ours == (groups[key].replica if places is None else places[index]):
-                status = Status.DONE if is_done else Status.RUNNING
-                ours.append(trajectory := Trajectory(prompt_at(key), sample, status=status, stopped=not truncated))
+            if replicas.ours != (groups[key].replica if places is None else places[index]):
+                continue
+            ours.append(trajectory := Trajectory(prompt_at(key), sample))
+            if key not in changed:
+                trajectory.status, trajectory.stopped = Status.DONE if is_done else Status.RUNNING, not truncated
                 for name, (stored, _) in _STORED.items():
                     getattr(trajectory, name).extend(arrays[stored][end - length : end].tolist())
                 trajectory.sampled = sum(trajectory.loss_mask)
                 trajectory.replies = tuple(Reply(*each) for each in replies[index]) if replies else ()
         return cls(tuple(groups.values()), ours)
+
+
+def _digest(prompt: Prompt) -> int:
+    return int.from_bytes(hashlib.blake2b(prompt.input.key, digest_size=8).digest())

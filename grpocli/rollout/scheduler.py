@@ -78,7 +78,7 @@ class Scheduler:
         self._stored_settings = state.get("in_flight_settings", self._settings)
 
     def state_arrays(self) -> Arrays:
-        return self.in_flight.to_arrays(self._replicas)
+        return self.in_flight.to_arrays(self._replicas, self.stream.at)
 
     def load_state_arrays(self, arrays: Arrays) -> None:
         self.in_flight = InFlight.from_arrays(arrays, self._replicas, self.stream.at)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from grpocli.cluster.world import Mapper
 from grpocli.config.sections import ModelConfig
+from grpocli.config.values import is_example
 from grpocli.model.files import weight_files
 from grpocli.model.source import locate
 from grpocli.reward.plugins import Plugin
@@ -52,12 +53,14 @@ def _rewards_digest(inputs: Inputs) -> str:
     terms, plugins = inputs.rewards.terms, inputs.rewards.plugins
     functions = [term for term in terms if term.name != BUILT_IN]
     weights = (sum(term.weight for term in terms if term.name == BUILT_IN), *(term.weight for term in functions))
-    return _digest(weights, *(_plugin_digest(plugins[term.name], inputs) for term in functions))
+    sources = [(term.source, term.name, term.weight) for term in terms if term.source]
+    return _digest(weights, *(_plugin_digest(plugins[term.name], inputs) for term in functions), *sources)
 
 
 def _plugin_digest(plugin: Plugin, inputs: Inputs) -> str:
     columns = inputs.problems.columns_digest(plugin.reads_column) if inputs.problems else ""
-    return _digest(plugin.name.rpartition(":")[2], plugin.source, columns)
+    source = b"" if is_example(plugin.spec) else plugin.source  # an example changes with the package
+    return _digest(plugin.name.rpartition(":")[2], source, columns)
 
 
 def _digest(*parts: object) -> str:

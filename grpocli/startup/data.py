@@ -40,7 +40,7 @@ def read_data(config: Config, loader: DataLoader, context: int) -> Data:
 
     problems, held_out = None if config.mode.eval_only else load_training(), None
     if data.val_size and problems:
-        problems, held_out = hold_out(problems, data.val_size)
+        problems, held_out = hold_out(problems, config)
     elif data.val_size:
         held_out = held_out_from_model(config, loader, load_training)
     benchmarks = loader.benchmarks() if config.evaluates and config.evaluation.eval_data else {}
@@ -56,6 +56,12 @@ def read_data(config: Config, loader: DataLoader, context: int) -> Data:
     if problems and benchmarks:
         _check_evaluation_in_training(config, benchmarks)
     return Data(max(lengths), total_steps, problems, held_out, benchmarks)
+
+
+def only_seeds_differ(benchmark: Problems, training: Problems) -> bool:
+    """Whether its episodes are new ones that open as the training ones do, as in a guessing game."""
+    are_new_episodes = benchmark[0].seed is not None and set(benchmark.keys).isdisjoint(training.keys)
+    return are_new_episodes and set(benchmark.question_keys) <= set(training.question_keys)
 
 
 def evaluation_limit(config: Config, context: int) -> int:
@@ -119,6 +125,7 @@ def _check_benchmark(config: Config, name: str, rows: Problems, training: Proble
         log.warning(
             f"Benchmark {name}: the context leaves its longest prompt {context - rows.longest} tokens to answer."
         )
-    if training and (overlap := len(set(rows.keys) & set(training.keys))):
+    overlap = len(set(rows.question_keys) & set(training.question_keys)) if training else 0
+    if training and overlap and not only_seeds_differ(rows, training):
         log.warning(f"Benchmark {name} overlaps the training data: {overlap} of its {len(rows)} questions are in both.")
     return min(context, rows.longest + limit)

@@ -3,15 +3,14 @@
 from collections.abc import Iterator
 
 from grpocli.config.config import Config
-from grpocli.config.sections import RewardConfig
-from grpocli.config.values import weighted
 from grpocli.prompts.problems import Problems
-from grpocli.reward.scorer import reward_names
+from grpocli.startup.data import only_seeds_differ
 from grpocli.startup.inputs import Inputs
-from grpocli.task import BUILT_IN
+from grpocli.startup.task_plan import reward_lines
 from grpocli.tools.partners import Partners
 
 _PROMPT_CHARACTERS = 900
+_MOST_OTHER_PROMPTS = 8
 
 
 def grading_lines(config: Config, inputs: Inputs | None) -> Iterator[tuple[str, str]]:
@@ -19,14 +18,11 @@ def grading_lines(config: Config, inputs: Inputs | None) -> Iterator[tuple[str, 
     if config.mode.dry_run:
         return
     if inputs and inputs.problems:
-        yield (
-            "Data",
-            f"{inputs.problems.summary()}; {', '.join(dict.fromkeys(each.origin for each in inputs.problems.sources))}",
-        )
+        origins = dict.fromkeys(each.origin for each in inputs.problems.sources)
+        yield "Data", f"{inputs.problems.summary()}; {', '.join(origins)}"
     if revisions := config.pins.revisions:
         yield "Commits", ", ".join(f"{name} {commit[:12]}" for name, commit in revisions.items())
-    yield "Reward", _rewards(config.reward)
-    yield "Correct", _correctness(config.reward, inputs)
+    yield from reward_lines(config.reward, inputs.data if inputs else None)
     if config.evaluates:
         yield "Evaluation", _evaluation(config, inputs)
     if inputs and inputs.partners:
@@ -46,60 +42,37 @@ def _turns(config: Config, partners: Partners) -> str:
 
 
 def _prompt_lines(inputs: Inputs) -> Iterator[tuple[str, str]]:
-    chat_format = inputs.chat_format
+    chat_format, sets = inputs.chat_format, inputs.data.sets.values()
     summary, chat = chat_format.summary(), chat_format.chat
-    prompt = (inputs.problems or next(iter(inputs.data.benchmarks.values()))).prompt(0, 0)
-    template = summary["template"]
-    if chat and chat_format.template.chat_for_messages:
-        template = "the model's own" if template == "chat" else f"{template}; the model's own for rows of messages"
-        template += f", dated {chat.date:%Y-%m-%d}" if "strftime_now" in chat.source else ""
-    yield "Template", template
+    # The first problem of each kind stands for it.
+    examples = [(rows, indices[0]) for rows in sets for indices in rows.by_kind().values()]
+    own = "the model's own" + (f", dated {chat.date:%Y-%m-%d}" if chat and "strftime_now" in chat.source else "")
+    templates = dict.fromkeys(rows.template_name(index) for rows, index in examples)
+    yield "Template", "; ".join(own if name == "chat" else name for name in templates)
     yield "Stops at", ", ".join([*summary["stop_tokens"], *map(repr, summary["stop_strings"])]) or "the length limit"
     if ends := summary["thinking_ends"]:
         yield "Thinking", f"the answer is read after {ends[0]}"
-    text, half = chat_format.spell(prompt.token_ids.tolist()), _PROMPT_CHARACTERS // 2
-    yield "First prompt", repr(text) if len(text) <= 2 * half else f"{text[:half]!r} … {text[-half:]!r}"
+    distinct: dict[str, tuple[Problems, int]] = {}
+    for rows, index in examples:
+        distinct.setdefault(rows.prompt_format(index), (rows, index))
+    first, *others = (rows.prompt(index, 0) for rows, index in distinct.values())
+    yield "First prompt", _quoted(chat_format.spell(first.token_ids.tolist()))
+    for prompt in others[:_MOST_OTHER_PROMPTS]:
+        yield "Other prompt", f"{prompt.task.name}: {_quoted(chat_format.spell(prompt.token_ids.tolist()))}"
+    if rest := others[_MOST_OTHER_PROMPTS:]:
+        yield "Other prompt", f"those of {', '.join(dict.fromkeys(each.task.name for each in rest))} differ too"
 
 
-def _rewards(config: RewardConfig) -> str:
-    terms = [f"the rewards of {config.env}"] if config.env else []
-    for name, weight in map(weighted, config.reward_fn or (() if config.env else (BUILT_IN,))):
-        values = f" ({config.correct_reward:g} if right, else {config.incorrect_reward:g})" if name == BUILT_IN else ""
-        terms.append(("" if weight == 1 else f"{weight:g} × ") + name + values)
-    parts = [" + ".join(terms)]
-    if config.reward_scale != 1:
-        parts.append(f"scaled by {config.reward_scale:g}")
-    if config.non_stop_fixed_reward is not None:
-        parts.append(f"{config.non_stop_fixed_reward:g} if cut off")
-    if config.non_stop_penalty:
-        parts.append(f"less {abs(config.non_stop_penalty):g} if cut off")
-    if config.overlong_buffer:
-        parts.append(f"less up to 1 over the last {config.overlong_buffer:,} tokens")
-    return "; ".join(parts)
-
-
-def _correctness(config: RewardConfig, inputs: Inputs | None) -> str:
-    if config.accuracy_from not in (None, BUILT_IN):
-        return f"{config.accuracy_from} gives over {config.pass_mark:g}"
-    by_grader = f"the built-in grader finds the gold in the {config.answer_format} answer"
-    sets = [each for each in (inputs.problems, *inputs.data.benchmarks.values()) if each] if inputs else []
-    has_gaps = any(not kind.gold_is_value for each in sets for kind in each.by_kind())
-    if BUILT_IN in reward_names(config) or config.accuracy_from:
-        return by_grader + ("; a row without a gold is never correct" if has_gaps else "")
-    by_sum = f"the summed reward reaches --correct_reward {config.correct_reward:g} (see --accuracy_from)"
-    if inputs:
-        if not has_gaps:
-            return by_grader
-        if not any(kind.gold_is_value for each in sets for kind in each.by_kind()):
-            return f"there are no gold answers, so: {by_sum}"
-    return f"{by_grader}; without a gold, {by_sum}"
+def _quoted(text: str) -> str:
+    half = _PROMPT_CHARACTERS // 2
+    return repr(text) if len(text) <= 2 * half else f"{text[:half]!r} … {text[-half:]!r}"
 
 
 def _evaluation(config: Config, inputs: Inputs | None) -> str:
     flags = config.evaluation
     names = flags.eval_data or "validation"
     if inputs:
-        names = ", ".join(f"{name} ({_size(rows)})" for name, rows in inputs.data.benchmarks.items())
+        names = ", ".join(f"{name} ({_size(rows, inputs.problems)})" for name, rows in inputs.data.benchmarks.items())
     sampling = "greedy" if flags.eval_temperature == 0 else f"at temperature {flags.eval_temperature:g}"
     if flags.eval_temperature and (flags.eval_top_p < 1 or flags.eval_top_k > 0):
         sampling += f", top-p {flags.eval_top_p:g}, top-k {flags.eval_top_k}"
@@ -108,6 +81,9 @@ def _evaluation(config: Config, inputs: Inputs | None) -> str:
     return f"{names}; {flags.eval_n} per problem, {sampling}{limit}{when}"
 
 
-def _size(rows: Problems) -> str:
+def _size(rows: Problems, training: Problems | None) -> str:
     distinct = len(set(rows.ids))
-    return f"{len(rows):,}" if distinct == len(rows) else f"{distinct:,} problems in {len(rows):,} rows"
+    size = f"{len(rows):,}" if distinct == len(rows) else f"{distinct:,} problems in {len(rows):,} rows"
+    if training and only_seeds_differ(rows, training):
+        return f"{size}; its questions are the training ones, and only the seeds differ"
+    return size

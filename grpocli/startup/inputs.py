@@ -21,8 +21,7 @@ from grpocli.prompts.loading import DataLoader
 from grpocli.prompts.problems import Problems
 from grpocli.prompts.tasks import TaskResolver
 from grpocli.reward.process import PluginSource, StepSource, arithmetic_source, function_source, names_a_model
-from grpocli.reward.rewards import Rewards
-from grpocli.reward.scorer import reward_names
+from grpocli.reward.rewards import Rewards, reward_names
 from grpocli.rollout.dry_run import DRY_RUN_STEPS
 from grpocli.sandbox.capacity import Host
 from grpocli.sandbox.python import PythonSandbox
@@ -30,7 +29,7 @@ from grpocli.startup.data import Data, evaluation_limit, read_data
 from grpocli.startup.environment import single_turn, start_sandbox
 from grpocli.startup.models import check_models, check_teachers_tokenizer
 from grpocli.startup.prompt_checks import check_prompts
-from grpocli.startup.reward_checks import check_rewards
+from grpocli.startup.reward_checks import check_named_sources, check_rewards
 from grpocli.tools.partners import Partners, load_partners
 
 
@@ -89,9 +88,11 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
     opener = partners.env.with_question if partners and partners.env else None
     loader = DataLoader(config, encoder, tasks, hub, opener)
     data = _made_up_data(config.mode, context) if is_made_up else read_data(config, loader, context)
-    config = config.with_pins(revisions=hub.commits).with_values(
+    config = config.with_pins(revisions=hub.commits, prompting=[each.to_json() for each in tasks.trained])
+    config = config.with_values(
         answer_format=tasks.answer_format, eval_generate_max_length=evaluation_limit(config, context)
     )
+    check_named_sources(config, tasks.sources)
     check_rewards(config, rewards, step_source, data)
     check_prompts(config, chat_format, data.sets)
     return Inputs(

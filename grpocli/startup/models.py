@@ -10,6 +10,7 @@ import torch
 from grpocli.cluster.world import World
 from grpocli.config.checks import check
 from grpocli.config.config import Config
+from grpocli.config.resolve import with_adapters_rate
 from grpocli.errors import Unavailable, UserError
 from grpocli.model import metadata
 from grpocli.model.adapters import add_lora, add_saved_adapter, coverage_note, read_adapter_config
@@ -77,7 +78,7 @@ def _with_adapter_settings(config: Config) -> Config:
         log.info("No effect: --target_modules (the adapter in --pretrain has its own).")
     if config.objective.has_reference and not config.model.ref_pretrain:
         settings["ref_pretrain"] = config.model.pretrain  # the starting policy is not the base
-    config = config.with_values(**settings)
+    config = with_adapters_rate(config.with_values(**settings))
     check(config)
     return config
 

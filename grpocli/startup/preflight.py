@@ -25,6 +25,7 @@ from grpocli.startup.models import find_models, model_names
 from grpocli.storage.files import write_text
 from grpocli.storage.folder import ClaimedFolder, RunFolder
 from grpocli.storage.record import new_record
+from grpocli.storage.upgrade import has_same_prompts, is_upgrade
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +70,9 @@ def _claim(folder: RunFolder, inputs: Inputs, planned: Config, mapper: Mapper) -
     config, problems = replace(inputs.config, pins=planned.pins), inputs.problems
     findings = {
         "data_fingerprint": problems.fingerprint if problems else "",
+        "data_is_verbatim": problems is None or problems.is_verbatim,
         "prompts": len(problems or ()),
+        "epoch_prompts": len(problems or ()),  # what the steps are counted from; a run that goes on keeps its own
         "benchmarks": {name: rows.ids_digest for name, rows in inputs.data.benchmarks.items()},
         "contents": content_digests(config.model, model_names(config), inputs, mapper),
         "memory_plan": recorded_plan(planned),
@@ -79,4 +82,6 @@ def _claim(folder: RunFolder, inputs: Inputs, planned: Config, mapper: Mapper) -
     claim = folder.claim(config, new_record(config, inputs.total_steps, findings), mapper, held_out)
     if problems and inputs.data.held_out:
         write_text(claim.path / VALIDATION_FILE, validation_text(inputs.data.held_out))
+    if problems and claim.checkpoint and is_upgrade(claim.checkpoint.manifest["run"], claim.record):
+        claim = replace(claim, has_same_prompts=has_same_prompts(claim.checkpoint, claim.record, problems))
     return claim

@@ -1,16 +1,32 @@
 """Check that each source's rewards fit its rows."""
 
 import logging
+from collections.abc import Sequence
 from itertools import chain
 
 from grpocli.config.config import Config
+from grpocli.errors import UserError
 from grpocli.prompts.problems import Problems
 from grpocli.reward.notes import reward_warnings
 from grpocli.reward.process import PluginSource, StepSource
-from grpocli.reward.rewards import Rewards
+from grpocli.reward.rewards import Rewards, named_sources
 from grpocli.startup.data import Data
+from grpocli.task import SourceName
 
 log = logging.getLogger(__name__)
+
+
+def check_named_sources(config: Config, sources: Sequence[SourceName]) -> None:
+    """A misspelt source would leave its rows to another reward."""
+    has_read_all = not (config.mode.eval_only or config.continued) and (
+        config.evaluation.eval_data is None or (config.evaluates and config.evaluation.test_split == "all")
+    )
+    for name, flag in named_sources(config.reward).items():
+        if sources and not any(source.answers_to(name) for source in sources):
+            present = ", ".join(dict.fromkeys(source.name for source in sources))
+            if has_read_all:
+                raise UserError(f"--{flag} {name}=...: there is no source {name!r}. Choose among {present}.")
+            log.warning(f"--{flag} {name}=... has no effect, since the sources that are read are {present}.")
 
 
 def check_rewards(config: Config, rewards: Rewards, step_source: StepSource | None, data: Data) -> None:

@@ -37,13 +37,15 @@ def _parsed(line: bytes) -> Metrics | None:
     return metrics if isinstance(metrics, dict) and isinstance(metrics.get("step"), int) else None
 
 
-def set_aside_after(folder: Path, step: int) -> None:
+def set_aside_after(folder: Path, step: int, *, with_its_evaluation: bool = False) -> None:
     """Into a new folder under `attempts/`, with copies of the files that sum the attempt up. A step of -1 moves all."""
     history, torn = read_metrics(folder)
     kept = [metrics for metrics in history if metrics["step"] <= step]
+    if with_its_evaluation and kept and kept[-1]["step"] == step:
+        kept[-1] = {name: value for name, value in kept[-1].items() if "eval" not in name.split("/")}
     later = [path for name in RESULTS for path in (folder / name).glob("[!.]*") if _step_of(path) > step]
     later += (path for path in folder.glob(f"{BEST_MODEL}*") if (best := read_best(path)) and best.step > step)
-    if not any(metrics["step"] == step for metrics in kept):  # its evaluation will run again
+    if with_its_evaluation or not any(metrics["step"] == step for metrics in kept):  # its evaluation will run again
         later += (folder / "eval_results").glob(f"{step}_*")
     if not later and not torn and kept == history:
         return
@@ -60,6 +62,8 @@ def set_aside_after(folder: Path, step: int) -> None:
             path.rename(place)
     write_metrics(folder, kept)
     moved = "The earlier attempt is" if step < 0 else f"What an earlier attempt left beyond step {step} is"
+    if with_its_evaluation:
+        moved = f"What the earlier release evaluated at step {step}, and anything later, is"
     log.info(f"{moved} kept in {attempt}." + (f" Its metrics.jsonl has {torn} torn line(s)." if torn else ""))
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from grpocli.config.config import FLAGS
 from grpocli.config.identity import Identity
-from grpocli.config.runs import Record
+from grpocli.config.migration import Record
+from grpocli.storage.upgrade import is_upgrade
 
 log = logging.getLogger(__name__)
 
@@ -46,8 +47,11 @@ def retire_if_measured_otherwise(folder: Path, before: Record, now: Record) -> N
     """Only like is compared with like, so a change to the evaluation begins the choice again."""
     if not (best := read_best(folder / BEST_MODEL)) or not now["flags"]["save_best"]:
         return
+    if is_upgrade(before, now):
+        _retire(folder, "another release measured it")
+        return
     benchmark = best.metric.split("/")[1]
-    digests = [record.get("benchmarks", {}).get(benchmark) for record in (before, now)]
+    digests = [record["benchmarks"].get(benchmark) for record in (before, now)]
     relevant = _MEASURING - _CHOOSING_BENCHMARKS if digests[0] and digests[0] == digests[1] else _MEASURING
     if changes := [
         each.text for each in Identity.of(before).beyond_the_seed(Identity.of(now)) if each.name in relevant

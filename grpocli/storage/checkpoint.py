@@ -16,6 +16,7 @@ import safetensors.torch
 from torch import Tensor
 
 from grpocli.cluster.world import Mapper, World
+from grpocli.config.migration import migrated
 from grpocli.errors import UserError, first_line
 from grpocli.model.state_dict_adapter import NamedTensors
 from grpocli.records import Arrays
@@ -135,6 +136,8 @@ def open_checkpoint(path: Path, mapper: Mapper = map) -> Checkpoint:
         for file, checksum in zip(files, checksums(files, mapper), strict=True):
             if checksum != manifest["crc32"][file.name]:
                 raise TornCheckpoint(f"{file.name} fails its checksum")
+        if "run" in manifest:
+            manifest["run"] = migrated(manifest["run"])
     except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
         raise TornCheckpoint(first_line(error)) from error
     return Checkpoint(path, manifest)

@@ -13,9 +13,10 @@ import numpy as np
 from grpocli.cluster.world import Mapper
 from grpocli.config.config import Config
 from grpocli.config.identity import Identity, same_path
-from grpocli.config.runs import Record, StoredRun, namesakes, quoted, require_run
+from grpocli.config.migration import Record
+from grpocli.config.runs import namesakes, quoted, require_run
 from grpocli.errors import AlreadyFinished, UserError
-from grpocli.storage import naming
+from grpocli.storage import naming, upgrade
 from grpocli.storage.attempts import read_metrics, set_aside_after
 from grpocli.storage.best import retire_if_measured_otherwise
 from grpocli.storage.checkpoint import Checkpoint, newest_checkpoint
@@ -35,6 +36,7 @@ class ClaimedFolder:
     record: Record
     checkpoint: Checkpoint | None
     has_new_data: bool = False  # compared with that checkpoint
+    has_same_prompts: bool = True  # as far as that checkpoint cannot tell by itself
 
 
 class RunFolder:
@@ -57,6 +59,9 @@ class RunFolder:
         checkpoint = _starting_checkpoint(config, path, elsewhere, mapper)
         is_own = checkpoint is not None and same_path(checkpoint.path.parent, path / "checkpoints")
         record = _continuing(record, stored, checkpoint)
+        earlier = stored or (checkpoint.manifest["run"] if checkpoint else None)
+        if earlier and checkpoint and not changes_the_data(earlier, record):
+            record = _with_steps_of(earlier, record, config)
         kept_step = checkpoint.step if checkpoint and is_own else -1
         if stored and config.mode.eval_run:
             kept_step = _last_step_evaluated(config.mode.eval_run, path, stored, record)
@@ -76,7 +81,12 @@ class RunFolder:
                 f"{checkpoint.path} is past this run's last step, {record['total_steps']}. Raise --max_steps."
             )
 
-        set_aside_after(path, kept_step)
+        is_upgrade = earlier is not None and upgrade.is_upgrade(earlier, record)
+        if earlier and is_upgrade:
+            upgrade.announce(earlier, record)
+            record = record | {"upgraded_at": checkpoint.step if checkpoint else None}
+        evaluates_again = config.evaluates and not config.evaluation.debug
+        set_aside_after(path, kept_step, with_its_evaluation=is_upgrade and is_own and evaluates_again)
         if stored:
             retire_if_measured_otherwise(path, stored, record)
         write_record(path, record)
@@ -118,7 +128,8 @@ def _continuing(record: Record, stored: Record | None, checkpoint: Checkpoint | 
         seed = earlier["seed"] if earlier else secrets.randbits(31)
         record = record | {"seed": seed, "flags": flags | {"seed": seed}}
     if stored:
-        return record | {"origin": StoredRun(Path(), stored).origin, "wandb_id": stored["wandb_id"]}
+        kept = {name: stored[name] for name in ("origin", "wandb_id", "upgraded_at")}
+        return record | kept | {"benchmarks": stored["benchmarks"] | record["benchmarks"]}
     if not (checkpoint and earlier):
         return record
     place, experiment = str(checkpoint.path.absolute()), Identity.of(earlier).digest
@@ -128,6 +139,12 @@ def _continuing(record: Record, stored: Record | None, checkpoint: Checkpoint | 
         "origin": {"checkpoint": place, "step": checkpoint.step, "experiment": experiment},
         "wandb_id": wandb_id,
     }
+
+
+def _with_steps_of(earlier: Record, record: Record, config: Config) -> Record:
+    """An epoch keeps its number of steps, also where this release keeps more or fewer rows of the same data."""
+    prompts = earlier["epoch_prompts"] or record["epoch_prompts"]
+    return record | {"epoch_prompts": prompts, "total_steps": config.total_steps(prompts)}
 
 
 def _onto_new_data(config: Config, record: Record, checkpoint: Checkpoint, held_out: Collection[int]) -> Record:

@@ -3,11 +3,11 @@
 import os
 import time
 from collections.abc import Iterator
-from itertools import chain, count, takewhile
+from itertools import count
 from pathlib import Path
 
 from grpocli.config.config import Config
-from grpocli.config.runs import command_line, folder_stem, quoted, stored_run
+from grpocli.config.runs import command_line, folder_stem, quoted
 
 
 def _numbered(first: str) -> Iterator[Path]:
@@ -30,15 +30,7 @@ def job_folders(config: Config) -> Iterator[Path] | None:
     job = os.environ.get("SLURM_JOB_ID")
     if not job:
         return None
-    tagged, untagged = f"{_tagged_stem(config)}_{job}", f"{folder_stem(config.values())}_{job}"
-    # A release without tags may have started this job.
-    earlier = takewhile(_is_from_before_tags, _numbered(untagged)) if tagged != untagged else ()
-    return chain(earlier, _numbered(tagged))
-
-
-def _is_from_before_tags(path: Path) -> bool:
-    run = stored_run(path)
-    return run is not None and "given" not in run.record
+    return _numbered(f"{_tagged_stem(config)}_{job}")
 
 
 def make_dated_folder(config: Config) -> Path:

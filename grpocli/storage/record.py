@@ -12,13 +12,13 @@ from typing import Any
 
 from grpocli import __version__
 from grpocli.config.config import FLAGS, Config
-from grpocli.config.runs import RESULTS, Record, stored_run
+from grpocli.config.migration import FORMAT_VERSION, Record
+from grpocli.config.runs import RESULTS, stored_run
 from grpocli.errors import UserError
 from grpocli.redaction import redact, redacted_flags
 from grpocli.storage.attempts import SUMMARIES
 from grpocli.storage.files import write_text
 
-FORMAT_VERSION = 1
 _PACKAGES = ("torch", "transformers", "deepspeed", "vllm", "datasets", "peft", "math-verify")
 
 
@@ -31,6 +31,7 @@ def new_record(config: Config, total_steps: int, findings: Mapping[str, Any]) ->
         "total_steps": total_steps,
         "finished": False,
         "origin": None,
+        "upgraded_at": None,  # the step from which it went on under another release than before
         "wandb_id": secrets.token_hex(6),
         "versions": package_versions(),
         "flags": json.loads(json.dumps(redacted_flags(config.values()))),

@@ -7,11 +7,13 @@ from pathlib import Path
 from grpocli.cluster.world import Mapper
 from grpocli.config.config import FLAGS
 from grpocli.config.flag import OnResume
-from grpocli.config.identity import Identity
-from grpocli.config.runs import Record, StoredRun, quoted
+from grpocli.config.identity import Difference, Identity
+from grpocli.config.migration import Record
+from grpocli.config.runs import StoredRun, quoted
 from grpocli.config.sections import OutputConfig
 from grpocli.errors import UserError
 from grpocli.storage.checkpoint import Checkpoint, TornCheckpoint, newest_checkpoint, open_checkpoint
+from grpocli.storage.upgrade import may_be_ours
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +47,17 @@ class Changes:
         return self.refused_flags + self.refused_contents
 
 
+def _differences(stored: Record, record: Record) -> list[Difference]:
+    found = Identity.of(stored).differences(Identity.of(record))
+    return [each for each in found if not may_be_ours(each, stored, record)]
+
+
 def compare(stored: Record, record: Record, *, fork: bool = False) -> Changes:
     """A `fork` continues in a new folder, so it may change whatever leaves the checkpoint meaningful."""
     flags, changes = record["flags"], Changes()
     allowed = {OnResume.FREE, OnResume.FORK} if fork else {OnResume.FREE}
-    for each in Identity.of(stored).differences(Identity.of(record)):
-        # A continued run takes its origin, its prompt rules and a drawn seed from the stored one.
+    for each in _differences(stored, record):
+        # A continued run takes its origin and a drawn seed from the stored one.
         if each.name not in FLAGS or (each.name == "seed" and flags["rnd_seed"]):
             continue
         flag = FLAGS[each.name]
@@ -63,7 +70,7 @@ def compare(stored: Record, record: Record, *, fork: bool = False) -> Changes:
 
 def changes_the_data(stored: Record, record: Record) -> bool:
     """Whether the stream of prompts is another, so that a position in the stored one means nothing."""
-    found = (each for each in Identity.of(stored).differences(Identity.of(record)) if each.name in FLAGS)
+    found = (each for each in _differences(stored, record) if each.name in FLAGS)
     flags = (FLAGS[each.name] for each in found if not each.is_respelt)
     return any(flag.section == "data" and flag.on_resume is OnResume.FORK for flag in flags)
 

@@ -9,6 +9,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.errors import RunError
@@ -16,6 +18,7 @@ from grpocli.learner.learner import Learner
 from grpocli.model.state_dict_adapter import NamedTensors
 from grpocli.prompts.chat_format import ChatFormat
 from grpocli.records import HoldsArrays, Stateful
+from grpocli.rollout.in_flight import GROUPS, PROMPT_DIGESTS
 from grpocli.storage.best import BEST_MODEL, RECORD, Best, is_new_best
 from grpocli.storage.checkpoint import is_rolling, write_checkpoint
 from grpocli.storage.export import export_model
@@ -65,6 +68,8 @@ class RunStore:
             state, arrays = checkpoint.manifest["state"], checkpoint.arrays()
             if self._claim.has_new_data:  # the position, the history and what is in flight all belong to the old data
                 state, arrays = state | {"prompts_drawn": 0}, {}
+            if not self._claim.has_same_prompts:
+                arrays = {PROMPT_DIGESTS: np.zeros(len(arrays.get(GROUPS, ())), np.uint64)} | arrays
             for part in self._parts:
                 part.load_state_dict(state)
             for large_part in self._large_parts:

@@ -172,7 +172,8 @@ def arguments(flags):
     def word(name, value):
         return f"--{name}" if value is True else f"--no_{name}" if value is False else f"--{name}={value}"
 
-    return [word(name, value) for name, value in flags.items()]
+    values = {name: value if isinstance(value, list) else [value] for name, value in flags.items()}
+    return [word(name, each) for name, repeated in values.items() for each in repeated]
 
 
 def _command_main(argv, log, environment, prepare):

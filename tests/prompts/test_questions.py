@@ -99,7 +99,13 @@ def test_another_familys_turns_are_put_in_this_models(tmp_path):
         ("Fill in \\boxed{\\phantom{4}}.", {}, "within \\boxed{}"),
         ("Halve 8, and put it in \\boxed{}.", {}, None),
         ("Halve 8.", {"prompt_template": "no"}, None),
-        ("Halve 8.", {"reward_fn": f"{REWARDS}:sevens"}, None),
+        (
+            "Halve 8.",
+            {"reward_fn": f"{REWARDS}:sevens"},
+            "within \\boxed{}",
+        ),  # the grader still decides
+        ("Halve 8.", {"reward_fn": f"{REWARDS}:sevens", "accuracy_from": "sevens"}, None),
+        ([{"role": "user", "content": "Halve 8."}], {"reward_fn": f"{REWARDS}:sevens"}, None),
     ],
 )
 def test_a_prompt_that_asks_for_no_format_gets_the_instruction(tmp_path, question, flags, added):

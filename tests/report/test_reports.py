@@ -158,7 +158,7 @@ def test_a_fork_has_a_baseline_but_no_difference_on_other_problems(world, flags,
 
 
 def test_a_runs_held_out_problems_are_never_exported(world, flags, tmp_path):
-    train(world, flags, max_steps=1, val_size=2, max_eval=1)
+    train(world, flags, max_steps=1, val_size=2, max_eval=1, save_best=None)
     again = {"eval_only": True, "pretrain": flags["run_dir"], "export_sft": tmp_path / "sft", "run_dir": tmp_path / "e"}
     with pytest.raises(UserError, match="must not be to held-out problems"):
         train(world, again)

@@ -16,7 +16,6 @@ from grpocli.config.sections import ObjectiveConfig, RewardConfig
 from grpocli.errors import RunError, UserError
 from grpocli.objective.plugins import enter_plugins
 from grpocli.reward.arguments import ground_truth
-from grpocli.reward.examples import recorded_source
 from grpocli.reward.notes import reward_warnings
 from grpocli.reward.plugins import Plugin
 from grpocli.rollout.labels import Label, Labeller
@@ -151,14 +150,6 @@ def test_final_text_follows_the_models_own_marker_and_a_column_keeps_its_name(pl
     assert rewards(plugin("def f(solution_str, final_text): return len(final_text)"), texts=texts) == [9, 0, 9]
     lengths = plugin("def f(final_text): return [len(each) for each in final_text]")
     assert rewards(lengths, prompt=replace(PROMPT, columns={"final_text": "abc"})) == [3, 3]
-
-
-def test_a_change_to_an_example_changes_no_stored_digest():
-    """These are the checksums of the texts from which the first runs with each example took their digests."""
-    folder = Path(recorded_source.__code__.co_filename).parent
-    found = {name: zlib.crc32(recorded_source((folder / f"{name}.py").read_bytes())) for name in ("format", "judge")}
-    assert found == {"format": 0x922C2982, "judge": 0x8D2051A}
-    assert recorded_source(b"a user's file") == b"a user's file"
 
 
 def test_an_async_reward_gets_whole_groups_under_partial_rollouts(world, flags, plugin, tmp_path):

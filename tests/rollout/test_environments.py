@@ -13,7 +13,7 @@ from harness import (
     train,
     watch_rollouts,
 )
-from tiny import make_tokenizer
+from tiny import REWARDS, make_tokenizer
 
 from grpocli.config.resolve import resolve
 from grpocli.rollout.environments import Environment, NextTurn
@@ -74,3 +74,11 @@ def test_a_response_that_has_closed_its_own_thinking_is_left_alone(world, flags,
     train(world, flags, thinking_budget=2, max_steps=1)
     assert metrics_of(flags["run_dir"])[0]["actor/frac_thinking_closed"] == 0
     assert max(row["tokens"] for row in read_jsonl(Path(flags["run_dir"]) / "rollouts" / "step_00001.jsonl")) == 8
+
+
+def test_the_problems_of_a_run_keep_their_seeds_as_training_data(world, flags):
+    flags |= {"env": f"{REWARDS.with_name('tools.py')}:Counting", "reward_fn": [], "max_steps": 1}
+    train(world, flags)
+    train(world, flags, prompt_data=f"{flags['run_dir']}/problems.jsonl", run_dir=flags["run_dir"] + "-again")
+    first, again = (read_jsonl(f"{flags['run_dir']}{end}/rollouts/step_00001.jsonl") for end in ("", "-again"))
+    assert [(row["prompt"], row["reward"]) for row in first] == [(row["prompt"], row["reward"]) for row in again]

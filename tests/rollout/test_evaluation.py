@@ -123,7 +123,7 @@ def test_the_best_model_is_kept_while_its_step_is_pruned(world, flags, tmp_path)
 def test_evaluating_a_run_folder_repeats_its_own_evaluations(world, flags, tmp_path):
     (template := tmp_path / "template.txt").write_text("abc {question}")
     flags |= {"val_size": 3, "eval_steps": 2, "save_steps": 2, "max_steps": 4, "answer_format": "last_number"}
-    train(world, flags, prompt_template=template, stop="7")
+    train(world, flags, prompt_template=template, stop="7", save_best=None)
     train(world, {"eval_only": True, "pretrain": flags["run_dir"], "run_dir": tmp_path / "again", "device": "cpu"})
     assert [each["step"] for each in metrics_of(tmp_path / "again")] == [2, 4]
     for name in ("2_validation.json", "4_validation.json"):

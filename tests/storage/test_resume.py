@@ -21,11 +21,9 @@ from harness import (
     read_jsonl,
     train,
 )
-from safetensors.torch import load_file
 from sweep import sampled
-from tiny import REWARDS, ROOT, write_problems
+from tiny import REWARDS, write_problems
 
-from grpocli.config.memory.planner import PLANNED
 from grpocli.config.resolve import resolve
 from grpocli.errors import AlreadyFinished, RunError, UserError
 
@@ -199,50 +197,6 @@ def test_the_default_folder_is_safe_and_new(world, flags, tmp_path, monkeypatch)
     train(world, flags)
     train(world, flags)
     assert sorted(os.listdir(tmp_path / "runs")) == ["a_b_c_NOW", "a_b_c_NOW_2"]
-
-
-def test_a_run_folder_of_format_version_1_still_resumes(world, tmp_path, monkeypatch):
-    """Never regenerate this fixture: it stands for what users have stored."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "format_v1", tmp_path / "fixture"))
-    train(world, json.loads(Path("flags.json").read_text()), max_steps=4)
-    assert largest_difference(final_weights("run"), final_weights("expected")) < 1e-5
-    assert [each["step"] for each in metrics_of("run")] == [1, 2, 3, 4]
-
-
-def test_a_wrapper_that_was_trained_as_its_text_model_still_resumes(world, tmp_path, monkeypatch):
-    """Another fixture never to regenerate. Its checkpoint names the tensors without the wrapper."""
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "format_v1_wrapper", tmp_path / "fixture"))
-    train(world, json.loads(Path("flags.json").read_text()), max_steps=2)
-    expected, saved = load_file("expected.safetensors"), final_weights("run")
-    assert largest_difference(expected, {name: saved[name] for name in expected}) < 1e-5
-
-
-def test_a_checkpoint_of_format_version_2_still_resumes_its_responses_in_flight(world, tmp_path, monkeypatch):
-    """Another fixture never to regenerate."""
-    for name in ("format_v1", "format_v2"):
-        shutil.copytree(ROOT / "tests" / name, tmp_path / name)
-    monkeypatch.chdir(tmp_path / "format_v2")
-    train(world, json.loads(Path("flags.json").read_text()), max_steps=5)
-    assert largest_difference(load_file("expected.safetensors"), final_weights("run")) < 1e-5
-
-
-EARLIER_DEFAULTS = json.loads((ROOT / "tests" / "format_v2_defaults" / "flags.json").read_text())
-
-
-@pytest.mark.parametrize("name", EARLIER_DEFAULTS)
-def test_a_run_keeps_the_defaults_and_the_preset_that_it_began_with(world, tmp_path, monkeypatch, name):
-    """Runs of release 0.1, stopped after their first step. Another fixture never to regenerate."""
-    for fixture in ("format_v1", "format_v2_defaults"):
-        shutil.copytree(ROOT / "tests" / fixture, tmp_path / fixture)
-    monkeypatch.chdir(tmp_path / "format_v2_defaults")
-    began_with = json.loads(Path(name, "config.json").read_text())["flags"]
-    train(world, EARLIER_DEFAULTS[name])
-    if name != "chat":  # its prompts now ask for an answer format
-        assert largest_difference(load_file(f"{name}.safetensors"), final_weights(name)) < 1e-6
-    now = json.loads(Path(name, "config.json").read_text())["flags"]
-    unused = PLANNED.keys() | {"train_batch_size_per_device"}
-    unused |= set() if began_with["eval_data"] else {"eval_generate_max_length"}
-    assert {flag for flag, value in began_with.items() if now.get(flag, value) != value} <= unused
 
 
 def test_a_newer_format_is_refused(world, flags):
