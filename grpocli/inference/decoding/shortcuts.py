@@ -7,7 +7,7 @@ agree on a trial. On a GPU the sampler's CUDA graphs make calls free, and copies
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -33,10 +33,10 @@ def taking_shortcuts(policy: Policy) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, forward in replaced.items():
+        for module, earlier in replaced.items():
             del module.forward
-            if forward is not None:
-                module.forward = forward
+            if earlier is not None:  # a compiled one
+                module.forward = earlier
 
 
 @torch.no_grad()
@@ -57,7 +57,7 @@ def _shortcuts(policy: Policy) -> Forwards:
     return forwards
 
 
-def _is_tuned_linear(module: Any) -> bool:
+def _is_tuned_linear(module: Any) -> TypeGuard[TunedLinear]:
     return isinstance(module, TunedLinear) and "forward" not in vars(module)
 
 
