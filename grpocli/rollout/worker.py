@@ -115,6 +115,7 @@ class RolloutWorker:
                 pass
             self.wait_seconds += time.perf_counter() - started
             if due <= due_by and future.done():
+                self.replicas.world.heartbeat.beat()  # Thousands of calls may be queued, and each is progress.
                 self._go_on(trajectory, self._replies.pop(trajectory)[1].result())
 
     def _go_on(self, trajectory: Trajectory, following: NextTurn) -> None:

@@ -93,9 +93,15 @@ def _shared_libraries(packages: dict[str, str]) -> Iterator[Path]:
             f" {interpreter()} with LD_LIBRARY_PATH as its only variable. Install a numpy that loads that way."
         )
     loaded = [Path(name) for name in json.loads(done.stdout) if os.path.isabs(name)]
+    files = {path.resolve() for path in loaded}
+    # The loader reports a library once, though it may be asked for it by several names, as libblas and libcblas are.
+    searched = map(Path, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
+    folders = {*(path.parent for path in loaded), *filter(Path.is_absolute, searched)}
+    links = [each for folder in folders for each in folder.glob("lib*.so*") if each.is_symlink()]
+    aliases = [each for each in links if each.exists() and each.resolve() in files]
     # MKL opens the kernels for an operation only when that is first used.
-    mkl_folders = {path.parent for path in loaded if path.name.startswith("libmkl_")}
-    for path in (*loaded, *(each for folder in mkl_folders for each in folder.glob("libmkl_*.so*"))):
+    mkl_folders = {file.parent for file in files if file.name.startswith("libmkl_")}
+    for path in (*loaded, *aliases, *(each for folder in mkl_folders for each in folder.glob("libmkl_*.so*"))):
         yield Path(os.path.normpath(path))
         yield (path := path.parent.resolve() / path.name)
         while path.is_symlink() and path.exists():  # Debian's BLAS, for one, is reached through /etc/alternatives.

@@ -29,8 +29,8 @@ _XML_FUNCTION = re.compile(
 _XML_PARAMETER = re.compile(r"<parameter=([^>\n]*)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL)
 # As in <|start|>assistant<|channel|>commentary to=functions.add json<|message|>
 _ADDRESSED_HEADER = re.compile(
-    r"""(?:\A|<\|start\|>) (?:(?!<\|(?:start|message)\|>).)*? to=(?:functions\.)?(?P<name>[\w.-]+)
-    (?:(?!<\|start\|>).)*? <\|message\|>""",
+    r"""(?:\A|<\|start\|>) (?:(?!<\|(?:start|message)\|>).){0,200}? to=(?:functions\.)?(?P<name>[\w.-]++)
+    (?:(?!<\|start\|>).){0,200}? <\|message\|>""",
     re.DOTALL | re.VERBOSE,
 )
 _CLOSING_BLOCK = re.compile(

@@ -66,14 +66,13 @@ class TurnReader:
         """What follows the last marker that ends thinking and is not within a call, and whether there is one."""
         dialects = [each for each in (self.native, FENCED if self.runs_fences else None) if each]
         rest = text
-        while markers := list(self._end_of_thinking.finditer(rest)):
+        # Bare JSON is a call only at the start of the answer, so calls are looked for again after the first marker.
+        for which in (0, -1):
             found = (written for dialect in dialects for written in dialect.find(rest, self.schemas))
-            sound = [each for each in found if not any(call.problem for call in each.calls)]
+            markers = list(self._end_of_thinking.finditer(rest))
+            sound = [each for each in found if not any(call.problem for call in each.calls)] if markers else []
             outside = [each for each in markers if not any(start < each.start() < end for _, start, end in sound)]
-            if not outside:
-                break
-            # Some notations know a call only at the start of the answer, so the rest is searched for calls again.
-            rest = rest[outside[-1 if sound or not self.native else 0].end() :]
+            rest = rest[outside[which].end() :] if outside else rest
         return rest, rest != text
 
     def _bare(self, said: str, ends_thinking: bool) -> str:

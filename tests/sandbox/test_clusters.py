@@ -84,10 +84,14 @@ def numpy_with_blas_in(folder):
     return folder / "spack" / "blas"
 
 
-def test_a_blas_that_is_found_by_rpath_and_through_a_link_loads(kind, tmp_path):
+def test_a_blas_that_is_found_by_rpath_and_through_links_loads(kind, tmp_path):
+    """As in conda, numpy asks for one library by two names."""
     blas = numpy_with_blas_in(tmp_path)
     (library,) = blas.glob("*openblas*")
     library.symlink_to(library.rename(blas / "libversioned.so.0.3").name)
+    (alias := library.with_name(library.name.replace("openblas", "openalso"))).symlink_to(library.name)
+    for extension in (tmp_path / "numpy" / "linalg").glob("*.so"):
+        extension.write_bytes(extension.read_bytes().replace(library.name.encode(), alias.name.encode()))
     assert_holds(kind, blas / "libanswers.so", PYTHONPATH=f"{tmp_path}:{os.environ.get('PYTHONPATH', '')}")
 
 
@@ -122,3 +126,22 @@ def test_of_packages_within_the_standard_library_only_those_offered_are_read(kin
     path = ":".join([str(copy / "site-packages"), *(each for each in sys.path if not each.startswith(str(standard)))])
     root = Path(sys.modules["grpocli"].__file__).parent.parent
     assert_holds(kind, copy / "site-packages" / "answers.jsonl", python=python, PYTHONPATH=f"{root}:{path}")
+
+
+CROWD = """
+import resource, sys
+from concurrent.futures import ThreadPoolExecutor
+from grpocli.sandbox.python import PythonSandbox
+resource.setrlimit(resource.RLIMIT_NOFILE, (48, 48))
+sandbox = PythonSandbox(30, 500, sys.argv[1])
+sessions = [sandbox.session(seed, {"own": lambda seed=seed: seed}) for seed in range(60)]
+with ThreadPoolExecutor(60) as threads:
+    list(threads.map(lambda session: session.run("x = own()"), sessions))
+    print(*threads.map(lambda session: session.run("x").text, sessions))
+sandbox.close()
+"""
+
+
+def test_more_sessions_than_descriptors_all_keep_their_variables(kind):
+    done = subprocess.run([sys.executable, "-c", CROWD, kind], capture_output=True, text=True)
+    assert done.stdout.split() == list(map(str, range(60))), done.stderr

@@ -1,6 +1,7 @@
 """How the calls in a turn are read, run, replayed and shown to rewards."""
 
 import json
+import time
 
 import pytest
 from hypothesis import given
@@ -69,6 +70,14 @@ def test_no_text_makes_a_reader_raise(text):
     for reader in (*(reader for reader, *_ in NOTATIONS), TurnReader(QWEN, SCHEMAS, None, True)):
         for call in reader.read(text).calls:
             assert (type(call.name), type(call.arguments)) == (str, dict)
+
+
+@pytest.mark.parametrize("piece", ["</think>", " to=a", "<tool_call><function=echo>", "```python\n", "<tool_call>{"])
+def test_a_model_that_repeats_one_marker_is_read_quickly(piece):
+    started = time.process_time()
+    for reader, *_ in NOTATIONS:
+        reader.read(piece * 4000 + "```")
+    assert time.process_time() - started < 1
 
 
 @pytest.mark.parametrize(
