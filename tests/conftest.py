@@ -1,6 +1,7 @@
 import os
 import random
 import tempfile
+from pathlib import Path
 
 import pytest
 from device import DEVICE, PLAIN
@@ -79,3 +80,22 @@ def flags(models, tmp_path):
         "lr_scheduler": "constant",
         "run_dir": str(tmp_path / "run"),
     }
+
+
+@pytest.fixture(scope="session")
+def finished(world, tmp_path_factory):
+    """`finished(flags)` is the folder of a whole run. Tests with equal flags and files share it, to read only."""
+    from harness import train
+
+    folders = {}
+
+    def folder(flags):
+        contents = {name: Path(value).read_text() for name, value in flags.items() if os.path.isfile(str(value))}
+        key = repr(sorted((flags | contents | {"run_dir": None}).items()))
+        if key not in folders:
+            path = tmp_path_factory.mktemp("finished")
+            train(world, flags, run_dir=path)
+            folders[key] = path
+        return folders[key]
+
+    return folder

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from grpocli.answers.golds import UnusableGold, gold_answers
 
-# As in NuminaMath's "proof" and "notfound". "none" and "unknown" are left out, since some questions have those answers.
+# As in NuminaMath's "proof" and "notfound". Some questions do have the answer "none", "unknown" or "solution".
 _PLACEHOLDER = re.compile(
     r"""(?:\\text\w*)?\W*
-    (?: (?:see\W*(?:the\W*)?)?(?:proof|solution|explanation) | prove[dn]? | to\W*prove | no\W*answer
-      | (?:answer\W*)?not[\W_]*(?:found|available|provided) | missing | todo | tbd | placeholder
+    (?: proof | see\W*(?:the\W*)?(?:proof|solution|explanation) | prove[dn]? | to\W*prove | no\W*answer
+      | (?:answer\W*)?not[\W_]*(?:found|available|provided) | todo | tbd | placeholder
     )\W*""",
     re.VERBOSE | re.IGNORECASE,
 )

@@ -80,7 +80,7 @@ class Options:
 
     def places_of(self, gold: Any) -> list[int]:
         """The options that a gold of several parts names, in order. Empty unless each part names one."""
-        if self.right is not None or _gold_text(gold) in self.texts:
+        if self.right is not None or _gold_text(gold).casefold() in map(str.casefold, self.texts):
             return []
         places = {self.place_of(part) for part in _parts(gold)}
         return [] if None in places else sorted(place for place in places if place is not None)
@@ -151,7 +151,8 @@ def _parts(gold: Any) -> list[Any]:
     if isinstance(gold, list | tuple):
         return list(gold)
     if isinstance(gold, str) and _LETTERS.fullmatch(gold):
-        return _LETTER.findall(gold)
+        letters = _LETTER.findall(gold)
+        return letters if len(set(letters)) == len(letters) else [gold]
     if isinstance(gold, str) and _NUMBERS.fullmatch(gold.strip()):
         return re.findall(r"\d+", gold)
     return [gold]

@@ -122,7 +122,9 @@ class RowSource:
         matters = problem.gold_is_value and (drops or problem.task.needs_gold)
         if matters and not any(map(_is_reliable, problem.golds)):
             counts.unreliable_golds.append(problem.golds[0])
-            return not drops
+            if drops:
+                counts.dropped["with an unreliable gold"] += 1
+                return False
         return True
 
 

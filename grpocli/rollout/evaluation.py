@@ -32,8 +32,10 @@ def majority_score(scores: Sequence[Score], same: Same) -> float:
         if score.extracted is not None:
             equal = (answer for answer in votes if answer == score.extracted or same(score.extracted, answer))
             votes.setdefault(next(equal, score.extracted), []).append(score.reason is Reason.CORRECT)
-    most = max(map(len, votes.values()), default=0)
-    return fmean([fmean(each) for each in votes.values() if len(each) == most] or [0.0])
+    if not votes:  # as for code, where a reward decides and there is no answer to vote on
+        return fmean(score.reason is Reason.CORRECT for score in scores)
+    most = max(map(len, votes.values()))
+    return fmean(fmean(each) for each in votes.values() if len(each) == most)
 
 
 def best_metric(name: str, benchmarks: Collection[str], samples: int) -> str:

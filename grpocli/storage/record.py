@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ def new_record(config: Config, total_steps: int, findings: Mapping[str, Any]) ->
         "origin": None,
         "upgraded_at": None,  # the step from which it went on under another release than before
         "wandb_id": secrets.token_hex(6),
-        "versions": package_versions(),
+        "versions": dict(package_versions()),
         "flags": json.loads(json.dumps(redacted_flags(config.values()))),
         "given": sorted(config.given & FLAGS.keys()),
         **asdict(config.pins),
@@ -55,6 +56,7 @@ def read_record(path: Path) -> Record | None:
     return run.record if run and run.has_results else None
 
 
+@cache
 def package_versions() -> dict[str, str]:
     versions = {"grpo-train": __version__, "python": sys.version.split()[0]}
     for name in _PACKAGES:

@@ -43,8 +43,8 @@ def announce(stored: Record, record: Record) -> None:
     unchecked = "; ".join(each.text for each in doubts)
     log.warning(
         f"This run was written by grpo-train {release_of(stored)} and goes on under {release_of(record)}, with the"
-        " values that its flags had. Prompts, rewards and accuracy may differ from here on, so the step that it"
-        " resumes from is evaluated again. CHANGELOG.md says what has changed."
+        " values that its flags had. Prompts, rewards and accuracy may differ from here on, so any benchmarks"
+        " are evaluated again at this step. CHANGELOG.md says what has changed."
         + (f" As this release reads the files, {unchecked}. Check that you did not edit them." if doubts else "")
     )
 

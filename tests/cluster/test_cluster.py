@@ -90,7 +90,6 @@ def two_nodes(flags, tmp_path):
     return [Command(flags | {"group_rank": node}, tmp_path / f"node{node}") for node in range(2)]
 
 
-@pytest.mark.slow
 def test_two_nodes_on_loopback(world, flags, tmp_path):
     flags |= {"learning_rate": 1e-4}
     train(world, flags, run_dir=tmp_path / "one")

@@ -35,6 +35,7 @@ from grpocli.learner.learner import Learner
 from grpocli.learner.models import Models
 from grpocli.model.loading import ModelLoader
 from grpocli.run import open_run
+from grpocli.startup.preflight import preflight
 from grpocli.trajectory import Trajectory
 
 # Forks of a server that has paid for the imports start in a fraction of a second.
@@ -131,6 +132,12 @@ def compare_with_naive(world, groups, **flags):
 def train(world, flags, **changes):
     with open_run(resolve(flags | changes), world) as run:
         run.execute()
+
+
+def claim(world, flags, **changes):
+    """Start a run as far as its checks and its folder, and load no model."""
+    with preflight(resolve(flags | changes), world) as setup:
+        return setup.claim
 
 
 def sample_all(batch, prompts, sampling, stop=lambda: False):

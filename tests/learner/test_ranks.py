@@ -61,8 +61,7 @@ def test_a_rank_with_nothing_to_train_on_takes_part(models):
     assert all(error < TOLERANCE for error, _ in results.values()), results
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("lora", [{}, {"lora_rank": 2}], ids=["full", "lora"])
+@pytest.mark.parametrize("lora", [{}, pytest.param({"lora_rank": 2}, marks=pytest.mark.slow)], ids=["full", "lora"])
 def test_ranks_and_stages_draw_the_same_samples(world, flags, tmp_path, lora):
     flags |= lora | {"eval_data": write_problems(tmp_path / "held.jsonl", 3, 50), "learning_rate": 1e-4, "l2": 0.1}
     train(world, flags)

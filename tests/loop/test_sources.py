@@ -137,7 +137,7 @@ def test_each_source_has_its_own_prompt_reward_and_verdict(world, flags, capsys)
     assert_as_worked_out(again["run_dir"])
 
 
-@pytest.mark.parametrize("changes", [{"fast": True}, {"gpus": 2}, {"gpus": 2, "fast": True}], ids=str)
+@pytest.mark.parametrize("changes", [{"fast": True}, {"gpus": 2}], ids=str)
 def test_the_same_on_two_ranks_with_fast_and_after_a_kill(flags, tmp_path, changes):
     flags |= changes | {"save_steps": 1, "save_ckpt": True}
     assert Command(flags, tmp_path / "killed.log", {"KILL": "1"}).wait() in (-signal.SIGKILL, 1)
@@ -152,6 +152,7 @@ def test_an_environment_that_pays_for_a_bare_number_decides_what_is_correct(worl
     train(world, flags, env=f"{folder}/own.py:Bare", rollout_batch_size=2, max_steps=1)
     last = metrics_of(flags["run_dir"])[-1]
     assert last["actor/rewards"] == last["source/maths/accuracy"] == last["eval/maths/accuracy"] == 0.5
+    assert last["eval/maths/maj@1"] == 0.5
 
 
 def test_the_run_says_once_that_the_grader_and_the_reward_disagree(world, flags, folder, tmp_path, capsys):

@@ -47,6 +47,7 @@ def test_only_the_whole_set_of_right_options_is_right(tmp_path, grader, row):
         ({"question": "Name a root of the list A. B. C.", "answer": ["1", "2"]}, ("1", "2")),
         ({"question": "Which side is longest, AB or AC? Take (A), (B) and (C).", "answer": "AC"}, ("AC",)),
         ({"question": "Which side?", "options": ["AB", "AC", "BC"], "answer": "AC"}, ("B", "AC")),
+        ({"question": "How was it?", "options": ["good", "bad", "fair", "poor"], "answer": "BAD"}, ("BAD",)),
     ],
 )
 def test_alternatives_and_segments_are_no_set_of_options(tmp_path, row, golds):

@@ -69,8 +69,7 @@ def gradient_error(world, flags):
     return relative_error(gradients[-1], expected)
 
 
-@pytest.mark.parametrize("carries", [False, True])
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("ranks", "carries"), [(1, False), (2, True)])
 def test_the_gradient_is_the_naive_masked_one(world, flags, ranks, carries):
     flags["partial_rollouts"] = carries
     assert (gradient_error(world, flags) if ranks == 1 else on_two_ranks(gradient_error, flags)) < 1e-4

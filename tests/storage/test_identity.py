@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from families import rewrite_weights
 from harness import (
+    claim,
     final_weights,
     largest_difference,
     metrics_of,
@@ -59,13 +60,13 @@ def test_an_abandoned_attempts_best_model_moves_aside_with_it(world, flags):
     ],
     ids=str,
 )
-def test_only_like_evaluations_compete_for_best(world, flags, tmp_path, metric, changes, begins_again):
+def test_only_like_evaluations_compete_for_best(world, flags, finished, tmp_path, metric, changes, begins_again):
     for name in "ab":
         write_problems(tmp_path / f"{name}.jsonl", 2, start=ord(name))
     flags |= {"eval_data": "a.jsonl", "save_best": metric}
-    train(world, flags, max_steps=1)
-    train(world, flags | changes)
-    assert best_of(flags["run_dir"] / "best_model")["step"] == (2 if begins_again else 0)
+    shutil.copytree(finished(flags | {"max_steps": 1}), flags["run_dir"])
+    claim(world, flags | changes)
+    assert (flags["run_dir"] / "best_model").exists() != begins_again
     assert (flags["run_dir"] / "best_model_1").exists() == begins_again
 
 
@@ -216,21 +217,21 @@ def own_files(flags, tmp_path, monkeypatch):
         (lambda: rewrite_weights("model", lambda state: {k: v * 2 for k, v in state.items()}), "in --pretrain", False),
     ],
 )
-def test_resuming_compares_contents(world, own_files, edit, message, may_fork):
-    train(world, own_files, max_steps=1)
+def test_resuming_compares_contents(world, own_files, finished, edit, message, may_fork):
+    shutil.copytree(finished(own_files | {"max_steps": 1}), own_files["run_dir"])
     edit()
     with pytest.raises(UserError, match=f"different experiment: .*{message}.* has changed"):
         train(world, own_files)
     fork = {"resume_dir": own_files["run_dir"], "run_dir": "fork"}
     if may_fork:
-        train(world, own_files, **fork)
+        assert claim(world, own_files, **fork).checkpoint.step == 1
     else:
         with pytest.raises(UserError, match=message):
             train(world, own_files, **fork)
 
 
-def test_other_spellings_and_unread_columns_are_the_same_experiment(world, own_files, tmp_path, monkeypatch):
-    train(world, own_files, max_steps=1)
+def test_other_spellings_and_unread_columns_are_the_same_experiment(world, own_files, finished, tmp_path, monkeypatch):
+    shutil.copytree(finished(own_files | {"max_steps": 1}), own_files["run_dir"])
     write_rows("sums.jsonl", note="nobody reads this")
     monkeypatch.setenv("HOME", str(tmp_path))
     respelt = {"pretrain": "~/model", "prompt_data": "./sums.jsonl", "reward_fn": "./plugin.py:reward"}

@@ -90,25 +90,27 @@ def test_kill_9_at_ten_seeded_moments(flags, tmp_path, variant):
     assert during_a_save >= 2
 
 
-@pytest.mark.parametrize("damage", ["truncate", "flip", "no_manifest"])
-def test_a_torn_checkpoint_is_passed_over(world, flags, tmp_path, capsys, damage):
-    train(world, flags, run_dir=tmp_path / "unbroken")
-    interrupt(world, flags, 3)
-    newest = Path(flags["run_dir"]) / "checkpoints" / "step_00003"
-    data = (shard := newest / "shard_00000.safetensors").read_bytes()
-    if damage == "no_manifest":
-        (newest / "checkpoint.json").unlink()
-    else:
-        shard.write_bytes(data[:-9] + (b"corrupted" if damage == "flip" else b""))
+@pytest.fixture
+def unbroken(finished, flags):
+    return finished(flags)
+
+
+def test_torn_checkpoints_are_passed_over(world, flags, unbroken, capsys):
+    interrupt(world, flags, 4)
+    cut, flipped, without_manifest = (Path(flags["run_dir"], "checkpoints", f"step_{n:05d}") for n in (4, 3, 2))
+    for folder, ending in ((cut, b""), (flipped, b"corrupted")):
+        shard = folder / "shard_00000.safetensors"
+        shard.write_bytes(shard.read_bytes()[:-9] + ending)
+    (without_manifest / "checkpoint.json").unlink()
     with (Path(flags["run_dir"]) / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 4, "act')
+        file.write('{"step": 5, "act')
     train(world, flags)
-    assert f"torn checkpoint {newest}" in capsys.readouterr().out
-    assert_same_run(tmp_path / "unbroken", flags["run_dir"])
+    output = capsys.readouterr().out
+    assert all(f"torn checkpoint {folder}" in output for folder in (cut, flipped, without_manifest))
+    assert_same_run(unbroken, flags["run_dir"])
 
 
-def test_a_full_disk_keeps_the_previous_checkpoint(world, flags, tmp_path, monkeypatch):
-    train(world, flags, run_dir=tmp_path / "unbroken")
+def test_a_full_disk_keeps_the_previous_checkpoint(world, flags, unbroken, monkeypatch):
     interrupt(world, flags | {"max_save_num": 1}, 2)
 
     def full(path, data):
@@ -121,7 +123,7 @@ def test_a_full_disk_keeps_the_previous_checkpoint(world, flags, tmp_path, monke
             train(world, flags, max_save_num=1)
     assert os.listdir(Path(flags["run_dir"]) / "checkpoints") == ["step_00002"]
     train(world, flags)
-    assert_same_run(tmp_path / "unbroken", flags["run_dir"])
+    assert_same_run(unbroken, flags["run_dir"])
 
 
 @pytest.mark.parametrize(
@@ -129,7 +131,7 @@ def test_a_full_disk_keeps_the_previous_checkpoint(world, flags, tmp_path, monke
     [({"max_save_num": 2}, [4, 5]), ({"max_save_mem": 1e-9}, [5]), ({"save_steps": 2, "save_from": 3}, [4, 5])],
 )
 def test_what_is_kept(world, flags, changes, kept):
-    train(world, flags, **changes)
+    train(world, flags, **changes, eval_data=None)
     for name in ("checkpoints", "saved_models"):
         assert sorted(os.listdir(Path(flags["run_dir"]) / name)) == [f"step_{step:05d}" for step in kept]
 
@@ -164,13 +166,12 @@ def test_changed_flags_and_data(world, flags, tmp_path, capsys):
     assert [each["step"] for each in metrics_of(flags["run_dir"])] == [0, 1, 2, 3, 4]
 
 
-def test_resume_dir_continues_in_a_new_folder(world, flags, tmp_path):
-    train(world, flags)
-    source = {"resume_dir": Path(flags["run_dir"]) / "checkpoints", "resume_tag": "step_00002"}
+def test_resume_dir_continues_in_a_new_folder(world, flags, unbroken, tmp_path):
+    source = {"resume_dir": unbroken / "checkpoints", "resume_tag": "step_00002"}
     train(world, flags, **source, run_dir=tmp_path / "same")
-    assert largest_difference(final_weights(flags["run_dir"]), final_weights(tmp_path / "same")) == 0
+    assert largest_difference(final_weights(unbroken), final_weights(tmp_path / "same")) == 0
     train(world, flags, **source, run_dir=tmp_path / "branch", learning_rate=1e-4)
-    assert largest_difference(final_weights(flags["run_dir"]), final_weights(tmp_path / "branch")) > 0
+    assert largest_difference(final_weights(unbroken), final_weights(tmp_path / "branch")) > 0
     with pytest.raises(UserError, match="--lora_rank 0 -> 2"):
         train(world, flags, **source, run_dir=tmp_path / "other", lora_rank=2)
 

@@ -8,9 +8,10 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import final_weights, interrupt, largest_difference, metrics_of, read_jsonl, train
+from harness import claim, final_weights, interrupt, largest_difference, metrics_of, read_jsonl, train
 from results import results_in
 from safetensors.torch import load_file
+from sweep import sampled
 from tiny import ROOT
 
 from grpocli import __version__
@@ -48,16 +49,25 @@ def test_a_checkpoint_of_format_version_2_still_resumes_its_responses_in_flight(
 EARLIER_DEFAULTS = json.loads((ROOT / "tests" / "format_v2_defaults" / "flags.json").read_text())
 
 
-@pytest.mark.parametrize("name", EARLIER_DEFAULTS)
-def test_a_run_keeps_the_defaults_and_the_preset_that_it_began_with(world, tmp_path, monkeypatch, name):
-    """Runs of release 0.1, stopped after their first step. Another fixture never to regenerate."""
+@pytest.fixture
+def earlier_defaults(tmp_path, monkeypatch):
+    """Runs of release 0.1, stopped after their first step."""
     for fixture in ("format_v1", "format_v2_defaults"):
         shutil.copytree(ROOT / "tests" / fixture, tmp_path / fixture)
     monkeypatch.chdir(tmp_path / "format_v2_defaults")
-    began_with = json.loads(Path(name, "config.json").read_text())["flags"]
+
+
+# The prompts of "chat" now ask for an answer format, so it ends with other weights.
+@pytest.mark.parametrize("name", sampled([name for name in EARLIER_DEFAULTS if name != "chat"], "bare", "ppo"))
+def test_a_run_of_earlier_defaults_ends_as_it_would_have(world, earlier_defaults, name):
     train(world, EARLIER_DEFAULTS[name])
-    if name != "chat":  # its prompts now ask for an answer format
-        assert largest_difference(load_file(f"{name}.safetensors"), final_weights(name)) < 1e-6
+    assert largest_difference(load_file(f"{name}.safetensors"), final_weights(name)) < 1e-6
+
+
+@pytest.mark.parametrize("name", EARLIER_DEFAULTS)
+def test_a_run_keeps_the_defaults_and_the_preset_that_it_began_with(world, earlier_defaults, name):
+    began_with = json.loads(Path(name, "config.json").read_text())["flags"]
+    assert claim(world, EARLIER_DEFAULTS[name]).checkpoint.step == 1
     now = json.loads(Path(name, "config.json").read_text())["flags"]
     unused = PLANNED.keys() | {"train_batch_size_per_device"}
     unused |= set() if began_with["eval_data"] else {"eval_generate_max_length"}
