@@ -1,7 +1,10 @@
 import os
 import random
 import tempfile
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from device import DEVICE, PLAIN
@@ -56,6 +59,22 @@ def grader():
 
     with Grader() as shared:
         yield shared
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_graders():
+    """A grading process takes two seconds to start, so runs in this process share one. A `Command` has its own."""
+    from grpocli.answers.grader import Grader
+
+    with ExitStack() as open_graders, pytest.MonkeyPatch.context() as patch:
+
+        @cache
+        def shared(*arguments):
+            grader = open_graders.enter_context(Grader(*arguments))
+            return SimpleNamespace(submit=grader.submit, same=grader.same, close=lambda: None)
+
+        patch.setattr("grpocli.reward.scorer.Grader", shared)
+        yield
 
 
 @pytest.fixture

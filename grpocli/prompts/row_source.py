@@ -83,6 +83,7 @@ class RowSource:
                 continue
             if position is not None:
                 yield position, problem
+        self._rows = iter(())  # closes a file that the limit left unfinished
         if not self._parts:
             raise UserError(f"{self.name} holds no rows. Check the file.")
         self._spool.flush()
