@@ -23,7 +23,7 @@ class ModeConfig:
     )
     print_plan: bool = flag(False, "Check the flags, print batch sizes, objective and memory estimate, and exit.")
     eval_only: bool = flag(False, "Evaluate --pretrain and exit.", on_resume=FIXED)
-    grade_file: str | None = flag(None, "Grade rows of {response, answer} and print one JSON line each.")
+    grade_file: str | None = flag(None, "Grade rows of {response, answer, optional question}; print JSON lines.")
     dry_run: bool = flag(False, "Test memory with two steps on made-up sequences; saves no model.", on_resume=FIXED)
     dry_run_prompt_len: int = flag(1024, "Prompt tokens in a dry run.", at_least=1)
     dry_run_response_len: int = flag(1024, "Response tokens in a dry run.", at_least=1)
