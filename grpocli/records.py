@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +50,13 @@ class ModelInput:
         return self.token_ids.tobytes()
 
 
+class Hint(NamedTuple):
+    """The first part of a worked solution, with which every response of a group begins."""
+
+    token_ids: tuple[int, ...]
+    share: float  # of the solution's tokens
+
+
 @dataclass(frozen=True, eq=False)
 class Prompt:
     """A problem as the model is given it, with all that grading needs."""
@@ -67,10 +74,15 @@ class Prompt:
     task: Task = field(default_factory=Task)
     plain_question: str = ""  # what the user asks, without a system message, a template or the response's opening
     gold_is_value: bool = True  # False without a gold, and for one that the built-in grader cannot read
+    hint: Hint | None = None  # `input` ends with its tokens, and `text` does not hold it
 
     @property
     def token_ids(self) -> TokenIds:
         return self.input.token_ids
+
+    @property
+    def hint_ids(self) -> tuple[int, ...]:
+        return self.hint.token_ids if self.hint else ()
 
 
 class Reason(StrEnum):

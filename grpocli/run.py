@@ -8,9 +8,19 @@ from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.loop.dry_run import DryRun
 from grpocli.loop.evaluating import Evaluation
+from grpocli.loop.session import Session
+from grpocli.loop.supervised import SupervisedRun
 from grpocli.loop.training import Run
 from grpocli.report.console import Console
 from grpocli.startup.preflight import preflight
+
+
+def _kind_of_run(config: Config) -> type[Session]:
+    if config.mode.eval_only:
+        return Evaluation
+    if config.mode.dry_run:
+        return DryRun
+    return SupervisedRun if config.objective.imitates else Run
 
 
 @contextmanager
@@ -19,10 +29,9 @@ def open_run(config: Config, world: World, stop: Callable[[], bool] = lambda: Fa
 
     Yields a `Run`, or under --eval_only an `Evaluation`. Either has `execute`.
     """
-    kind = Evaluation if config.mode.eval_only else DryRun if config.mode.dry_run else Run
     with (
         Console(enabled=world.is_main) as console,
         preflight(config, world) as setup,
-        closing(kind(setup, world, console, stop)) as run,
+        closing(_kind_of_run(config)(setup, world, console, stop)) as run,
     ):
         yield run

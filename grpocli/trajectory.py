@@ -102,6 +102,11 @@ class Trajectory:
         return np.concatenate([self.prompt.token_ids, self.token_ids])
 
     @property
+    def whole_response(self) -> list[int]:
+        """As graders and people read it, which is with its hint."""
+        return [*self.prompt.hint_ids, *self.token_ids]
+
+    @property
     def nan_count(self) -> int:
         """The sampled tokens whose log-prob is NaN, which shows a broken sampler."""
         if self.is_given:
@@ -109,9 +114,10 @@ class Trajectory:
         return int((np.isnan(self.logprobs) & np.array(self.loss_mask, bool)).sum())
 
     def turns(self) -> list[list[int]]:
-        """The sampled tokens of each turn. There is no empty one after the last reply."""
+        """The sampled tokens of each turn, after any hint. There is no empty one after the last reply."""
         bounds = pairwise([0, *(reply.turn_end for reply in self.replies), self.length])
         turns = [list(compress(self.token_ids[start:end], self.loss_mask[start:end])) for start, end in bounds]
+        turns[0][:0] = self.prompt.hint_ids
         return turns if turns[-1] else turns[:-1]
 
     def turn_counts(self) -> TurnCounts:
@@ -148,6 +154,15 @@ class Trajectory:
         self.logprobs.extend([0.0] * count)
         self.loss_mask.extend([0] * count)
         self.policy_versions.extend(self.policy_versions[-1:] * count)
+
+    def give(self, token_ids: Sequence[int]) -> None:
+        """Add tokens from the data, which the model is trained on as if it had written them."""
+        count = len(token_ids)
+        self.token_ids.extend(token_ids)
+        self.logprobs.extend([math.nan] * count)
+        self.loss_mask.extend([1] * count)
+        self.policy_versions.extend([0] * count)
+        self.sampled += count
 
     def begin_turn(self, limit: int) -> None:
         self.status, self.stopped, self.turn_limit = Status.RUNNING, False, limit

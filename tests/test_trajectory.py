@@ -43,7 +43,7 @@ def test_random_turns_pauses_and_resumes_match_a_naive_list(events):
             trajectory.rewind(quota)
             trajectory, version = trajectory.copy(PROMPT), version + 1
         else:
-            arrays = InFlight((PendingGroup(7, 1, 0),), [trajectory]).to_arrays(ALONE)
+            arrays = InFlight((PendingGroup(7, 1, 0),), [trajectory]).to_arrays(ALONE, lambda _: PROMPT)
             (trajectory,) = InFlight.from_arrays(arrays, ALONE, lambda _: PROMPT).trajectories
         assert list(zip(trajectory.token_ids, trajectory.loss_mask, trajectory.policy_versions, strict=True)) == naive
         assert trajectory.nan_count == 0

@@ -31,8 +31,9 @@ _EVERYDAY = {
         "lora_rank": "Train LoRA adapters of this rank, and not all weights.",
     },
     "Method": {
-        "preset": "A paper's settings: drgrpo, grpo, gspo, dapo and more.",
+        "preset": "A paper's settings: drgrpo, grpo, dapo and more; or sft.",
         "fast": "Reach an accuracy sooner, by keeping the sampler full.",
+        "hints": "Begin responses with part of the row's worked solution.",
         "learning_rate": "AdamW's learning rate; 1e-6 under most presets.",
         "rollout_batch_size": "Prompts in a step (128).",
         "num_samples": "Responses to each prompt; 8 under most presets.",

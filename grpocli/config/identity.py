@@ -25,6 +25,7 @@ _OF_THE_FIRST_STEP = ("pretrain", "tokenizer", "lora_rank", "lora_alpha", "ref_p
 _CONTENTS = {
     "prompt_data": "the training data",
     "eval_data": "a benchmark",
+    "solution_key": "a worked solution",
     "prompt_template": "the text of --prompt_template",
     "advantage": "the file in --advantage",
     "surrogate": "the file in --surrogate",

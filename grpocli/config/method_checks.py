@@ -10,13 +10,15 @@ _MOST_KEPT_TOKENS = 1024
 
 def method_conflicts(config: Config) -> Iterator[str]:
     if not config.mode.eval_only:
-        for conflicts in (_teacher, _objective, _advantage, _surrogate, _schedule, _turns, _sampling):
+        for conflicts in (_solutions, _teacher, _objective, _advantage, _surrogate, _schedule, _turns, _sampling):
             yield from conflicts(config)
 
 
 def _objective(config: Config) -> Iterator[str]:
     objective, rollout = config.objective, config.rollout
-    compares_in_groups = not (objective.has_critic or objective.teacher or is_plugin(objective.advantage))
+    compares_in_groups = not (
+        objective.has_critic or objective.teacher or objective.imitates or is_plugin(objective.advantage)
+    )
     if rollout.num_samples == 1 and compares_in_groups:
         yield (
             "With --num_samples 1 a reward is its group's mean, so every advantage is R - R = 0."
@@ -81,6 +83,15 @@ def _surrogate(config: Config) -> Iterator[str]:
         yield f"--tis_c None turns the correction off, and --sampler_correction is {correction}. Remove one."
     if correction == "sequence_mask" and (objective.tis_c or 2) <= 1:
         yield "With --tis_c at 1 or below, sequence_mask drops responses for their rounding alone. Raise it."
+
+
+def _solutions(config: Config) -> Iterator[str]:
+    imitates = config.objective.imitates
+    if imitates and config.objective.teacher:
+        yield "--preset sft learns from the data, and --teacher from a model. Remove one, or use --preset distill."
+    if (imitates or config.rollout.hints) and config.data.continue_final_message:
+        flag = "--preset sft" if imitates else "--hints"
+        yield f"--continue_final_message and {flag} would both begin the response. Remove one."
 
 
 def _teacher(config: Config) -> Iterator[str]:

@@ -6,13 +6,16 @@ from collections.abc import Iterator
 from grpocli.config import oat
 from grpocli.config.config import FLAGS, Config
 from grpocli.config.flag import is_plugin
-from grpocli.config.presets import preset_values
+from grpocli.config.presets import IMITATION, preset_values
 
 _IdleRow = tuple[bool, str, str]  # whether they are idle, flag names, why
 
 _TRAINING_SECTIONS = ("objective", "optimiser", "engine", "rollout")
 _USED_BY_EVALUATION = {"seed", "rnd_seed", "stop", "thinking_budget", "generate_max_length"}
 _USED_BY_GRADE_FILE = {"grade_file", "explain", "answer_format", "prompt_template", "grader_timeout", "encoding"}
+_OF_SAMPLED_RESPONSES = """
+    overlong_buffer non_stop_penalty non_stop_fixed_reward ignore_no_eos max_silent_steps max_logprob_gap
+""".split()
 USED_BY_CHECK_CLUSTER = {
     *"check_cluster save_path bf16 fp16 flash_attn compile fp32_head".split(),
     *"sampler vllm_gpu_ratio num_gpus_per_actor vllm_args zero_stage adam_offload swap_optimizer".split(),
@@ -83,7 +86,7 @@ def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
         " num_prompt_epoch data_weights lora_rank save_best"
         " ref_pretrain critic_pretrain gradient_checkpointing process_reward max_silent_steps overlong_buffer"
         " non_stop_penalty non_stop_fixed_reward save_steps save_ckpt max_save_num max_save_mem eval_steps debug"
-        " checkpoint_minutes keep_rollouts"
+        " checkpoint_minutes keep_rollouts solution_key"
     )
     if config.data.val_size is None:
         training += (
@@ -92,7 +95,7 @@ def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
     has_own_limit = "eval_generate_max_length" in config.given and config.data.val_size is None
     made_up = " ".join(_in_sections("data", "evaluation", "reward", "tools") - {"prompt_max_length"})
     made_up += " max_steps save_steps save_ckpt dynamic_sampling checkpoint_minutes"
-    made_up += " fast partial_rollouts max_staleness prompt_selection retire_above save_best thinking_budget"
+    made_up += " fast partial_rollouts max_staleness prompt_selection retire_above save_best thinking_budget hints"
     return [
         (mode.grade_file is not None, " ".join(config.given - _USED_BY_GRADE_FILE), "--grade_file only grades"),
         (
@@ -110,6 +113,12 @@ def _idle_in_this_mode(config: Config) -> list[_IdleRow]:
         (mode.eval_only, training, "--eval_only does not train"),
         (mode.eval_only and has_own_limit, "generate_max_length", "--eval_generate_max_length is set"),
         (mode.dry_run, made_up, "a dry run makes up its data"),
+        (
+            config.objective.imitates,
+            " ".join([*IMITATION, *_OF_SAMPLED_RESPONSES]),
+            "--preset sft trains on the data's own responses",
+        ),
+        (not (config.objective.imitates or config.rollout.hints), "solution_key", "no --hints or --preset sft"),
         (mode.grade_file is None, "explain", "no --grade_file"),
         (mode.compare is None, "compare_out", "no --compare"),
         (not mode.print_plan, "strict gpu_memory", "no --print_plan"),

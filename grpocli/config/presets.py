@@ -49,8 +49,42 @@ _PAPERS: dict[str, Values] = {
     "sapo": {"critic_type": "grpo", "surrogate": "sapo", "steps_per_generation": 4},
     "maxrl": {"advantage": "maxrl", "loss_aggregation": "token", "num_samples": 16, "steps_per_generation": 1},
     "distill": {"outcome_weight": 0.0, "loss_aggregation": "token", "num_samples": 1, "steps_per_generation": 1},
+    "sft": {
+        "loss_aggregation": "token",
+        "rollout_batch_size": 32,
+        "steps_per_generation": 1,
+        "learning_rate": 2e-5,
+        "lr_scheduler": "cosine_with_min_lr",
+        "num_samples": 1,
+    },
 }
 PRESETS = {name: _PLAIN | oat.translate(values) for name, values in _PAPERS.items()}
+
+# Above the user's flags under --preset sft, so that one command line serves it and the RL after it. With an advantage
+# of 1, these make the one loss the negative log-likelihood.
+IMITATION: Values = {
+    "num_samples": 1,
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": -1,
+    "renormalise": False,
+    "fast": False,
+    "partial_rollouts": False,
+    "dynamic_sampling": "off",
+    "prompt_selection": "uniform",
+    "retire_above": None,
+    "hints": False,
+    "advantage": "centred",
+    "outcome_weight": 1.0,
+    "surrogate": "reinforce",
+    "importance_sampling_level": "token",
+    "dual_clip": None,
+    "sampler_correction": "token_truncate",
+    "tis_c": None,
+    "kl_penalty_coef": 0.0,
+    "process_reward": None,
+    "sync_params_every": 1,
+}
 
 _ADAPTERS_RATE_FACTOR = 10
 DAPO_OVERLONG_SHARE = 0.2

@@ -17,6 +17,7 @@ from grpocli.config.presets import (
     DEMO,
     DEMO_METHOD,
     ENV_SOURCE,
+    IMITATION,
     PRESETS,
     TOOL_DEMO,
     Values,
@@ -50,6 +51,8 @@ def resolve(flags: Mapping[str, Any]) -> Config:
     demo_sizes = (DEMO | TOOL_DEMO if given.get("tool") else DEMO) if demo else {}
     for layer in (DEMO_METHOD if demo else {}, PRESETS.get(given.get("preset", ""), {}), demo_sizes, given):
         values |= expand(layer)
+    if values["preset"] == "sft":
+        values |= IMITATION
     if values["fast"] and "partial_rollouts" not in given:
         values["partial_rollouts"] = allows_carrying(values)
     if "seed" in parsed and parsed.get("rnd_seed") and list(parsed).index("seed") > list(parsed).index("rnd_seed"):

@@ -8,7 +8,7 @@ from grpocli.config.flag import OnResume, flag
 FREE, FORK, FIXED = OnResume.FREE, OnResume.FORK, OnResume.FIXED
 _HUGE = 1e30  # bounds that meet float32 tensors must fit one
 
-Preset = Literal["drgrpo", "grpo", "gspo", "dapo", "cispo", "rloo", "ppo", "scalerl", "sapo", "maxrl", "distill"]
+Preset = Literal["drgrpo", "grpo", "gspo", "dapo", "cispo", "rloo", "ppo", "scalerl", "sapo", "maxrl", "distill", "sft"]
 AdvantageName = Literal["centred", "standardised", "leave_one_out", "gae", "batch_standardised", "maxrl", "pass_at_k"]
 Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask", "geometric_mask"]
 AnswerFormat = Literal["boxed", "answer_tags", "hashes", "answer_line", "last_number"]
@@ -158,6 +158,11 @@ class DataConfig:
     system_key: str | None = flag(None, "Column with each row's own system message.", on_resume=FORK)
     instruction_key: str | None = flag(None, "Column whose text goes before the question.", on_resume=FORK)
     continue_final_message: bool = flag(False, "Continue a closing assistant message, which is otherwise left out.")
+    solution_key: str | None = flag(
+        None,
+        "Column of worked solutions, as text or messages, for --hints and --preset sft; detected if unset.",
+        on_resume=FORK,
+    )
 
 
 @dataclass(frozen=True)
@@ -189,6 +194,7 @@ class RolloutConfig:
     )
     thinking_budget: int | None = flag(None, "Close a response's thinking for it after N tokens.", at_least=1)
     renormalise: bool = flag(False, "Train the policy as sampled: normalised over what --top_k and --top_p keep.")
+    hints: bool = flag(False, "Begin most training responses with the first part of the row's worked solution.")
 
     @property
     def truncates(self) -> bool:
@@ -251,7 +257,9 @@ class ToolConfig:
 class ObjectiveConfig:
     """The flags that turn rewards into a loss."""
 
-    preset: Preset | None = flag(None, "A paper's settings; other flags override them.")
+    preset: Preset | None = flag(
+        None, "A paper's settings, or sft to train on the rows' solutions; other flags override them."
+    )
     advantage: AdvantageName = flag(
         "centred", "How rewards become advantages; gae trains a value model.", takes_plugin=True
     )
@@ -304,6 +312,11 @@ class ObjectiveConfig:
     @property
     def upper_epsilon(self) -> float:
         return self.epsilon if self.epsilon_high is None else self.epsilon_high
+
+    @property
+    def imitates(self) -> bool:
+        """Whether the data gives the responses, so that only evaluations are sampled."""
+        return self.preset == "sft"
 
     @property
     def has_critic(self) -> bool:

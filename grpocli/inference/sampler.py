@@ -36,7 +36,8 @@ class SamplingParams:
         return int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0] >> 1)
 
     def limit_for(self, prompt: Prompt) -> int:
-        return min(self.max_tokens, self.context - len(prompt.token_ids) - self.max_inserted)
+        """A hint counts towards the length limit."""
+        return min(self.max_tokens - len(prompt.hint_ids), self.context - len(prompt.token_ids) - self.max_inserted)
 
     def stops_of(self, chat_format: ChatFormat) -> ChatFormat:
         """The format whose stop tokens and strings end a turn."""

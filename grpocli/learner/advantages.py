@@ -37,6 +37,8 @@ def outcome_advantages(
 ) -> AdvantageResult:
     """Not for a critic's method. `penalties` is [responses], in the order of the groups."""
     responses, shape = responses_of(groups), (len(groups), -1)
+    if config.imitates:  # a given response has nothing to be compared with, and is raised as it is
+        return AdvantageResult(torch.ones(len(responses), dtype=torch.float64).view(shape))
     rewards = (torch.tensor([each.score.reward for each in responses], dtype=torch.float64) - penalties).view(shape)
     scored = torch.tensor([each.score.is_scored for each in responses]).view(shape)
     names = dict.fromkeys(name for each in responses for name in each.score.rewards)  # sources may differ in them

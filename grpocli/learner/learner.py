@@ -178,7 +178,7 @@ class Learner:
                     done += 1
                     progress(done, total)
                 if index == 0:  # every old log-prob is known now, and no weight has changed yet
-                    metrics = self._guard.check(guarded, self._world)
+                    metrics = {} if self._objective.imitates else self._guard.check(guarded, self._world)
                 factor = self._schedule(step, index, passes * len(updates))
                 norms.append(self._step(factor))
         self._check_weights()
@@ -221,6 +221,8 @@ class Learner:
         loss = policy_loss(logprobs, targets, self._objective, entropy)
         if batch.teacher_logprobs is not None:
             loss = replace(loss, metrics={**loss.metrics, "teacher_kl": batch.old_logprobs - batch.teacher_logprobs})
+        if self._objective.imitates:
+            loss = replace(loss, metrics={**loss.metrics, "nll": -logprobs.detach()})
         self.models.engine.backward(loss.total)
         accumulator.add_policy(pass_number, loss, entropy, batch.weights != 0)
         if batch.old_values is not None and batch.returns is not None:

@@ -29,6 +29,8 @@ from grpocli.trajectory import Group
 class Run(Session):
     """A run that trains. The sampler and the learner take turns with each device's memory."""
 
+    _policy_version: int  # the step that the sampler's weights come from
+
     def execute(self) -> None:
         try:
             self._complete_resumed_step()
@@ -46,7 +48,7 @@ class Run(Session):
         self._save_if_due()
         self._wake_and_report()  # swaps to the sampler, once for both the evaluation and the next rollout
         if self.monitor.silent_steps:
-            self.world.on_main(lambda: self.monitor.check_signal(batch.groups))
+            self.world.on_main(lambda: self.monitor.check_signal(batch.groups, could_hint=self._advisor.could_hint))
 
     def _swap_to_learner(self) -> None:
         with self.phase("sleep"):
@@ -56,7 +58,8 @@ class Run(Session):
             self.learner.models.reload_base()
             self.learner.models.reload_optimisers()
 
-    def _swap_to_sampler(self, *, must_sync: bool) -> None:
+    def _swap_to_sampler(self, *, evaluating: bool) -> None:
+        must_sync = evaluating or self._policy_version < 0
         syncs = must_sync or self.clock.step % self.config.sampler.sync_params_every == 0
         with self.phase("wake"):
             self._make_room_for_sampler()
@@ -77,12 +80,14 @@ class Run(Session):
         self._labeller = wiring.group_labeller(config)
         self.scheduler = wiring.build_scheduler(config, setup.inputs, self._labeller, world)
         super().__init__(setup, world, console, stop)
-        self._advisor = Advisor(config.rollout, config.objective)
+        self._advisor = Advisor(
+            config.rollout, config.objective, has_solutions=bool(problems and any(problems.has_solution))
+        )
         if self.reporter and problems:
             sinks, path, stops = self.reporter.sinks, self.claim.path, self.inputs.chat_format.stop_strings
             sinks["problems.jsonl"] = ProblemsFile(path, problems, self.scheduler.history)
             sinks["the model card"] = ModelCards(self.claim, self.plan, problems.prompt_format(0), stops)
-        self._policy_version = -1  # the step that the sampler's weights come from
+        self._policy_version = -1
         self._sync_seconds = 0.0
         self.clock.start()
         if self.claim.checkpoint:
@@ -136,22 +141,30 @@ class Run(Session):
             if every and step % every == 0:
                 self.learner.models.update_reference()
         timings = self.phase.take_step(batch.sampled_tokens, self._sync_seconds)
-        metrics = batch.metrics() | batch.reward_metrics() | sampler_health | metrics | timings
-        metrics |= batch.turn_metrics() if self.config.has_turns else {}
-        self._commit(batch, metrics | batch.schedule_metrics(self.clock.step, timings["perf/step_time"]))
+        self._commit(
+            batch, self._rollout_metrics(batch, timings["perf/step_time"]) | sampler_health | metrics | timings
+        )
         if self.reporter:
             self.reporter.trained(self.clock.metrics, batch, advantages)
             history = [*self.reporter.metrics.history, self.clock.metrics]
             self._advisor.observe_calls(batch.groups)
             self._advisor.observe(history, sampler_is_too_small=batch.sampler_is_too_small)
 
+    def _rollout_metrics(self, batch: RolloutBatch, step_seconds: float) -> Metrics:
+        metrics = batch.metrics() | batch.reward_metrics() | batch.schedule_metrics(self.clock.step, step_seconds)
+        metrics |= batch.turn_metrics() if self.config.has_turns else {}
+        return metrics | (batch.hint_metrics() if self.scheduler.hints else {})
+
     def _commit(self, batch: RolloutBatch, metrics: Metrics) -> None:
         """Moves every part to the step just trained."""
         self.clock.tick()
-        self.scheduler.commit(batch)
-        self.monitor.count(has_signal=self._has_signal(batch, metrics))
+        self._commit_rollout(batch, metrics)
         self.clock.metrics = self._counters() | metrics
         self.store.mark_whole_step()
+
+    def _commit_rollout(self, batch: RolloutBatch, metrics: Metrics) -> None:
+        self.scheduler.commit(batch)
+        self.monitor.count(has_signal=self._has_signal(batch, metrics))
 
     def _has_signal(self, batch: RolloutBatch, metrics: Metrics) -> bool:
         objective = self.config.objective
@@ -185,7 +198,7 @@ class Run(Session):
         for_rewards.global_step = step
         for_rewards.epoch = self.scheduler.stream.drawn / len(self.scheduler.stream)
         if evaluating or not self._is_last_step:
-            self._swap_to_sampler(must_sync=evaluating or self._policy_version < 0)
+            self._swap_to_sampler(evaluating=evaluating)
         is_reported = self.reporter is not None and self.reporter.has_reported(step, with_evaluation=evaluating)
         if not self.world.any(is_reported) and (evaluating or step):
             self._report(self._counters() | self.clock.metrics, evaluating=evaluating)

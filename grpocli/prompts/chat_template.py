@@ -51,6 +51,10 @@ class ChatTemplate:
         """Empty where the template refuses these messages."""
         return self._probe(messages, self._needs_parts, add_generation_prompt=True)
 
+    def finished_turn(self, message: dict[str, Any]) -> str:
+        """All that follows a question when this is its answer. Empty where the template refuses the message."""
+        return self._probe([_ASKING, message], self._needs_parts).partition(_QUESTION)[2]
+
     @cached_property
     def after_question(self) -> str:
         """What closes the user's turn and opens the assistant's."""
@@ -86,7 +90,7 @@ class ChatTemplate:
 
     def _written_before(self, word: str, message: dict[str, str]) -> str:
         """Empty where the template drops that word, or renders a finished turn unlike the prompt for one."""
-        turn = self._probe([_ASKING, message], self._needs_parts).partition(_QUESTION)[2]
+        turn = self.finished_turn(message)
         is_shown = word in turn and turn.startswith(self.after_question)
         return turn.removeprefix(self.after_question).partition(word)[0] if is_shown else ""
 

@@ -51,6 +51,10 @@ class History:
     def record(self, group: Group, *, is_useful: bool) -> None:
         problem = int(group.prompt.problem_id, 16)
         before = self[problem]
+        dead_in_a_row = 0 if is_useful else before.dead_in_a_row + 1
+        if group.prompt.hint:  # it shows whether the problem is worth sampling, but not whether the model can solve it
+            self._enter(problem, before._replace(dead_in_a_row=dead_in_a_row))
+            return
         responses, correct = len(group.responses), group.correct_count
         visits = Visits(
             visits=before.visits + 1,
@@ -58,7 +62,7 @@ class History:
             correct=before.correct + correct,
             last_responses=responses,
             last_correct=correct,
-            dead_in_a_row=0 if is_useful else before.dead_in_a_row + 1,
+            dead_in_a_row=dead_in_a_row,
         )
         self._enter(problem, visits)
         if self._retired and not (self._leaves_a_batch or self._has_warned):

@@ -21,6 +21,7 @@ from grpocli.prompts.problem import Source
 from grpocli.prompts.problems import Limits, Problems
 from grpocli.prompts.row_source import RowRules, RowSource
 from grpocli.prompts.seed_source import SEEDS, Episodes, Opener, SeedSource
+from grpocli.prompts.solutions import Use
 from grpocli.prompts.sources import GENERATED, Reading, open_source, stem
 from grpocli.prompts.tasks import TaskResolver
 from grpocli.prompts.textfiles import NumberedRows
@@ -93,6 +94,7 @@ class DataLoader:
             self.tasks.needs_gold,
             self.tasks.for_training,
             data.drop_unreliable_golds,
+            Use.of(self.config),
         )
         sources = source_list(data.prompt_data)
         for source, limit in zip(sources, row_limits(data, len(sources)), strict=True):

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 from grpocli.prompts.columns import DATA_SOURCE, Row
 from grpocli.prompts.frames import plain_question
+from grpocli.prompts.solutions import Solution
 from grpocli.prompts.turns import Question, question_text
 from grpocli.task import Task
 
@@ -26,6 +27,8 @@ class Problem:
     gold_is_value: bool = False  # whether the built-in grader can read it
     seed: int | None = None  # of its episode, under --env
     index_columns: tuple[str, ...] = ()  # those that give the right option otherwise than by its letter
+    solution: Solution | None = None
+    takes_instruction: bool = True  # whether its prompt may ask for its task's answer format
 
     @cached_property
     def key(self) -> bytes:

@@ -58,6 +58,7 @@ class Problems:
         # One entry for each problem.
         self.source_numbers, self._positions, self._kind_numbers = array("I"), array("q"), array("I")
         self.ids, self.keys, self.question_keys = array("Q"), array("Q"), array("Q")
+        self.has_solution = array("b")
         self._kinds: dict[Kind, int] = {}
         content = hashlib.blake2b(digest_size=8)
         for position, problem in self._usable(sources, limits):
@@ -146,6 +147,12 @@ class Problems:
             digest.update(ascii(sorted(cells.items())).encode())
         return digest.hexdigest()
 
+    def solutions_digest(self) -> str:
+        digest = hashlib.blake2b(digest_size=8)
+        for index in range(len(self)):
+            digest.update(ascii(self[index].solution).encode())
+        return digest.hexdigest()
+
     def summary(self) -> str:
         dropped = ", ".join(f"{count:,} {reason}" for reason, count in self.counts.dropped.items() if count)
         text = f"{len(self):,} of {self.counts.total:,} rows"
@@ -165,7 +172,7 @@ class Problems:
         # A conversation is its author's own prompt, so it is not changed where the grader has no part in the reward.
         grader_decides = task.rule(gold_is_value=problem.gold_is_value, has_acc=task.expects_acc) is Rule.GOLD
         is_asked = task.relies_on_grader or (grader_decides and isinstance(question, str))
-        return question, task.answer_format if is_asked else None
+        return question, task.answer_format if is_asked and problem.takes_instruction else None
 
     def _usable(self, sources: Iterable[Source], limits: Limits) -> Iterator[tuple[int, Problem]]:
         seen = set()
@@ -190,6 +197,7 @@ class Problems:
         self._positions.append(position)
         self._kind_numbers.append(self._kinds.setdefault(Kind(problem.task, problem.gold_is_value), len(self._kinds)))
         self.ids.append(problem.id)
+        self.has_solution.append(problem.solution is not None)
         self.keys.append(int.from_bytes(problem.key))
         self.question_keys.append(int.from_bytes(problem.question_key))
         names = (name for name, cell in problem.columns.items() if name != "answer" or cell is not None)

@@ -12,6 +12,7 @@ from grpocli.config.sections import DataConfig
 from grpocli.errors import UserError
 from grpocli.prompts.columns import ColumnPath, ColumnSpec, Row, cell, fold
 from grpocli.prompts.options import GOLD_NAMES, OptionReader, Options, has_options, with_its_letter
+from grpocli.prompts.solutions import Solution, SolutionReader, Use, states_an_answer, without_tool_use
 from grpocli.prompts.turns import (
     Messages,
     Question,
@@ -39,6 +40,7 @@ class Example(NamedTuple):
     answer: Any  # the cell as it is
     gold: Any  # the same, but for multiple choice the right option's letter
     index_columns: tuple[str, ...] = ()  # those that give the right option otherwise than by its letter
+    solution: Solution | None = None
 
 
 class RowReader:
@@ -55,13 +57,16 @@ class RowReader:
         source: str,
         *,
         needs_answer: bool,
+        solution_use: Use = Use.NONE,
     ) -> None:
         self._examples, self._source = examples, source
         self._continues = config.continue_final_message
+        self._use = solution_use
         self._closing_turns = 0
         self.question_path = columns[0].require(examples, source)
         self.answer_path = self._answer_column(columns[1], needs_answer)
         self._gold_is_last_turn = needs_answer and self.answer_path is None
+        self._solutions = SolutionReader(config.solution_key, examples, source, self.question_path)
         self._system = self._column("system_key", config.system_key, _SYSTEM_NAMES)
         self._instruction = self._column("instruction_key", config.instruction_key, _INSTRUCTION_NAMES)
         self._options = OptionReader(self.question_path, self.answer_path, source)
@@ -79,13 +84,15 @@ class RowReader:
         return question == cell(row, self.question_path) and golds == (() if answer is None else (str(answer),))
 
     def _example(self, number: int, row: Row, options: Options | None) -> Example:
-        asked = self._turns(cell(row, self.question_path))
-        refuse_unsupported(row, asked, f"{self._source}, row {number}")
+        asked = without_tool_use(self._turns(cell(row, self.question_path)), self._use)
+        refuse_unsupported(row, asked, f"{self._source}, row {number}", takes_tools=self._use.takes_tools)
         answer = cell(row, self.answer_path) if self.answer_path else None
         if self._gold_is_last_turn and _ends_with_assistant(asked):
             *asked, last = asked
             truth = last.get("ground_truth") or last.get("content")
             answer = truth.get("value") if isinstance(truth, dict) else truth
+            if self._use is Use.IMITATION and not (last.get("ground_truth") or states_an_answer(answer)):
+                answer = None
         question = self._question(asked)
         instruction, system = _text(row, self._instruction), _text(row, self._system)
         listing = options.shown_after(question_text(question), answer) if options else ""
@@ -101,7 +108,7 @@ class RowReader:
             gold = with_its_letter(gold, row, question_text(question))
         names = ("answer", *(self.answer_path or ())[:1]) if options and options.is_named_otherwise(answer) else ()
         index_columns = tuple(name for name in names if row.get(name, answer) == answer)
-        return Example(with_suffix(question, listing), answer, gold, index_columns)
+        return Example(with_suffix(question, listing), answer, gold, index_columns, self._solutions.read(row))
 
     def first_questions(self) -> list[Question]:
         """Those of the examples that have one, without their options."""
@@ -113,7 +120,7 @@ class RowReader:
         return questions
 
     def report(self) -> None:
-        if self._closing_turns and not self._continues:
+        if self._closing_turns and not self._continues and self._use is Use.NONE:
             log.warning(
                 f"{self._source}: {self._closing_turns:,} row(s) close with an assistant message, which is left out."
                 " If it opens the response, pass --continue_final_message."
@@ -135,7 +142,7 @@ class RowReader:
                 f"{self._source}: {path[-1]!r} is true or false beside a finished response, so it rates that response"
                 f" and is no gold answer. {spec.advice}"
             )
-        if path is None and is_needed:
+        if path is None and is_needed and self._use is not Use.IMITATION:
             cells = (cell(row, self.question_path) for row in self._examples)
             turns = ([with_role_and_content(turn) for turn in each] for each in cells if isinstance(each, list))
             if self._continues or not any(map(_ends_with_assistant, turns)):

@@ -15,6 +15,7 @@ from grpocli.prompts.golds import read_gold
 from grpocli.prompts.naming import name_of_row
 from grpocli.prompts.problem import Problem, RowCounts, data_source
 from grpocli.prompts.questions import Example, RowReader
+from grpocli.prompts.solutions import Use
 from grpocli.prompts.spool import Spool
 from grpocli.prompts.tasks import Resolve
 from grpocli.prompts.textfiles import NumberedRows
@@ -41,6 +42,7 @@ class RowRules:
     needs_gold: Callable[[SourceName], bool]
     resolve: Resolve
     drops_unreliable_golds: bool = False
+    solution_use: Use = Use.NONE
 
 
 class _Part(NamedTuple):
@@ -96,7 +98,10 @@ class RowSource:
     def _read(self, number: int, row: Row, counts: RowCounts) -> Problem:
         part = self._parts.get(data_source(row)) or self._begin_part(row)
         example = part.reader.read(number, row, lambda: self._rows_like(row))
-        problem = make_problem(row, example, part.task, self.name)
+        is_imitated = self._rules.solution_use is Use.IMITATION
+        problem = make_problem(row, example, part.task, self.name, may_lack_gold=is_imitated)
+        if is_imitated and not problem.gold_is_value:  # its solution would teach the model to ignore the instruction
+            problem = replace(problem, takes_instruction=False)
         counts.interpreted += not part.reader.is_verbatim(row, problem.question, problem.golds)
         return problem
 
@@ -107,7 +112,14 @@ class RowSource:
         other_way = f" If it is no maths, give it a reward of its own with --reward_fn {called.name}=file.py:name."
         columns = rules.question, replace(rules.answer, advice=rules.answer.advice + other_way)
         described = f"{self.name} ({data_source(row)})" if data_source(row) else self.name
-        reader = RowReader(rules.data, columns, examples, described, needs_answer=rules.needs_gold(called))
+        reader = RowReader(
+            rules.data,
+            columns,
+            examples,
+            described,
+            needs_answer=rules.needs_gold(called),
+            solution_use=rules.solution_use,
+        )
         part = self._parts[data_source(row)] = _Part(reader, rules.resolve(called, reader.first_questions()))
         return part
 
@@ -143,6 +155,7 @@ def make_problem(row: Row, example: Example, task: Task, source: str, *, may_lac
         gold_is_value=gold.fault is None,
         seed=row.get(ENV_SEED),
         index_columns=example.index_columns,
+        solution=example.solution,
     )
     _ = problem.identity  # raises for text that is not valid Unicode
     return problem

@@ -85,11 +85,12 @@ class PromptStream:
         return len(self._problems)
 
     def at(self, position: int) -> Prompt:
-        return self._problems.prompt(self._index(position), key=position)
+        return self._problems.prompt(self.index_at(position), key=position)
 
-    def id_at(self, position: int) -> int:
-        return self._problems.ids[self._index(position)]
-
-    def _index(self, position: int) -> int:
+    def index_at(self, position: int) -> int:
+        """The problem's place in the pool."""
         epoch, index = divmod(position, len(self))
         return int(self._order(epoch)[index])
+
+    def id_at(self, position: int) -> int:
+        return self._problems.ids[self.index_at(position)]

@@ -173,6 +173,8 @@ def _json_hint(error: json.JSONDecodeError) -> str:
 def _row_lists(document: Any) -> dict[str, list[Any]]:
     if not isinstance(document, dict):
         return {"": document if isinstance(document, list) and not _is_conversation(document) else [document]}
+    if any(map(_is_conversation, document.values())):  # one row, whose other lists, such as its tools, are no splits
+        return {"": [document]}
     tables = {
         name: value
         for name, value in document.items()

@@ -15,10 +15,10 @@ _EMPTY = ("", "[]", "{}", "none", "null", "nan")
 _FIX = "Only text can be trained on. Remove those rows, or that part of them if the questions do not need it."
 
 
-def refuse_unsupported(row: Row, turns: Any, where: str) -> None:
+def refuse_unsupported(row: Row, turns: Any, where: str, *, takes_tools: bool = False) -> None:
     """`turns` is the question's cell: text, or a list of messages."""
     for name in _suspect_columns(tuple(row)):
-        if _holds_something(row[name]):
+        if _holds_something(row[name]) and not (takes_tools and name == "tools"):
             raise UserError(f"{where}: the column {name!r} holds what the model would never see. {_FIX}")
     for turn in turns if isinstance(turns, list) else [{"content": turns}]:
         content = turn.get("content") if isinstance(turn, dict) else None

@@ -23,7 +23,8 @@ _Findings = Iterator[tuple[str, str]]  # each a topic and its message
 class Advisor:
     """Reads a run's metrics after each step, and gives each piece of advice at most once."""
 
-    def __init__(self, rollout: RolloutConfig, objective: ObjectiveConfig) -> None:
+    def __init__(self, rollout: RolloutConfig, objective: ObjectiveConfig, *, has_solutions: bool = False) -> None:
+        self.could_hint = has_solutions and not rollout.hints
         self._rollout, self._objective = rollout, objective
         self._said: set[str] = set()
 
@@ -62,7 +63,14 @@ class Advisor:
             yield "idle", f"{idle:.0%} of the sampler's slots wait for the longest responses. {fix} to fill them."
         dead = _lately(history, lambda metrics: metrics["dyn/frac_silent"] + metrics["dyn/frac_all_max"])
         learns_from_all = objective.teacher or objective.has_critic or rollout.num_samples == 1
-        if dead > 0.5 and rollout.dynamic_sampling == "off" and not learns_from_all:
+        unsolved = _lately(history, lambda metrics: metrics["train/all_zero_rewards_count"] / metrics["dyn/n_groups"])
+        if unsolved > 0.5 and self.could_hint:
+            yield (
+                "unsolved",
+                f"In {unsolved:.0%} of the groups every response is wrong, and the rows have worked solutions."
+                " --hints begins responses with part of one.",
+            )
+        elif dead > 0.5 and rollout.dynamic_sampling == "off" and not learns_from_all:
             yield (
                 "dead",
                 f"{dead:.0%} of the sampled groups carry no signal. --dynamic_sampling refill replaces them, and"

@@ -66,7 +66,8 @@ class ModelCards:
         is_on_hub = not os.path.exists(os.path.expanduser(base))
         lineage = f"base_model: {json.dumps(base)}\n" if is_on_hub else ""
         yield f"---\n{lineage}library_name: transformers\npipeline_tag: text-generation\ntags: [grpo-train]\n---"
-        yield f"# {_code(Path(base).name)} after reinforcement learning"
+        method_name = "supervised fine-tuning" if flags["preset"] == "sft" else "reinforcement learning"
+        yield f"# {_code(Path(base).name)} after {method_name}"
         yield (
             f"Step {step} of {self._run.record['total_steps']} of a grpo-train run. The base model is {_code(base)},"
             f" and the data {_code(flags['prompt_data'])}; their licences apply."

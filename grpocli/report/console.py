@@ -58,6 +58,20 @@ def accuracies(metrics: Metrics) -> dict[str, float]:
     return {name: value for name, value in found.items() if name != "average" or len(found) > 2}
 
 
+def _learning(metrics: Metrics) -> str:
+    """The part of a step's line that shows whether the model learns. The reward is that of prompts without a hint."""
+    if "train/nll" in metrics:
+        return f"nll {metrics['train/nll']:.3f}"
+    parts = [f"reward {metrics['actor/rewards']:.3f}" if "actor/rewards" in metrics else "reward     -"]
+    if "hints/rewards" in metrics:
+        parts.append(f"hinted {metrics['hints/rewards']:.3f} at {metrics['hints/share']:.0%}")
+    if "train/teacher_kl" in metrics:
+        parts.append(f"teacher KL {metrics['train/teacher_kl']:.3f}")
+    else:
+        parts.append(f"useful groups {metrics['dyn/frac_outcome_variation'] + metrics['dyn/frac_process_only']:4.0%}")
+    return "  ".join([*parts, f"truncated {metrics['actor/no_eos_count'] / metrics['actor/num_data']:4.0%}"])
+
+
 class Console(logging.Handler):
     """The terminal of rank 0. While it is open, it also shows the package's log records."""
 
@@ -112,15 +126,10 @@ class Console(logging.Handler):
 
     def step(self, metrics: Metrics, total_steps: int, seconds_left: float | None = None) -> None:
         """Led by what shows whether the model learns. The loss does not: on policy it is near 0."""
-        useful = metrics["dyn/frac_outcome_variation"] + metrics["dyn/frac_process_only"]
-        teacher_kl = metrics.get("train/teacher_kl")
-        signal = f"useful groups {useful:4.0%}" if teacher_kl is None else f"teacher KL {teacher_kl:.3f}"
         norm = metrics.get("train/policy_grad_norm")
         self.line(
             f"step {metrics['step']:>{len(str(total_steps))}}/{total_steps}"
-            f"  reward {metrics['actor/rewards']:.3f}"
-            f"  {signal}"
-            f"  truncated {metrics['actor/no_eos_count'] / metrics['actor/num_data']:4.0%}"
+            f"  {_learning(metrics)}"
             f"  grad norm {'-' if norm is None else format(norm, '.3g'):>5}"
             f"  length {metrics['actor/response_tok_len']:.0f}"
             + (f"  turns {metrics['actor/turns']:.1f}" if "actor/turns" in metrics else "")

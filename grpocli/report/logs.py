@@ -72,6 +72,7 @@ def rollout_rows(rollout: RolloutBatch, advantages: Sequence[float]) -> Iterator
                 "reward": response.score.reward,
                 "advantage": trained.get(response, 0.0),
                 "tokens": response.sampled,
+                "hint_tokens": len(group.prompt.hint_ids),
                 "truncated": response.truncated,
                 **({"turns": list(response.turns)} if response.turns else {}),
                 "label": label.value,
@@ -119,6 +120,7 @@ def write_evaluation(folder: Path, step: int, results: Mapping[str, Sequence[Gro
                 "rewards": [dict(response.score.rewards) for response in group.responses],
                 "problem_id": group.prompt.problem_id,
                 "truncated": [response.truncated for response in group.responses],
+                "hint_tokens": len(group.prompt.hint_ids),
                 **({"turns": [each.turns for each in group.responses]} if group.responses[0].turns else {}),
                 **_extras(group),
             }

@@ -22,6 +22,8 @@ _SECONDS_BETWEEN_PAGES = 10
 # Each chart's lines: by name, or as a pattern whose groups name them.
 _CHARTS: dict[str, dict[str, str] | str] = {
     "Reward": {"mean reward": "actor/rewards"},
+    "Negative log-likelihood": {"nats per token": "train/nll"},
+    "Hints": {"share shown": "hints/share", "reward with one": "hints/rewards", "reward without": "hints/bare_rewards"},
     "Accuracy, with 95% intervals": r"eval/(.+)/accuracy",
     "pass@k and maj@k, over benchmarks": r"eval/average/((?:pass|maj)@(?!1$)\d+)",
     "Each reward function": r"reward/(.+)/mean",

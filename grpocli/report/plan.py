@@ -25,11 +25,12 @@ def plan_lines(config: Config, ranks: int, prompts: int | None) -> Iterator[tupl
     yield "Devices", f"{ranks} × {config.cluster.device}, {config.sampler.sampler} sampler{learner}"
     if config.mode.eval_only:
         return
-    yield (
-        "Rollout",
-        f"{rollout.rollout_batch_size:,} prompts × {rollout.num_samples} samples = {config.responses_per_step:,}"
-        f" responses per step, up to {rollout.generate_max_length:,} tokens each",
-    )
+    responses = f"{config.responses_per_step:,} responses"
+    if config.objective.imitates:
+        responses += " from the data"
+    else:
+        responses = f"{rollout.rollout_batch_size:,} prompts × {rollout.num_samples} samples = {responses}"
+    yield "Rollout", f"{responses} per step, up to {rollout.generate_max_length:,} tokens each"
     if schedule := _schedule(config, ranks):
         yield "Schedule", schedule
     passes = f" ({optimiser.num_ppo_epochs} passes)" if optimiser.num_ppo_epochs > 1 else ""
@@ -40,7 +41,8 @@ def plan_lines(config: Config, ranks: int, prompts: int | None) -> Iterator[tupl
     )
     if not config.mode.dry_run:
         yield "Steps", _steps(config, prompts)
-    yield "Advantage", _advantage(config)
+    if not config.objective.imitates:
+        yield "Advantage", _advantage(config)
     yield "Loss", _loss(config)
     warm_up = f" after {_counted(optimiser.lr_warmup_steps, 'update')} of warm-up" if optimiser.lr_warmup_steps else ""
     yield "Learning rate", f"{optimiser.learning_rate:g}, {optimiser.lr_scheduler}{warm_up}"
@@ -57,6 +59,8 @@ def _schedule(config: Config, ranks: int) -> str:
         parts.append(f"unfinished groups are carried for up to {_counted(rollout.max_staleness, 'step')}")
     if rollout.prompt_selection == "history":
         parts.append("prompts that keep giving no signal are mostly skipped")
+    if rollout.hints:
+        parts.append("three prompts in four get the first part of their solution as a hint")
     if rollout.thinking_budget:
         parts.append(f"thinking is closed after {rollout.thinking_budget:,} tokens")
     if rollout.retire_above is not None:
@@ -96,6 +100,8 @@ def _loss(config: Config) -> str:
     surrogate = SURROGATES[objective.surrogate].description.format(
         level=objective.importance_sampling_level, lowest=1 - objective.epsilon, highest=1 + objective.upper_epsilon
     )
+    if objective.imitates:
+        surrogate = "negative log-likelihood of the assistant's turns"
     kl = f"KL ({objective.kl_estimator}) × {objective.beta:g}" if objective.beta else "no KL term"
     parts = [f"{surrogate}, {_AGGREGATIONS[objective.loss_aggregation]}", kl]
     if objective.dual_clip:

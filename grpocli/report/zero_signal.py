@@ -63,15 +63,18 @@ class ZeroSignalMonitor:
                     f" what is correct, pass --accuracy_from {task.weights[0][0]}."
                 )
 
-    def check_signal(self, groups: Sequence[Group]) -> None:
+    def check_signal(self, groups: Sequence[Group], *, could_hint: bool = False) -> None:
         """Warn at the first silent step in a row, and stop at the limit."""
         limit, silent_steps = self._config.max_silent_steps, self.silent_steps
+        is_unsolved = 2 * sum(group.correct_count == 0 for group in groups) > len(groups)
+        fix = "The rows have worked solutions, so --hints may help. " if could_hint and is_unsolved else ""
         if limit and silent_steps >= limit:
             raise RunError(
-                f"No learning signal for {silent_steps} steps in a row (--max_silent_steps). {self.diagnose(groups)}"
+                f"No learning signal for {silent_steps} steps in a row (--max_silent_steps)."
+                f" {fix}{self.diagnose(groups)}"
             )
         if silent_steps == 1:
-            log.warning(f"No learning signal in this step. {self.diagnose(groups)}")
+            log.warning(f"No learning signal in this step. {fix}{self.diagnose(groups)}")
 
     def diagnose(self, groups: Sequence[Group]) -> str:
         """The dominant cause, the flag to change and an example."""

@@ -102,7 +102,7 @@ def _trl_lists(responses: Sequence[PendingScore], inputs: str) -> Arguments:
     prompts = [each.prompt for each in responses]
     columns = dict.fromkeys(name for prompt in prompts for name in prompt.columns)
     lists: Arguments = {name: [prompt.columns.get(name) for prompt in prompts] for name in columns}
-    lists["completion_ids"] = [each.trajectory.token_ids.tolist() for each in responses]
+    lists["completion_ids"] = [each.trajectory.whole_response for each in responses]
     if inputs == "messages":
         lists["prompts"] = [[dict(message) for message in prompt.messages] for prompt in prompts]
         lists["completions"] = [

@@ -96,7 +96,9 @@ class ProcessScorer:
     def step_rewards(self, responses: Sequence[PendingScore]) -> list[tuple[StepReward, ...]]:
         if not responses:
             return []
-        splits = [split_steps(each.text, self._separator) for each in responses]
+        # A hint's steps are not the model's, and earn it nothing.
+        texts = (self._decode(each.trajectory.token_ids) if each.prompt.hint else each.text for each in responses)
+        splits = [split_steps(text, self._separator) for text in texts]
         rewards = self._source(responses, [steps for steps, _ in splits])
         return [
             tuple(map(StepReward, last_tokens(response.trajectory.token_ids, ends, self._decode), values))

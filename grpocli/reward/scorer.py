@@ -118,7 +118,7 @@ class Scorer:
     def _read(self, trajectory: Trajectory) -> tuple[str, str, tuple[dict[str, Any], ...]]:
         """All that the model wrote, the part in which its answer is looked for, and any turns as messages."""
         if self._transcribe is None:
-            text = self._decode(trajectory.token_ids)
+            text = self._decode(trajectory.whole_response)
             return text, after_thinking(text, self._thinking_ends), ()
         transcript = self._transcribe(trajectory)
         # Only what the model wrote is graded, so a box that a tool prints earns nothing.
@@ -204,4 +204,5 @@ class Scorer:
             if config.non_stop_fixed_reward is not None:
                 reward = config.non_stop_fixed_reward
             reward -= abs(config.non_stop_penalty)
-        return reward - overlong_penalty(trajectory.sampled, self._length_limit, config.overlong_buffer)
+        length = len(trajectory.prompt.hint_ids) + trajectory.sampled
+        return reward - overlong_penalty(length, self._length_limit, config.overlong_buffer)

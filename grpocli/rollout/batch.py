@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -51,6 +51,18 @@ def source_metrics(groups: Iterable[Group], infix: str = "") -> Metrics:
     return metrics
 
 
+def _outcome_metrics(groups: Sequence[Group]) -> Metrics:
+    responses = responses_of(groups)
+    reasons = Counter(each.score.reason for each in responses)
+    return {
+        "actor/rewards": mean_reward(responses),
+        "actor/formatted": fmean(each.score.extracted is not None for each in responses),
+        "train/all_zero_rewards_count": sum(group.correct_count == 0 for group in groups),
+        "train/all_one_rewards_count": sum(group.correct_count == len(group.responses) for group in groups),
+        **{f"reward/frac_{reason}": reasons[reason] / len(responses) for reason in Reason},
+    }
+
+
 @dataclass
 class RolloutBatch:
     """The groups that one step has graded, and the state of sampling when it ended."""
@@ -78,13 +90,16 @@ class RolloutBatch:
         """Among those trained on."""
         return min(len(self.kept), sum(label.informative for label in self.labels))
 
+    @property
+    def bare(self) -> list[Group]:
+        """The groups without a hint, which alone show what the model can do."""
+        return [group for group in self.groups if not group.prompt.hint]
+
     def metrics(self) -> Metrics:
         responses = responses_of(self.groups)
-        reasons = Counter(each.score.reason for each in responses)
         labels = Counter(self.labels)
         return {
-            "actor/rewards": mean_reward(responses),
-            "actor/formatted": fmean(each.score.extracted is not None for each in responses),
+            **(_outcome_metrics(self.bare) if self.bare else {}),
             "actor/response_tok_len": self.sampled_tokens / len(responses),
             "actor/no_eos_count": sum(each.truncated for each in responses),
             "actor/frac_thinking_closed": fmean(
@@ -93,9 +108,6 @@ class RolloutBatch:
             "actor/num_data": len(responses),
             "actor/generate_time": self.generate_seconds,
             "actor/verify_time": self.verify_seconds,
-            "train/all_zero_rewards_count": sum(group.correct_count == 0 for group in self.groups),
-            "train/all_one_rewards_count": sum(group.correct_count == len(group.responses) for group in self.groups),
-            **{f"reward/frac_{reason}": reasons[reason] / len(responses) for reason in Reason},
             "dyn/n_groups": len(self.groups),
             "dyn/n_kept": len(self.kept),
             "dyn/frac_silent": labels[Label.SILENT] / len(self.groups),
@@ -105,6 +117,14 @@ class RolloutBatch:
             "dyn/resample": self.rounds - 1,
             "dyn/cap_exhausted": int(self.cap_exhausted),
         }
+
+    def hint_metrics(self) -> Metrics:
+        hinted = [group for group in self.groups if group.prompt.hint]
+        metrics = {"hints/share": fmean([group.prompt.hint.share for group in hinted if group.prompt.hint] or [0.0])}
+        for name, groups in (("hints/rewards", hinted), ("hints/bare_rewards", self.bare)):
+            if groups:
+                metrics[name] = mean_reward(responses_of(groups))
+        return metrics
 
     def turn_metrics(self) -> Metrics:
         counts = [each.counts for each in responses_of(self.groups)]
@@ -120,13 +140,13 @@ class RolloutBatch:
     def reward_metrics(self) -> Metrics:
         """A function's mean is over the responses that it applied to."""
         values = defaultdict(list)
-        for response in responses_of(self.groups):
+        for response in responses_of(self.bare):
             for name, value in response.score.rewards.items():
                 if value is not None:
                     values[f"reward/{name}/mean"].append(value)
-        logged = logged_metrics(responses_of(self.groups))
+        logged = logged_metrics(responses_of(self.bare))
         means = {key: fmean(each) for key, each in values.items()}
-        return means | {f"reward/{name}": value for name, value in logged.items()} | source_metrics(self.groups)
+        return means | {f"reward/{name}": value for name, value in logged.items()} | source_metrics(self.bare)
 
     def schedule_metrics(self, policy_version: int, step_seconds: float) -> Metrics:
         """`policy_version` is the learner's, as it begins to train on this rollout."""

@@ -14,6 +14,7 @@ class PendingGroup(NamedTuple):
     key: int  # the prompt's position in the stream
     first_step: int
     replica: int  # the one that started it, and grades it
+    hint_share: float = 0.0  # the run's when it began, from which its hint follows
 
 
 class RolloutBuffer:
@@ -29,8 +30,9 @@ class RolloutBuffer:
         """How many more groups can be trained on in time, while this step still takes `wanted`."""
         return wanted + self._batch * self._max_staleness - len(self.groups)
 
-    def start(self, key: int, replica: int) -> None:
-        self.groups[key] = PendingGroup(key, self._step, replica)
+    def start(self, key: int, replica: int, hint_share: float = 0.0) -> PendingGroup:
+        self.groups[key] = PendingGroup(key, self._step, replica, hint_share)
+        return self.groups[key]
 
     def count_finished(self, keys: list[int]) -> None:
         """`keys` has a group's key once for each of its responses that has finished."""

@@ -53,7 +53,8 @@ class ThinkingBudget(Environment):
         self.max_inserted = len(self._closing)
 
     def turn_limit(self, trajectory: Trajectory) -> int:
-        return self._budget if trajectory.sampled < self._budget else sys.maxsize
+        budget = self._budget - len(trajectory.prompt.hint_ids)
+        return budget if trajectory.sampled < budget else sys.maxsize
 
     def step(self, trajectory: Trajectory, room: int) -> NextTurn:
         if trajectory.stopped:

@@ -16,6 +16,7 @@ from grpocli.trajectory import Reply, Status, Trajectory
 log = logging.getLogger(__name__)
 
 GROUPS, PROMPT_DIGESTS = "in_flight/groups", "in_flight/prompt_digests"
+_HINT_SHARES = "in_flight/hint_shares"
 # Each of a trajectory's lists, with its name and type in a checkpoint.
 _STORED = {
     "token_ids": ("in_flight/token_ids", np.int32),
@@ -32,7 +33,7 @@ class InFlight:
     groups: tuple[PendingGroup, ...] = ()
     trajectories: list[Trajectory] = field(default_factory=list)
 
-    def to_arrays(self, replicas: Replicas, prompt_at: Callable[[int], Prompt]) -> Arrays:
+    def to_arrays(self, replicas: Replicas, prompt_of: Callable[[PendingGroup], Prompt]) -> Arrays:
         """Collective: only rank 0's result is whole."""
         if not self.groups:
             return {}
@@ -40,8 +41,9 @@ class InFlight:
         rows = [(*each.key, each.length, each.status is Status.DONE, each.truncated) for _, each in held]
         arrays = {
             "in_flight/replicas": np.array([replicas.count], np.int64),
-            GROUPS: np.array(self.groups, np.int64),
-            PROMPT_DIGESTS: np.array([_digest(prompt_at(group.key)) for group in self.groups], np.uint64),
+            GROUPS: np.array([(each.key, each.first_step, each.replica) for each in self.groups], np.int64),
+            _HINT_SHARES: np.array([each.hint_share for each in self.groups], np.float64),
+            PROMPT_DIGESTS: np.array([_digest(prompt_of(group)) for group in self.groups], np.uint64),
             "in_flight/responses": np.array(rows, np.int64),
             "in_flight/response_replicas": np.array([replica for replica, _ in held], np.int64),
         }
@@ -55,24 +57,27 @@ class InFlight:
         return arrays
 
     @classmethod
-    def from_arrays(cls, arrays: Arrays, replicas: Replicas, prompt_at: Callable[[int], Prompt]) -> "InFlight":
+    def from_arrays(cls, arrays: Arrays, replicas: Replicas, prompt_of: Callable[[PendingGroup], Prompt]) -> "InFlight":
         """A response whose prompt is no longer the one that it was begun under starts again."""
         if GROUPS not in arrays:
             return cls()
-        groups = {row[0]: PendingGroup(*row) for row in arrays[GROUPS].tolist()}
+        shares = arrays.get(_HINT_SHARES, np.zeros(len(arrays[GROUPS]))).tolist()
+        rows = zip(arrays[GROUPS].tolist(), shares, strict=True)
+        groups = {key: PendingGroup(key, first_step, replica, share) for (key, first_step, replica), share in rows}
+        prompts = {key: prompt_of(group) for key, group in groups.items()}
         places = arrays.get("in_flight/response_replicas")  # without these, each response is with its group
         if arrays["in_flight/replicas"][0] != replicas.count:
             groups, places = {key: each._replace(replica=key % replicas.count) for key, each in groups.items()}, None
         replies = json.loads(arrays["in_flight/replies"].tobytes()) if "in_flight/replies" in arrays else None
         digests = zip(groups, arrays[PROMPT_DIGESTS].tolist(), strict=True) if PROMPT_DIGESTS in arrays else ()
-        if changed := {key for key, digest in digests if digest != _digest(prompt_at(key))}:
+        if changed := {key for key, digest in digests if digest != _digest(prompts[key])}:
             log.info(f"{len(changed)} carried group(s) are sampled again, since their prompts may have changed.")
         ours, end = [], 0
         for index, (key, sample, length, is_done, truncated) in enumerate(arrays["in_flight/responses"].tolist()):
             end += length
             if replicas.ours != (groups[key].replica if places is None else places[index]):
                 continue
-            ours.append(trajectory := Trajectory(prompt_at(key), sample))
+            ours.append(trajectory := Trajectory(prompts[key], sample))
             if key not in changed:
                 trajectory.status, trajectory.stopped = Status.DONE if is_done else Status.RUNNING, not truncated
                 for name, (stored, _) in _STORED.items():

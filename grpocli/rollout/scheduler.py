@@ -6,6 +6,7 @@ Without --partial_rollouts the staleness is 0 and a round has no length limit, w
 import logging
 import time
 from collections.abc import Callable, Mapping
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -13,13 +14,14 @@ from grpocli.cluster.replicas import Replicas
 from grpocli.config.sections import RolloutConfig
 from grpocli.prompts.history import History, Selection
 from grpocli.prompts.stream import PromptStream
-from grpocli.records import Arrays, Progress
+from grpocli.records import Arrays, Progress, Prompt
 from grpocli.rollout import balance
 from grpocli.rollout.batch import DynamicSamplingFilter, RolloutBatch
-from grpocli.rollout.buffer import RolloutBuffer
+from grpocli.rollout.buffer import PendingGroup, RolloutBuffer
 from grpocli.rollout.in_flight import InFlight
 from grpocli.rollout.labels import Label
 from grpocli.rollout.worker import RolloutWorker
+from grpocli.solutions.hints import Hints
 from grpocli.trajectory import Group
 
 log = logging.getLogger(__name__)
@@ -50,8 +52,10 @@ class Scheduler:
         label: Callable[[Group], Label],
         replicas: Replicas,
         responses_in_flight: int | None = None,
+        hints: Hints | None = None,
     ) -> None:
         self.config, self.stream, self.history, self.label = config, stream, history, label
+        self.hints = hints
         self.in_flight = InFlight()
         self._replicas = replicas
         self._settings = {name: getattr(config, name) for name in _SETTINGS}
@@ -65,23 +69,31 @@ class Scheduler:
         """Collective: raises Interrupted on all ranks if any was asked to stop."""
         return _Rounds(self, worker, step, progress).run()
 
+    def prompt_of(self, group: PendingGroup) -> Prompt:
+        prompt = self.stream.at(group.key)
+        return self.hints.added_to(prompt, group.hint_share) if self.hints else prompt
+
     def commit(self, batch: RolloutBatch) -> None:
         """Call once the batch is trained on."""
         self.in_flight, self.stream.drawn = batch.in_flight, batch.prompts_drawn
         for group, label in zip(batch.groups, batch.labels, strict=True):
             self.history.record(group, is_useful=label.informative)
+        if self.hints:
+            self.hints.observe(batch.groups)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"in_flight_settings": self._settings}
+        return {"in_flight_settings": self._settings} | (self.hints.state_dict() if self.hints else {})
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._stored_settings = state.get("in_flight_settings", self._settings)
+        if self.hints:
+            self.hints.load_state_dict(state)
 
     def state_arrays(self) -> Arrays:
-        return self.in_flight.to_arrays(self._replicas, self.stream.at)
+        return self.in_flight.to_arrays(self._replicas, self.prompt_of)
 
     def load_state_arrays(self, arrays: Arrays) -> None:
-        self.in_flight = InFlight.from_arrays(arrays, self._replicas, self.stream.at)
+        self.in_flight = InFlight.from_arrays(arrays, self._replicas, self.prompt_of)
         changed = [name for name, value in self._settings.items() if self._stored_settings[name] != value]
         if changed and self.in_flight.groups:
             log.info(
@@ -96,7 +108,8 @@ class _Rounds:
     def __init__(self, scheduler: Scheduler, worker: RolloutWorker, step: int, progress: Progress) -> None:
         config = self._config = scheduler.config
         self._worker, self._replicas, self._progress = worker, worker.replicas, progress
-        self._stream, self._slots, self._carried = scheduler.stream, scheduler.slots, scheduler.in_flight
+        self._prompt_of, self._slots, self._carried = cache(scheduler.prompt_of), scheduler.slots, scheduler.in_flight
+        self._hint_share = scheduler.hints.share if scheduler.hints else 0.0
         sizes = config.rollout_batch_size, config.num_samples, config.staleness_limit
         self._buffer = RolloutBuffer(self._carried.groups, step, *sizes)
         self._filter = DynamicSamplingFilter(config, scheduler.label)
@@ -139,15 +152,16 @@ class _Rounds:
 
     def _grade(self, keys: list[int]) -> None:
         started = time.perf_counter()
-        self._filter.add(self._worker.grade([self._stream.at(key) for key in keys], self._buffer.take(keys)))
+        prompts = [self._prompt_of(self._buffer.groups[key]) for key in keys]
+        self._filter.add(self._worker.grade(prompts, self._buffer.take(keys)))
         self._grading_seconds += time.perf_counter() - started
 
     def _start(self, groups: int) -> None:
         ours, new = [], [(self._config.num_samples, 0)] * groups
         for replica in balance.assign(new, self._loads, self._mean_open_length, self._slots):
-            self._buffer.start(key := self._selection.next_key(), replica)
+            group = self._buffer.start(self._selection.next_key(), replica, self._hint_share)
             if replica == self._replicas.ours:
-                ours.append(self._stream.at(key))
+                ours.append(self._prompt_of(group))
         self._worker.start(ours)
 
     def _round_tokens(self) -> int:

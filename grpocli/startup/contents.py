@@ -9,6 +9,7 @@ from grpocli.config.sections import ModelConfig
 from grpocli.config.values import is_example
 from grpocli.model.files import weight_files
 from grpocli.model.source import locate
+from grpocli.prompts.solutions import Use
 from grpocli.reward.plugins import Plugin
 from grpocli.reward.process import PluginSource
 from grpocli.startup.inputs import Inputs
@@ -27,6 +28,8 @@ def content_digests(model: ModelConfig, models: dict[str, str], inputs: Inputs, 
     digests["prompt_template"] = _digest(inputs.encoder.template_text)
     if benchmarks := inputs.data.benchmarks:
         digests["eval_data"] = _digest(sorted((name, rows.ids_digest) for name, rows in benchmarks.items()))
+    if inputs.problems and Use.of(inputs.config) is not Use.NONE:
+        digests["solution_key"] = inputs.problems.solutions_digest()
     if inputs.rewards.plugins:
         digests["reward_fn"] = _rewards_digest(inputs)
     if partners := inputs.partners:

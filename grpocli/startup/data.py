@@ -9,6 +9,8 @@ from grpocli.prompts.loading import DataLoader
 from grpocli.prompts.problems import Problems
 from grpocli.prompts.validation import VALIDATION, held_out_from_model, hold_out
 from grpocli.rollout.evaluation import best_metric
+from grpocli.solutions.demonstrations import Demonstrations
+from grpocli.startup.solutions import gradable, with_demonstrations
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +34,8 @@ class Data:
         return training | {f"the benchmark {name}": rows for name, rows in self.benchmarks.items()}
 
 
-def read_data(config: Config, loader: DataLoader, context: int) -> Data:
+def read_data(config: Config, loader: DataLoader, context: int, demonstrations: Demonstrations | None) -> Data:
+    """`demonstrations` is given under --preset sft."""
     data, limit = config.data, config.rollout.generate_max_length
 
     def load_training() -> Problems:
@@ -43,6 +46,9 @@ def read_data(config: Config, loader: DataLoader, context: int) -> Data:
         problems, held_out = hold_out(problems, config)
     elif data.val_size:
         held_out = held_out_from_model(config, loader, load_training)
+    if demonstrations and problems:  # after holding out, so that the RL which follows holds out the same problems
+        problems = with_demonstrations(config, problems, demonstrations, context)
+        held_out = held_out and gradable(held_out)
     benchmarks = loader.benchmarks() if config.evaluates and config.evaluation.eval_data else {}
     if held_out and VALIDATION in benchmarks:
         raise UserError(f"--eval_data already has a benchmark {VALIDATION}. Remove --val_size, or use --test_split.")

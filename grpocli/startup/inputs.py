@@ -25,11 +25,14 @@ from grpocli.reward.rewards import Rewards, reward_names
 from grpocli.rollout.dry_run import DRY_RUN_STEPS
 from grpocli.sandbox.capacity import Host
 from grpocli.sandbox.python import PythonSandbox
+from grpocli.solutions.demonstrations import Demonstrations
+from grpocli.solutions.hints import HintCutter
 from grpocli.startup.data import Data, evaluation_limit, read_data
 from grpocli.startup.environment import single_turn, start_sandbox
 from grpocli.startup.models import check_models, check_teachers_tokenizer
 from grpocli.startup.prompt_checks import check_prompts
 from grpocli.startup.reward_checks import check_named_sources, check_rewards
+from grpocli.startup.solutions import checked_hint_cutter
 from grpocli.tools.partners import Partners, load_partners
 
 
@@ -45,6 +48,8 @@ class Inputs:
     rewards: Rewards
     partners: Partners | None
     sandbox: PythonSandbox | None  # None unless a tool or a reward runs the model's code
+    hint_cutter: HintCutter | None  # under --hints
+    demonstrations: Demonstrations | None  # under --preset sft
     step_source: StepSource | None  # None also for a reward model, which loads with the others
     grader_workers: int
     context: int  # the longest sequence that this run can meet
@@ -87,7 +92,9 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
     tasks = TaskResolver(config, rewards, encoder)
     opener = partners.env.with_question if partners and partners.env else None
     loader = DataLoader(config, encoder, tasks, hub, opener)
-    data = _made_up_data(config.mode, context) if is_made_up else read_data(config, loader, context)
+    turn_format = partners.turn_format if partners else None
+    demonstrations = Demonstrations(config, chat_format, turn_format) if config.objective.imitates else None
+    data = _made_up_data(config.mode, context) if is_made_up else read_data(config, loader, context, demonstrations)
     config = config.with_pins(revisions=hub.commits, prompting=[each.to_json() for each in tasks.trained])
     config = config.with_values(
         answer_format=tasks.answer_format, eval_generate_max_length=evaluation_limit(config, context)
@@ -104,6 +111,8 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
         rewards=rewards,
         partners=partners,
         sandbox=sandbox,
+        hint_cutter=checked_hint_cutter(config, data.problems, chat_format, turn_format),
+        demonstrations=demonstrations,
         step_source=step_source,
         grader_workers=grader_workers,
         context=data.longest + max_inserted,

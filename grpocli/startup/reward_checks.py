@@ -36,7 +36,7 @@ def check_rewards(config: Config, rewards: Rewards, step_source: StepSource | No
     for name, rows in data.sets.items():
         described = name if rows is data.problems else f"{name}, which evaluation grades with it too,"
         _check_columns(rewards, rows, described)
-    if data.problems:
+    if data.problems and not config.objective.imitates:
         _warn_of_unlikely_rewards(config, rewards, data.problems)
 
 

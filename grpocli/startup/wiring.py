@@ -26,6 +26,7 @@ from grpocli.reward.scorer import Scorer
 from grpocli.rollout.dry_run import MadeUpProblems
 from grpocli.rollout.labels import Labeller
 from grpocli.rollout.scheduler import Scheduler
+from grpocli.solutions.hints import Hints
 from grpocli.startup.inputs import Inputs
 from grpocli.startup.sampler import model_to_evaluate, start_sampler
 from grpocli.tools.transcript import transcribe
@@ -79,7 +80,9 @@ def build_scheduler(config: Config, inputs: Inputs, labeller: Labeller, world: W
     stream = PromptStream(problems, config.optimiser.seed, source_shares(config.data))
     history = History(config.rollout, distinct_problems=len(set(problems.ids)))
     replicas = Replicas(world, config.sampler.num_gpus_per_actor)
-    return Scheduler(config.rollout, stream, history, labeller, replicas, config.responses_in_flight(replicas.count))
+    hints = Hints(inputs.hint_cutter, inputs.problems, stream) if inputs.hint_cutter and inputs.problems else None
+    in_flight = config.responses_in_flight(replicas.count)
+    return Scheduler(config.rollout, stream, history, labeller, replicas, in_flight, hints)
 
 
 def training_sampling(config: Config, step: int, policy_version: int) -> SamplingParams:

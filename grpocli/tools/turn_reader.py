@@ -45,7 +45,7 @@ class TurnReader:
 
     def read(self, text: str, previous: Turn | None = None) -> Turn:
         said, ends_thinking = self._after_thinking(text)
-        is_thought = not ends_thinking and text.lstrip().startswith(self._openings_of_thinking)
+        is_thought = not ends_thinking and text.lstrip().startswith(self.openings_of_thinking)
         written = list(self.native.find(said, self.schemas)) if self.native else []
         is_fenced = False
         if self.runs_fences and not written:
@@ -100,7 +100,7 @@ class TurnReader:
         return re.compile("|".join(map(re.escape, self.chat_format.thinking.ends)))
 
     @cached_property
-    def _openings_of_thinking(self) -> tuple[str, ...]:
+    def openings_of_thinking(self) -> tuple[str, ...]:
         """As <think> for </think>, and Gemma's <|channel> for <channel|>."""
         ends = self.chat_format.thinking.ends
         mirrored = [end.replace("/", "").replace("<channel|>", "<|channel>") for end in ends]
@@ -111,7 +111,7 @@ class TurnReader:
     def _prompt_opens_thinking(self) -> bool:
         text = self.chat_format.template.text
         ending = self.chat.after_question if text is None and self.chat else (text or "").rpartition(SLOT)[2]
-        return ending.rstrip().endswith(self._openings_of_thinking)
+        return ending.rstrip().endswith(self.openings_of_thinking)
 
 
 def _without(text: str, parts: list[Written]) -> str:

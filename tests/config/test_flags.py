@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 from harness import arguments, train
-from tiny import ROOT, SHARED_DATA
+from tiny import RL_PRESETS, ROOT, SHARED_DATA
 
 from grpocli import cli
 from grpocli.cluster.placement import Placement, first_host, place
@@ -197,7 +197,7 @@ def test_math_rl_carries_oats_flags(tmp_path):
 def test_a_preset_wins_over_a_recipes_own_method(script, preset, tmp_path):
     config = parse(*script_words(script, tmp_path, "--preset", preset, *["--teacher=t"] * (preset == "distill")))
     assert expand(PRESETS[preset]).items() <= config.values().items()
-    assert config.rollout.num_samples >= 8 or preset == "distill"
+    assert config.rollout.num_samples >= 8 or preset in ("distill", "sft")
     assert not any("override" in note for note in notes(config))
 
 
@@ -293,7 +293,7 @@ def test_placement():
             place(ClusterConfig(gpus=8), visible, {})
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", RL_PRESETS)
 def test_none_of_oats_defaults_shows_through_a_preset(preset):
     config = parse("--preset", preset, *["--teacher=t"] * (preset == "distill"))
     assert config.rollout.num_samples >= (1 if preset == "distill" else 8)
@@ -341,7 +341,7 @@ def test_outsized_flags(world, flags, changes, message):
         train(world, flags | changes)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", RL_PRESETS)
 def test_fast_works_with_every_preset_and_leaves_the_updates_alone(preset):
     words = ["--preset", preset, *["--teacher=t"] * (preset == "distill")]
     plain, fast = parse(*words), parse(*words, "--fast")

@@ -11,6 +11,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from grpocli.config.presets import PRESETS
 from grpocli.records import ModelInput, Prompt, Reason, Score, StepReward
 from grpocli.trajectory import Group, Trajectory, TrajectoryMetadata
 
@@ -40,6 +41,7 @@ KINDS = {
 
 # test_methods.py has the others.
 FIRST_PRESETS = ("drgrpo", "grpo", "gspo", "dapo", "cispo", "rloo", "ppo")
+RL_PRESETS = [name for name in PRESETS if name != "sft"]
 
 
 def make_tokenizer(adds_bos=True):

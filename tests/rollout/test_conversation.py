@@ -25,9 +25,8 @@ from harness import (
 )
 from reciters import real_template, write_babbler, write_reciter
 from sweep import sampled
-from tiny import REWARDS, write_problems
+from tiny import REWARDS, RL_PRESETS, write_problems
 
-from grpocli.config.presets import PRESETS
 from grpocli.config.resolve import resolve
 from grpocli.errors import RunError, UserError
 from grpocli.inference.decoding import batches
@@ -119,7 +118,7 @@ def test_kill_9_during_a_call_resumes_exactly_and_leaves_no_process(world, flags
     assert rows_of(flags["run_dir"]) == rows_of(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("preset", sampled(list(PRESETS), "ppo"))
+@pytest.mark.parametrize("preset", sampled(RL_PRESETS, "ppo"))
 def test_each_preset_trains_with_lora_and_evaluates(world, flags, babbler, preset):
     flags |= {"preset": preset, "steps_per_generation": 1, "lora_rank": 2, "max_steps": 1, "max_eval": 2}
     train(world, flags, eval_data=flags["prompt_data"], teacher=babbler if preset == "distill" else None)

@@ -22,10 +22,9 @@ from harness import (
     watch_rollouts,
 )
 from sweep import sampled
-from tiny import REWARDS, TOKENS, write_problems
+from tiny import REWARDS, RL_PRESETS, TOKENS, write_problems
 
 from grpocli.config.hardware import settle
-from grpocli.config.presets import PRESETS
 from grpocli.config.resolve import resolve
 from grpocli.errors import RunError, UserError
 from grpocli.model.weights import Weights
@@ -98,7 +97,7 @@ def test_a_stop_string_spans_a_pause(world, flags):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("preset", sampled(PRESETS, "dapo", "gspo", "ppo"))
+@pytest.mark.parametrize("preset", sampled(RL_PRESETS, "dapo", "gspo", "ppo"))
 def test_every_preset_trains_with_evaluation_in_between(world, flags, tmp_path, preset):
     held = write_problems(tmp_path / "held.jsonl", 2, start=50)
     flags |= {"preset": preset, "eval_data": held, "eval_steps": 1, "max_steps": 3, "rollout_batch_size": 8}

@@ -1,0 +1,1 @@
+"""Worked solutions in the model's own tokens: whole ones for --preset sft, and their openings for --hints."""

@@ -1,0 +1,104 @@
+"""`--preset sft`: make each problem's solution into a finished response, behind the prompt that RL would give it."""
+
+import json
+import re
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from grpocli.answers.extraction import FORMATS
+from grpocli.config.config import Config
+from grpocli.prompts.chat_format import ChatFormat
+from grpocli.prompts.encoder import PromptEncoder
+from grpocli.prompts.instructions import formats_asked_for
+from grpocli.prompts.problem import Problem
+from grpocli.prompts.solutions import Message, from_json, read_turns, without_nulls
+from grpocli.prompts.turns import Question, UnusableQuestion, as_messages
+from grpocli.records import Prompt
+from grpocli.solutions.writing import Writer
+from grpocli.tools.turn_format import TurnFormat, choose_turn_format
+from grpocli.trajectory import Status, Trajectory
+
+_CLOSING_HASHES = re.compile(r"^#### *(?P<answer>.+)\Z", re.MULTILINE)  # the last line of GSM8K's solutions
+
+
+class Demonstrations:
+    """Makes the response that the data gives for a problem. Raises UnusableQuestion where it cannot.
+
+    `run_format` is that of the run's own tools or environment. Without one, each row's tools are those it declares.
+    """
+
+    def __init__(self, config: Config, chat_format: ChatFormat, run_format: TurnFormat | None) -> None:
+        self._config, self.chat_format, self._run_format = config, chat_format, run_format
+        self._notation = lru_cache(64)(self._make_notation)
+
+    def of(self, problem: Problem, prompt: Prompt) -> Trajectory:
+        if problem.solution is None:
+            raise UnusableQuestion("no solution")
+        question, messages = _split_at_first_turn(problem)
+        declared = [] if self._run_format else _declared_tools(problem.solution.tools)
+        called = [] if self._run_format or declared else _called_tools(messages)
+        writer, encoder = self._notation(json.dumps(declared or called), bool(declared))
+        is_one_question = question is problem.question  # the answer of a longer conversation is not in its first turn
+        if declared or not is_one_question:
+            is_asked = is_one_question and problem.takes_instruction and problem.task.relies_on_grader
+            text, _ = encoder.render(question, problem.task.answer_format if is_asked else None)
+            prompt = replace(prompt, text=text, input=encoder.encode(text))
+        if problem.solution.is_text:
+            messages = [messages[0] | {"content": _restated(messages[0]["content"], prompt)}]
+        trajectory = Trajectory(prompt, status=Status.DONE, stopped=True, is_given=True)
+        for span in writer.spans(messages, prompt.text):
+            (trajectory.give if span.is_assistants else trajectory.insert)(span.token_ids)
+        return trajectory
+
+    def _make_notation(self, schemas_as_json: str, are_shown: bool) -> tuple[Writer, PromptEncoder]:
+        schemas = {schema["name"]: schema for schema in json.loads(schemas_as_json)}
+        turn_format = self._run_format or choose_turn_format(self._config, self.chat_format, schemas)
+        chat_format = turn_format.chat_format if are_shown else self.chat_format
+        return Writer(turn_format), PromptEncoder(self._config, chat_format)
+
+
+def _split_at_first_turn(problem: Problem) -> tuple[Question, list[Message]]:
+    """Of one whole conversation, every turn of the assistant's is trained on, so the prompt ends before the first."""
+    assert problem.solution is not None
+    history, messages = read_turns(problem.solution.history), read_turns(problem.solution.turns)
+    roles = [each["role"] for each in history]
+    after_user = roles.index("user") if "user" in roles else len(roles)  # a greeting before that belongs to the prompt
+    if "assistant" not in roles[after_user:]:
+        return problem.question, messages
+    first = roles.index("assistant", after_user)
+    asked = as_messages(problem.question)  # it may have gained a system message, or options
+    turns = [at for at, each in enumerate(asked) if each["role"] == "assistant"]
+    return asked[: turns[roles[:first].count("assistant")]], [*history[first:-1], asked[-1], *messages]
+
+
+def _declared_tools(cell: Any) -> list[dict[str, Any]]:
+    tools = without_nulls(from_json(cell)) or []
+    entries = [from_json(each) for each in tools] if isinstance(tools, list) else [None]
+    schemas = [each.get("function", each) if isinstance(each, dict) else None for each in entries]
+    if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in schemas):
+        raise UnusableQuestion("tools that are no list of JSON schemas")
+    return [_completed(each) for each in schemas if each]
+
+
+def _called_tools(messages: list[Message]) -> list[dict[str, Any]]:
+    """The prompt does not show these. They only choose the notation for calls."""
+    return [_completed({"name": call["name"]}) for each in messages for call in each.get("calls", ())]
+
+
+def _completed(schema: dict[str, Any]) -> dict[str, Any]:
+    parameters = schema.get("parameters", {"type": "object"})
+    if not isinstance(parameters, dict):
+        raise UnusableQuestion("a tool whose parameters are no JSON schema")
+    complete = parameters | {"properties": parameters.get("properties", {})}
+    return schema | {"description": schema.get("description", ""), "parameters": complete}
+
+
+def _restated(solution: str, prompt: Prompt) -> str:
+    """A closing `#### 72` in the answer format that the prompt asks for, since RL would reward no other."""
+    answer_format, closing = prompt.task.answer_format, _CLOSING_HASHES.search(solution)
+    if not closing or answer_format == "hashes" or answer_format not in formats_asked_for(prompt.text):
+        return solution
+    if FORMATS[answer_format].read(solution) is not None:
+        return solution
+    return solution[: closing.start()] + FORMATS[answer_format].template % closing["answer"]
