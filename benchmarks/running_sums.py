@@ -3,11 +3,15 @@
 A problem such as `7+13…+16?` asks for 7 + 13 + 14 + 15 + 16 modulo 23. The teacher writes each running total, and
 sometimes starts again to check, so lengths vary widely. It tends to get some of the numbers wrong. Problems that hold
 none of those are easy, and those that hold several are hardly ever solved.
+
+There are two pools of problems. The mixed one is drawn like the teacher's, and the hard one has only long sums.
 """
 
 import json
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 
 import torch
@@ -17,10 +21,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 MODULUS = 23
 LARGEST = 96
 MEAN_TERMS = 10
+HARD_TERMS = (14, 24)  # the fewest and the most
+POOLS = ("mixed", "hard")
 LIMIT = 256  # tokens in a response
 CHANCE_TO_CHECK = 0.3
 
 _END = "</s>"
+_CONCLUSION = " so \\boxed{%d}"  # the grader reads a box that touches the last total as a product
 _SHAPE = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 3, "num_attention_heads": 4}
 _SOLUTIONS_PER_STEP = 32
 
@@ -46,7 +53,14 @@ class Problem:
 
     @classmethod
     def draw(cls, rng: random.Random) -> "Problem":
-        terms = min(LARGEST, 2 + int(rng.expovariate(1 / (MEAN_TERMS - 2))))
+        return cls._with_terms(min(LARGEST, 2 + int(rng.expovariate(1 / (MEAN_TERMS - 2)))), rng)
+
+    @classmethod
+    def draw_hard(cls, rng: random.Random) -> "Problem":
+        return cls._with_terms(rng.randint(*HARD_TERMS), rng)
+
+    @classmethod
+    def _with_terms(cls, terms: int, rng: random.Random) -> "Problem":
         first = rng.randint(1, LARGEST - terms + 1)
         return cls(rng.randrange(MODULUS), first, first + terms - 1)
 
@@ -58,7 +72,16 @@ class Problem:
     def answer(self) -> int:
         return (self.start + sum(range(self.first, self.last + 1))) % MODULUS
 
+    @property
+    def solution(self) -> str:
+        """The right working, in the teacher's style."""
+        numbers = range(self.first, self.last + 1)
+        _, *totals = accumulate(numbers, initial=self.start)
+        steps = (f"+{number}={total % MODULUS}" for number, total in zip(numbers, totals, strict=True))
+        return "".join(steps) + _CONCLUSION % self.answer
+
     def worked(self, slips: Slips, rng: random.Random) -> str:
+        """The teacher's working, which may be wrong."""
         text = ""
         total = self.start
         for number in range(self.first, self.last + 1):
@@ -67,56 +90,72 @@ class Problem:
             text += f"+{number}={total}"
         if rng.random() < CHANCE_TO_CHECK:
             return f"{text};{self.worked(slips, rng)}"
-        return f"{text}\\boxed{{{total}}}"
+        return text + _CONCLUSION % total
+
+
+Lesson = list[tuple[Problem, str]]  # one step of pre-training: problems, each with the teacher's working
 
 
 def make_tokenizer() -> PreTrainedTokenizerFast:
-    totals = [form % total for form in ("%d", "=%d", "\\boxed{%d}") for total in range(MODULUS)]
+    totals = [form % total for form in ("%d", "=%d", _CONCLUSION) for total in range(MODULUS)]
     tokens = [_END, "<unk>", *"…?;", *totals, *(f"+{number}" for number in range(1, LARGEST + 1))]
     backend = Tokenizer(models.WordLevel({token: index for index, token in enumerate(tokens)}, "<unk>"))
-    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\\boxed\{\d+\}|[+=]?\d+|."), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r" so \\boxed\{\d+\}|[+=]?\d+|."), "isolated")
     backend.decoder = decoders.Fuse()
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=_END, pad_token=_END, unk_token="<unk>")
 
 
 def write_tasks(folder: Path, training: int, held_out: int) -> None:
-    """`train.jsonl`, `held_out.jsonl` and a model for each task. Pre-training meets none of the held-out problems."""
+    """Each pool's `train.jsonl` and `held_out.jsonl`, and each task's model, which has met no held-out problem."""
     rng = random.Random(0)
-    problems: dict[Problem, None] = {}
-    while len(problems) < training + held_out:
-        problems[Problem.draw(rng)] = None
-    splits = {"train": list(problems)[:training], "held_out": list(problems)[training:]}
-    folder.mkdir(parents=True, exist_ok=True)
-    for name, split in splits.items():
-        rows = [{"problem": each.question, "answer": str(each.answer)} for each in split]
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    mixed = _distinct(lambda: Problem.draw(rng), training + held_out, excluded=set())
+    met = set(mixed)
     earlier = None
     for name, (slips, steps) in TASKS.items():
+        lessons = _lessons(slips, steps, set(mixed[training:]), rng if earlier is None else random.Random(1))
+        met.update(problem for lesson in lessons for problem, _ in lesson)
         if not (folder / name).exists():
-            _pretrain(
-                folder / name,
-                earlier,
-                slips,
-                steps,
-                set(splits["held_out"]),
-                rng if earlier is None else random.Random(1),
-            )
+            _pretrain(folder / name, earlier, lessons)
         earlier = folder / name
+    hard_rng = random.Random(2)
+    hard = _distinct(lambda: Problem.draw_hard(hard_rng), training + held_out, excluded=met)
+    for pool, problems in zip(POOLS, (mixed, hard), strict=True):
+        _write_rows(folder / pool / "train.jsonl", problems[:training])
+        _write_rows(folder / pool / "held_out.jsonl", problems[training:])
 
 
-def _pretrain(
-    folder: Path, start: Path | None, slips: Slips, steps: int, unseen: set[Problem], rng: random.Random
-) -> None:
+def _distinct(draw: Callable[[], Problem], count: int, excluded: set[Problem]) -> list[Problem]:
+    problems: dict[Problem, None] = {}
+    while len(problems) < count:
+        if (problem := draw()) not in excluded:
+            problems[problem] = None
+    return list(problems)
+
+
+def _write_rows(path: Path, problems: list[Problem]) -> None:
+    rows = [{"problem": each.question, "answer": str(each.answer), "solution": each.solution} for each in problems]
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _lessons(slips: Slips, steps: int, unseen: set[Problem], rng: random.Random) -> list[Lesson]:
+    lessons = []
+    for _ in range(steps):
+        drawn = [Problem.draw(rng) for _ in range(_SOLUTIONS_PER_STEP)]
+        lessons.append([(each, each.worked(slips, rng)) for each in drawn if each not in unseen])
+    return lessons
+
+
+def _pretrain(folder: Path, start: Path | None, lessons: list[Lesson]) -> None:
     tokenizer = make_tokenizer()
     torch.manual_seed(0)
     ids = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     config = AutoConfig.for_model("llama", vocab_size=len(tokenizer), max_position_embeddings=2048, **ids, **_SHAPE)
     model = AutoModelForCausalLM.from_pretrained(start) if start else AutoModelForCausalLM.from_config(config)
     optimiser = torch.optim.AdamW(model.parameters(), lr=3e-3, betas=(0.9, 0.98), weight_decay=0.1, fused=True)
-    schedule = get_cosine_schedule_with_warmup(optimiser, 100, steps)
-    for step in range(1, steps + 1):
-        problems = [each for each in (Problem.draw(rng) for _ in range(_SOLUTIONS_PER_STEP)) if each not in unseen]
-        texts = sorted((each.question + each.worked(slips, rng) + _END for each in problems), key=len)
+    schedule = get_cosine_schedule_with_warmup(optimiser, 100, len(lessons))
+    for step, lesson in enumerate(lessons, 1):
+        texts = sorted((problem.question + working + _END for problem, working in lesson), key=len)
         total = sum(min(LIMIT, len(row)) for row in tokenizer(texts).input_ids)
         loss = 0.0
         for part in (texts[:16], texts[16:-4], texts[-4:]):  # by length, to spare padding

@@ -1,4 +1,4 @@
-"""Held-out accuracy against training time: plain Dr. GRPO, --fast, and TRL, each at the best of three learning rates.
+"""Held-out accuracy against training time: Dr. GRPO plain, with --fast or --hints, and in TRL, each at its best rate.
 
 pip install ".[benchmark]" && python benchmarks/time_to_accuracy.py --folder DIR
 
@@ -24,13 +24,21 @@ import running_sums
 
 WORK = {"prompts": 16, "samples": 8, "epochs": 3, "eval_steps": 6}
 TRAINING, HELD_OUT = 384, 256
-ARMS: dict[str, dict[str, Any] | None] = {"plain": {}, "--fast": {"fast": True}, "TRL": None}
+ARMS: dict[str, dict[str, Any] | None] = {
+    "plain": {},
+    "--fast": {"fast": True},
+    "--hints": {"hints": True},
+    "--fast --hints": {"fast": True, "hints": True},
+    "TRL": None,
+}
 
 Curve = list[tuple[float, float]]  # seconds of training so far, and the accuracy then
 
 
 class Job(NamedTuple):
     folder: Path
+    task: str
+    pool: str
     arm: str
     flags: dict[str, Any] | None  # None for TRL
     learning_rate: float
@@ -38,7 +46,16 @@ class Job(NamedTuple):
 
     @property
     def run_dir(self) -> Path:
-        return self.folder / f"{self.arm.strip('-').replace(' ', '_')}_{self.learning_rate:g}_{self.seed}"
+        arm = self.arm.replace("--", "").replace(" ", "_")
+        return self.folder / self.task / self.pool / f"{arm}_{self.learning_rate:g}_{self.seed}"
+
+    @property
+    def model(self) -> Path:
+        return self.folder / "tasks" / self.task
+
+    @property
+    def problems(self) -> Path:
+        return self.folder / "tasks" / self.pool
 
 
 @cache
@@ -53,11 +70,10 @@ def our_curve(job: Job) -> Curve:
     from grpocli.config.resolve import resolve
     from grpocli.run import open_run
 
-    task = job.folder.parent / "tasks"
     flags = {
-        "pretrain": task / job.folder.name,
-        "prompt_data": task / "train.jsonl",
-        "eval_data": task / "held_out.jsonl",
+        "pretrain": job.model,
+        "prompt_data": job.problems / "train.jsonl",
+        "eval_data": job.problems / "held_out.jsonl",
         "prompt_template": "no",
         "preset": "drgrpo",
         "rollout_batch_size": WORK["prompts"],
@@ -82,13 +98,14 @@ def our_curve(job: Job) -> Curve:
 def trl_curve(job: Job) -> Curve:
     from trl_runs import learning_curve
 
-    places = {"tasks": job.folder.parent / "tasks", "model": job.folder.name, "folder": str(job.run_dir)}
+    places = {"problems": job.problems, "model": str(job.model), "folder": str(job.run_dir)}
     return learning_curve(WORK | places | {"seed": job.seed, "learning_rate": job.learning_rate})
 
 
 def curve(job: Job) -> Curve:
     kept = Path(f"{job.run_dir}.json")
     if not kept.exists():
+        kept.parent.mkdir(parents=True, exist_ok=True)
         with open(f"{job.run_dir}.log", "w") as log, redirect_stdout(log):
             kept.write_text(json.dumps(trl_curve(job) if job.flags is None else our_curve(job)))
     return json.loads(kept.read_text())
@@ -140,18 +157,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, required=True)
     parser.add_argument("--task", choices=running_sums.TASKS, default="misread")
+    parser.add_argument("--pool", choices=running_sums.POOLS, default="mixed")
     parser.add_argument("--arms", type=json.loads, default=ARMS, help="each one's flags by name, as JSON, with plain")
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-4, 3e-4, 1e-3])
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--jobs", type=int, default=2, help="runs at once")
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
-    folder = options.folder / options.task
     running_sums.write_tasks(options.folder / "tasks", TRAINING, HELD_OUT)
-    folder.mkdir(exist_ok=True)
     # The arms take turns, so that a slow spell of the machine meets them all.
     turns = product(range(options.seeds), options.arms.items(), options.rates)
-    jobs = [Job(folder, arm, flags, rate, seed) for seed, (arm, flags), rate in turns]
+    jobs = [
+        Job(options.folder, options.task, options.pool, arm, flags, rate, seed) for seed, (arm, flags), rate in turns
+    ]
     os.environ["OMP_NUM_THREADS"] = "1"
     results: dict[tuple[str, float], list[Curve]] = {}
     with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:

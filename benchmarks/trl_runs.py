@@ -124,7 +124,7 @@ class Curve(TrainerCallback):
 
 def learning_curve(job: dict[str, Any]) -> list[tuple[float, float]]:
     train, held_out = (
-        Dataset.from_list([json.loads(line) for line in Path(job["tasks"], name).read_text().splitlines()])
+        Dataset.from_list([json.loads(line) for line in Path(job["problems"], name).read_text().splitlines()])
         for name in ("train.jsonl", "held_out.jsonl")
     )
     config = GRPOConfig(
@@ -149,7 +149,7 @@ def learning_curve(job: dict[str, Any]) -> list[tuple[float, float]]:
         report_to="none",
         disable_tqdm=True,
     )
-    model = str(job["tasks"] / job["model"])
+    model = job["model"]
     trainer = GRPOTrainer(model, boxed, config, train.rename_column("problem", "prompt"))
     curve = Curve(held_out, AutoTokenizer.from_pretrained(model), job["eval_steps"])
     trainer.add_callback(curve)
