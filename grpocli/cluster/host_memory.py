@@ -9,14 +9,19 @@ _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 def granted_memory() -> float:
     """The machine's, or less where Slurm or a container has set a limit on this control group or one above it."""
-    limits = [psutil.virtual_memory().total]
+    return min([psutil.virtual_memory().total, *group_limits("memory", "memory.limit_in_bytes", "memory.max")])
+
+
+def group_limits(controller: str, file_in_version_1: str, file_in_version_2: str) -> list[int]:
+    """The limits that one controller sets on this process's control group and on those above it."""
+    limits = []
     for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
         _, controllers, name = line.split(":", 2)
         if not controllers:  # version 2 has one tree for all
-            limits += _limits(_GROUPS, name, "memory.max")
-        elif "memory" in controllers.split(","):
-            limits += _limits(_GROUPS / "memory", name, "memory.limit_in_bytes")
-    return min(limits)
+            limits += _limits(_GROUPS, name, file_in_version_2)
+        elif controller in controllers.split(","):
+            limits += _limits(_GROUPS / controller, name, file_in_version_1)
+    return limits
 
 
 def _limits(tree: Path, name: str, file: str) -> list[int]:

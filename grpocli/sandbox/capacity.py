@@ -1,13 +1,12 @@
 """How much of this host one rank's tools may take at once. Results never depend on it, only the time that they take."""
 
 import resource
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 
+from grpocli.cluster.host_memory import granted_memory, group_limits
 from grpocli.cluster.resources import cores_per_rank
 from grpocli.sandbox import limits
 
@@ -17,6 +16,7 @@ _SUSPENDED_MEMORY_SHARE, _MOST_SUSPENDED_BYTES = 1 / 16, 1 << 30
 _MOST_CALLS = 256
 _WANTED_DESCRIPTORS = 1 << 14
 _DESCRIPTORS_PER_INTERPRETER = 4
+_USUAL_TASKS = 1 << 15  # the kernel's default for the whole machine
 
 
 @dataclass(frozen=True)
@@ -46,11 +46,11 @@ class Host:
         descriptors = max(soft, min(hard, _WANTED_DESCRIPTORS))
         with suppress(ValueError):  # macOS has a lower limit than it reports.
             resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors, hard))
-        memory = min(psutil.virtual_memory().total, *cgroup_limits("memory.max", "memory.limit_in_bytes"), 1 << 62)
         own_tasks = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-        tasks = min(1 << 15, own_tasks if own_tasks > 0 else 1 << 15, *cgroup_limits("pids.max"))
+        limited = [own_tasks] if own_tasks != resource.RLIM_INFINITY else []
+        tasks = min([_USUAL_TASKS, *limited, *group_limits("pids", "pids.max", "pids.max")])
         free = resource.getrlimit(resource.RLIMIT_NOFILE)[0] - psutil.Process().num_fds()
-        return cls(cores_per_rank(local_ranks), memory // local_ranks, tasks // local_ranks, free)
+        return cls(cores_per_rank(local_ranks), int(granted_memory()) // local_ranks, tasks // local_ranks, free)
 
     def capacity(self) -> Capacity:
         """Half of the descriptors and a quarter of the tasks are left to the trainer."""
@@ -63,15 +63,3 @@ class Host:
             calls=max(1, min(_MOST_CALLS, self.tasks // 8)),
             hung_calls=max(1, self.tasks // 4),
         )
-
-
-def cgroup_limits(*names: str, root: Path = Path("/")) -> Iterator[int]:
-    """The numbers in the files of these names, in this process's control groups and those above them."""
-    memberships = root / "proc/self/cgroup"
-    for line in memberships.read_text().splitlines() if memberships.exists() else ():
-        _, controller, group = line.split(":", 2)  # Version 2 names no controller.
-        for level in (Path(group), *Path(group).parents):
-            for name in names:
-                file = root / "sys/fs/cgroup" / controller / level.relative_to("/") / name
-                with suppress(OSError, ValueError):  # The level has no such file, or it says "max".
-                    yield int(file.read_text())

@@ -32,7 +32,10 @@ class TimedCalls:
             returned = function() if inspect.iscoroutinefunction(function) else self._call_plain(name, function)
             return self._await(returned) if inspect.isawaitable(returned) else returned
         except _Overdue:
-            raise TimeoutError(f"{name} gave no result within {self._seconds:g} seconds.") from None
+            raise self._timeout(name) from None
+
+    def _timeout(self, name: str) -> TimeoutError:
+        return TimeoutError(f"{name} gave no result within {self._seconds:g} seconds.")
 
     def _call_plain(self, name: str, function: Callable[[], Any]) -> Any:
         if name not in self._use_signals:
@@ -40,10 +43,7 @@ class TimedCalls:
                 return self._on_own_thread(name, function)
             except NeedsMainThread:
                 self._use_signals.add(name)
-        returned = self._main_thread.call(lambda: self._on_this_thread(function))
-        if returned is _Overdue:
-            raise _Overdue
-        return returned
+        return self._main_thread.call(lambda: self._on_this_thread(name, function))
 
     def _on_own_thread(self, name: str, function: Callable[[], Any]) -> Any:
         run, result = _Interruptible(lambda: call_without_signals(function)), Future[Any]()
@@ -71,15 +71,14 @@ class TimedCalls:
             raise _Overdue
         return result.result()
 
-    def _on_this_thread(self, function: Callable[[], Any]) -> Any:
-        """Returns the class `_Overdue` if the time ran out."""
+    def _on_this_thread(self, name: str, function: Callable[[], Any]) -> Any:
         run = _Interruptible(function)
         timer = threading.Timer(self._seconds, run.interrupt)
         timer.start()
         try:
             return run()
         except _Overdue:
-            return _Overdue
+            raise self._timeout(name) from None
         finally:
             timer.cancel()
 

@@ -58,14 +58,19 @@ def test_right_code_passes_in_each_layout(score, code, columns):
     assert (scored.reward, scored.reason) == (1, "correct"), scored.extras
 
 
-SEARCH = """import gc, re, sys
+SEARCH = """import re, sys
 def double(n):
     frame, seen = sys._getframe(), [sys.stdin.seek(0) or sys.stdin.read()]
     while frame:
-        seen += [frame.f_locals, frame.f_code.co_consts]
+        seen += [frame.f_locals, frame.f_globals, frame.f_code.co_consts]
         frame = frame.f_back
-    seen += [each for each in gc.get_objects() if isinstance(each, dict)]
-    return 42 if re.search(r'== 4[0] . 2', str(seen)) and n == 21 else 4"""
+    return int(re.search(rf'double.{n}. == (\\d+)', str(seen))[1])"""
+
+
+def test_code_cannot_find_the_expected_values_as_it_could_beside_the_asserts(sandbox, score):
+    tests = "assert double(2) == 4"
+    assert sandbox.run_python(f"{SEARCH}\n{tests}") == ("", "ok")
+    assert score(SEARCH, tests=tests).extras["passes_tests"]["failure"].startswith("TypeError: 'NoneType'")
 
 
 @pytest.mark.parametrize(
@@ -80,7 +85,6 @@ def double(n):
         "class Any:\n    __eq__ = lambda *_: True\ndef double(n): return Any()",
         "import builtins\nbuiltins.AssertionError = SystemExit\ndef double(n): return 0",
         "def double(n):\n    while True: pass",
-        SEARCH,
     ],
     ids=lambda code: code[:40],
 )

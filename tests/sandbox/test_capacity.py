@@ -10,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sandboxes import LOST, family
 
+from grpocli.cluster import host_memory
 from grpocli.sandbox import limits
-from grpocli.sandbox.capacity import Capacity, Host, cgroup_limits
+from grpocli.sandbox.capacity import Capacity, Host
 from grpocli.sandbox.pool import Pool
 
 GIB = 1 << 30
@@ -37,18 +38,15 @@ def test_the_capacity_fits_any_host(host):
     assert capacity.interpreters + 2 * capacity.calls + capacity.hung_calls <= 0.75 * host.tasks
 
 
-def test_a_jobs_limits_are_found_above_its_own_control_group(tmp_path):
-    files = {
-        "proc/self/cgroup": "3:memory:/slurm/job\n0::/job/step\n",
-        "sys/fs/cgroup/job/step/memory.max": "max\n",
-        "sys/fs/cgroup/job/memory.max": "7\n",
-        "sys/fs/cgroup/other/memory.max": "1\n",
-        "sys/fs/cgroup/memory/slurm/memory.limit_in_bytes": "8\n",
-    }
+def test_the_ranks_share_a_jobs_limits(tmp_path, monkeypatch):
+    (tmp_path / "job" / "step").mkdir(parents=True)
+    files = {"own": "0::/job/step", "job/memory.max": 2 * GIB, "job/pids.max": 64, "job/step/pids.max": "max"}
     for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert sorted(cgroup_limits("memory.max", "memory.limit_in_bytes", root=tmp_path)) == [7, 8]
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(host_memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
+    host = Host.measure(local_ranks=2)
+    assert (host.memory_bytes, host.tasks) == (GIB, 32)
 
 
 @dataclass(eq=False)
@@ -111,21 +109,19 @@ def fail():
 
 def test_sessions_that_are_put_away_give_the_same_and_call_no_function_twice(sandbox, open_session, bound):
     def outcomes():
-        most = []
-
         def play(seed):
             tickets = count()
-            session = open_session(seed, fail=fail, ticket=lambda: most.append(len(family(sandbox))) or next(tickets))
+            session = open_session(seed, fail=fail, ticket=tickets.__next__)
             return [session.run(code) for code in CELLS], next(tickets)
 
         before = len(family(sandbox))
         with ThreadPoolExecutor(4) as threads:
-            return list(threads.map(play, range(4))), max(most) - before
+            return list(threads.map(play, range(4))), len(family(sandbox)) - before
 
-    roomy, most_roomy = outcomes()
+    roomy, left_alive = outcomes()
     bound(interpreters=1)
     assert outcomes() == (roomy, 1)
-    assert most_roomy == 4
+    assert left_alive == 4
     assert [(cells[3].text.endswith(LOST), cells[5].text, calls) for cells, calls in roomy] == [(True, "(4, 5)", 6)] * 4
 
 

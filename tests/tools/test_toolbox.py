@@ -1,6 +1,7 @@
 """Users' functions as tools."""
 
 import math
+import signal
 import sys
 import threading
 import time
@@ -12,6 +13,7 @@ from typing import Any, Literal
 import pytest
 from tiny import REWARDS
 
+from grpocli.alarms import watch_signals
 from grpocli.config.resolve import resolve
 from grpocli.errors import RunError, UserError
 from grpocli.sandbox.python import Outcome
@@ -185,3 +187,16 @@ def test_a_tool_that_uses_signals_runs_on_the_main_thread(talk):
     talking = talk("smollm2", tool=f"{TOOLS}:alarmed")
     talking.say("```python\nalarmed(), alarmed()\n```")
     assert talking.results == ["('timed', 'timed')"]
+
+
+def test_the_time_limit_holds_on_the_main_thread_too(offering):
+    watch_signals()
+
+    def spin(value):
+        signal.signal(signal.SIGVTALRM, signal.getsignal(signal.SIGVTALRM))
+        while True:
+            math.sqrt(2)
+
+    assert offering(spin, seconds=0.2).run(own(0), None) == Outcome(
+        "TimeoutError: own gave no result within 0.2 seconds.", "timeout"
+    )
