@@ -21,10 +21,11 @@ from grpocli.report.console import Console
 from grpocli.report.memory_plan import choices_line, disk_line, memory_lines, why_it_will_be_slow, why_it_will_not_fit
 from grpocli.report.plan import plan_lines
 from grpocli.reward.rewards import reward_names
+from grpocli.startup.data import room_for_prompts
 from grpocli.startup.grading_plan import grading_lines
 from grpocli.startup.inputs import Inputs, load_inputs
 from grpocli.startup.memory import shape_of
-from grpocli.startup.models import find_models
+from grpocli.startup.models import check_models, find_models
 
 log = logging.getLogger(__name__)
 
@@ -110,6 +111,7 @@ def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, Inputs 
         config = find_models(config)
         shape = shape_of("pretrain", config.model.pretrain, trusted)
         if not (config.data.prompt_data or config.mode.eval_only):
+            _check_without_data(config)
             return config, shape, None
         inputs = load_inputs(config, grader_workers=1)
     except Unavailable as problem:
@@ -119,6 +121,13 @@ def _what_is_at_hand(config: Config) -> tuple[Config, ModelShape | None, Inputs 
         return config, shape, None
     inputs.close()
     return inputs.config, shape, inputs
+
+
+def _check_without_data(config: Config) -> None:
+    """Refuses what a run would refuse whatever its data."""
+    _, context = check_models(config)
+    room_for_prompts(context, config.rollout.generate_max_length, "generate_max_length")
+    room_for_prompts(context, config.evaluation.eval_generate_max_length or 0, "eval_generate_max_length")
 
 
 def _teacher_parameters(config: Config) -> float:

@@ -15,13 +15,13 @@ _STATE_SIZES = ("linear_key_head_dim", "mamba_d_state", "ssm_state_size", "state
 
 
 def measure_shape(model: Any) -> ModelShape:
-    config, backbone = model.config.get_text_config(), text_backbone(model)
+    config, backbone = _widest_layer(model.config.get_text_config()), text_backbone(model)
     layers, hidden, heads = config.num_hidden_layers, config.hidden_size, _size(config, "num_attention_heads")
     kv_heads = _size(config, "num_key_value_heads") or heads
-    head_size = _size(config, "head_dim") or hidden // (heads or 1)
+    head_size = _size(config, "qk_head_dim") or _size(config, "head_dim") or hidden // (heads or 1)
     embeddings = model.get_input_embeddings().weight
     weights = [each for each in backbone.parameters() if each is not embeddings]
-    window = _size(config, "sliding_window")
+    window, latent = _size(config, "sliding_window"), _size(config, "kv_lora_rank")
     layer_types = getattr(config, "layer_types", None) or ()
     transforms_logits = head_feature(model) is not None
     shape = ModelShape(
@@ -38,17 +38,29 @@ def measure_shape(model: Any) -> ModelShape:
         largest_in_a_layer=max(each.numel() for each in weights),
         ties_head=model.get_output_embeddings().weight is embeddings,
         adapter_widths=_adapter_widths(backbone),
-        routed_experts=_size(config, "num_experts_per_tok"),
+        routed_experts=_routed_experts(config),
         expert_parameters=sum(each.numel() for each in _stacked_experts(backbone)) // layers,
         attention_layers=layers if heads else 0,
         sliding_layers=list(layer_types).count("sliding_attention") if window else 0,
         window=window,
+        latent_width=latent and latent + _size(config, "qk_rope_head_dim"),
         can_recompute=model.supports_gradient_checkpointing,
         can_pack=not transforms_logits and packing_obstacle(backbone) is None,
         holds_all_logits=transforms_logits,
         holds_all_scores=bool(heads) and backbone.config._attn_implementation == "eager",
     )
     return _with_recurrent_layers(shape, backbone, config)
+
+
+def _widest_layer(config: Any) -> Any:
+    """Where layers differ in their sizes, the config of the one with the most keys stands for all."""
+    if not getattr(config, "is_heterogeneous", False):
+        return config
+    return max(config.per_layer_config, key=lambda each: _size(each, "num_key_value_heads") * _size(each, "head_dim"))
+
+
+def _routed_experts(config: Any) -> int:
+    return _size(config, "num_experts_per_tok") or _size(config, "top_k_experts")
 
 
 def _size(config: Any, name: str) -> int:
@@ -59,10 +71,11 @@ def _size(config: Any, name: str) -> int:
 
 def _intermediate(config: Any) -> int:
     dense = _size(config, "intermediate_size") or 4 * config.hidden_size
-    if not (routed := _size(config, "num_experts_per_tok")):
+    if not (routed := _routed_experts(config)):
         return dense
     expert = _size(config, "moe_intermediate_size") or dense
-    return (routed + _size(config, "n_shared_experts")) * expert + _size(config, "shared_expert_intermediate_size")
+    beside = dense if _size(config, "enable_moe_block") else _size(config, "shared_expert_intermediate_size")
+    return (routed + _size(config, "n_shared_experts")) * expert + beside
 
 
 def _norm_width(backbone: nn.Module, hidden: int, queries_and_keys: int) -> int:

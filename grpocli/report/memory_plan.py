@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 from grpocli.config.config import Config
-from grpocli.config.memory.advice import flags_for_a_larger_cache, flags_that_would_fit, has_a_small_cache
+from grpocli.config.memory.advice import Advice, has_a_small_cache, how_to_cache_more, how_to_fit
 from grpocli.config.memory.footprint import TEXT_BYTES, Footprint, uses_vllm_on_gpu
 from grpocli.config.memory.planner import shortfalls
 from grpocli.config.memory.sizes import GIB
 from grpocli.config.runs import command_line
+
+_USUAL_HOST_BYTES = 32 * GIB  # for each GPU
 
 
 def choices_line(config: Config, footprint: Footprint) -> tuple[str, str]:
@@ -54,9 +55,10 @@ def why_it_will_not_fit(asked: Config, planned: Config, footprint: Footprint) ->
         return None
     if footprint.exceeds_the_host(planned):
         reasons += " (under Slurm, --mem asks for more)"
-    if (flags := flags_that_would_fit(asked, footprint)) is None:
+    if (advice := how_to_fit(asked, footprint)) is None:
         return f"{reasons}. Choose a smaller model, or larger devices."
-    return f"{reasons}. It would fit{_with(flags)}"
+    slowly = " but be slow" if has_a_small_cache(advice.planned, advice.footprint) else ""
+    return f"{reasons}. It would fit{slowly}{_with(advice)}"
 
 
 def why_it_will_be_slow(asked: Config, planned: Config, footprint: Footprint) -> str | None:
@@ -64,8 +66,8 @@ def why_it_will_be_slow(asked: Config, planned: Config, footprint: Footprint) ->
         return None
     vllm = footprint.vllm(planned)
     reason = f"of sequences of {vllm.context:,} tokens, the cache holds only {math.floor(vllm.sequences_cached)}."
-    flags = flags_for_a_larger_cache(asked, footprint)
-    return f"{reason} It would hold more{_with(flags)}" if flags else reason
+    advice = how_to_cache_more(asked, footprint)
+    return f"{reason} It would hold more{_with(advice)}" if advice else reason
 
 
 def disk_line(config: Config, footprint: Footprint, steps: int | None) -> tuple[str, str]:
@@ -86,9 +88,13 @@ def disk_line(config: Config, footprint: Footprint, steps: int | None) -> tuple[
     return "Disk", f"up to about {sum(disk.values()) / GIB:.1f} GiB ({_in_gib(disk)})"
 
 
-def _with(flags: dict[str, Any]) -> str:
-    nodes = f" on {flags['num_groups']} nodes" if "num_groups" in flags else ""
-    return f"{nodes} with: {command_line(flags).partition(' ')[2]}"
+def _with(advice: Advice) -> str:
+    footprint = advice.footprint
+    nodes = f" on {footprint.nodes} nodes" if "num_groups" in advice.flags else ""
+    host = sum(footprint.on_the_host(advice.planned).values())
+    is_in_doubt = math.isinf(footprint.host_capacity) and host > _USUAL_HOST_BYTES * footprint.local_ranks
+    given = f", given {host / GIB:,.0f} GiB of host memory," if is_in_doubt else ""
+    return f"{nodes}{given} with: {command_line(advice.flags).partition(' ')[2]}"
 
 
 def _in_gib(parts: dict[str, float]) -> str:

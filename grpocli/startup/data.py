@@ -39,7 +39,7 @@ def read_data(config: Config, loader: DataLoader, context: int, demonstrations: 
     data, limit = config.data, config.rollout.generate_max_length
 
     def load_training() -> Problems:
-        return loader.training(_room_for_prompts(context, limit, "generate_max_length"))
+        return loader.training(room_for_prompts(context, limit, "generate_max_length"))
 
     problems, held_out = None if config.mode.eval_only else load_training(), None
     if data.val_size and problems:
@@ -74,7 +74,7 @@ def evaluation_limit(config: Config, context: int) -> int:
     return config.evaluation.eval_generate_max_length or min(_LONGEST_EVALUATION, context - 1)
 
 
-def _room_for_prompts(context: int, response_length: int, flag: str) -> int:
+def room_for_prompts(context: int, response_length: int, flag: str) -> int:
     if response_length >= context:
         raise UserError(
             f"--{flag} {response_length} leaves no room for a prompt in a context of {context} tokens."
@@ -121,7 +121,7 @@ def _check_training(config: Config, problems: Problems, context: int) -> int:
 def _check_benchmark(config: Config, name: str, rows: Problems, training: Problems | None, context: int) -> int:
     """The longest sequence that it can make."""
     limit = evaluation_limit(config, context)
-    room = _room_for_prompts(context, limit, "eval_generate_max_length")
+    room = room_for_prompts(context, limit, "eval_generate_max_length")
     if rows.longest >= context:
         raise UserError(
             f"Benchmark {name} has a prompt of {rows.longest} tokens, which fills the context of {context}."

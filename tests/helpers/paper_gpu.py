@@ -6,6 +6,7 @@ live on the meta device, where they are counted. Import this before vllm, in a p
 
 import os
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 os.environ.update(TORCH_COMPILE_DISABLE="1", LOCAL_RANK="0", VLLM_LOGGING_LEVEL="ERROR")
 
@@ -32,13 +33,19 @@ class PaperPlatform(Platform):
     total_memory = free_memory = untraced_memory = 0
     worker = ""
 
-    get_attn_backend_cls = _always("vllm.v1.attention.backends.triton_attn.TritonAttentionBackend")
     get_punica_wrapper = _always("vllm.lora.punica_wrapper.punica_cpu.PunicaWrapperCPU")
+    get_mla_prefill_backend_cls, num_compute_units = _always(Mock()), _always(132)
     get_device_capability = _always(DeviceCapability(9, 0))
     get_device_name = current_device = _always("meta")
     import_kernels = is_pin_memory_available = _always(False)
     is_sleep_mode_available = is_cumem_allocator_available = _always(True)
     support_hybrid_kv_cache = support_static_graph_mode = opaque_attention_op = _always(True)
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, num_heads=None):
+        if attn_selector_config.use_mla:
+            return "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
+        return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
 
     @classmethod
     def check_and_update_config(cls, vllm_config):

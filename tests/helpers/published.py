@@ -20,6 +20,12 @@ def _qwen3_5(layers, hidden, intermediate, heads, kv_heads, value_heads):
 
 _SIGLIP = {"num_hidden_layers": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_attention_heads": 16}
 _SIGLIP |= {"image_size": 896, "patch_size": 14, "vision_use_head": False}
+_LATENT = {"kv_lora_rank": 512, "q_lora_rank": None, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "n_group": 1}
+_LATENT |= {"n_routed_experts": 64, "n_shared_experts": 2, "num_experts_per_tok": 6, "moe_intermediate_size": 1408}
+_LATENT |= {"topk_group": 1, "first_k_dense_replace": 1}
+_UNEVEN = {"head_dim": 256, "global_head_dim": 512, "num_global_key_value_heads": 2, "attention_k_eq_v": True}
+_UNEVEN |= {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8, "moe_intermediate_size": 704}
+_UNEVEN |= {"sliding_window": 1024, "hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0}
 _EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 
 MODELS = {
@@ -38,6 +44,8 @@ MODELS = {
         "text_config": _decoder("gemma3_text", 34, 2560, 10_240, 8, 4, 262_208, tied=True, sliding_window=1024),
         "vision_config": _SIGLIP,
     },
+    "Gemma-4-26B-A4B": _decoder("gemma4_text", 30, 2816, 2112, 16, 8, 262_144, tied=True, **_UNEVEN),
+    "Moonlight-16B-A3B": _decoder("deepseek_v3", 27, 2048, 11_264, 16, 16, 163_840, tied=False, **_LATENT),
     "Granite-3.3-2B": _decoder("granite", 40, 2048, 8192, 32, 8, 49_159, tied=True, logits_scaling=8.0),
     "OLMoE-1B-7B": _decoder("olmoe", 16, 2048, 1024, 16, 16, 50_304, tied=False, num_experts=64, num_experts_per_tok=8),
 }

@@ -24,7 +24,7 @@ from tiny import make_groups
 from grpocli import cli
 from grpocli.cluster import host_memory
 from grpocli.config.config import Recompute
-from grpocli.config.memory.advice import flags_that_would_fit
+from grpocli.config.memory.advice import how_to_fit
 from grpocli.config.memory.planner import PLANNED, plan_memory, shortfalls
 from grpocli.config.memory.sizes import GIB
 from grpocli.errors import UserError
@@ -35,6 +35,11 @@ from grpocli.report.memory_plan import why_it_will_be_slow, why_it_will_not_fit
 from grpocli.startup import memory as startup_memory
 
 SMALL, LARGE, MIXTURE = "Qwen2.5-1.5B", "Qwen3-8B", "Qwen3-30B-A3B"
+
+
+def flags_that_would_fit(config, footprint):
+    advice = how_to_fit(config, footprint)
+    return advice and advice.flags
 
 
 @pytest.mark.parametrize("length", [4096, 32_768])
@@ -79,6 +84,34 @@ def test_a_cache_of_a_few_sequences_is_named_with_a_faster_run():
     assert re.search(r"holds only \d\. .* --generate_max_length=\d+$", why_it_will_be_slow(config, planned, footprint))
 
 
+def test_advice_shortens_responses_no_more_than_it_must():
+    one_card = {"gpus": 1, "lora_rank": 32, "prompt_max_length": 256}
+    footprint = cards(LARGE, 24, gpus=1)
+    assert flags_that_would_fit(asked(**one_card), footprint) == {"generate_max_length": 3584}
+    long = asked(**one_card, eval_data="held", eval_generate_max_length=32_768)
+    assert flags_that_would_fit(long, footprint) == {"generate_max_length": 3584, "eval_generate_max_length": 8192}
+
+
+@pytest.mark.parametrize(
+    ("model", "split", "values"),
+    [
+        ("Moonlight-16B-A3B", 1, 27 * 5120 * (512 + 64)),
+        ("Moonlight-16B-A3B", 8, 27 * 5120 * (512 + 64)),  # every GPU holds the whole latent
+        ("Gemma-3-1B", 1, (4 * 5120 + 24 * 512) * 2 * 256),  # 22 layers with a window take the blocks of 24
+        ("Gemma-4-26B-A4B", 1, (5 * 5120 + 25 * 1024) * 2 * 8 * 256),
+    ],
+)
+def test_what_a_sequence_takes_of_the_cache_follows_the_kind_of_attention(model, split, values):
+    vllm = cards(model).vllm(asked(num_gpus_per_actor=split))
+    assert vllm.share_for(3) - vllm.share_for(2) == pytest.approx(2 * values, rel=0.05)
+
+
+def test_a_plan_without_data_refuses_a_length_that_the_model_cannot_take(flags, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(arguments({"pretrain": flags["pretrain"], "print_plan": True, "generate_max_length": 10**6}))
+    assert "leaves no room for a prompt" in capsys.readouterr().err
+
+
 def test_a_small_first_trial_leaves_vllm_8_gib_beside_its_weights():
     planned = plan_memory(asked(rollout_batch_size=8, generate_max_length=1024), footprint := cards("Qwen2.5-7B"))
     assert footprint.vllm(planned).share - footprint.vllm(planned).weights >= 8 * GIB
@@ -94,7 +127,7 @@ def test_the_longest_sequence_includes_evaluations():
 def test_what_the_host_cannot_hold_does_not_fit():
     config, footprint = asked(), replace(cards(LARGE, 40), host_capacity=8 * GIB)
     problem = why_it_will_not_fit(config, plan_memory(config, footprint), footprint)
-    assert re.search(r"of the host's memory, and the job has 64 .*--mem.* It would fit with", problem)
+    assert re.search(r"of the host's memory, and the job has 64 .*--mem.* It would fit.* with", problem)
 
 
 @pytest.mark.parametrize(

@@ -58,8 +58,8 @@ def _judge(case):
         try:
             sampler = paper_gpu.start_on_paper(config, engine_size(config, footprint), None, **card)
         except RunError as refusal:
-            return ours.sequences_cached, str(refusal)
-        return ours.sequences_cached, paper_gpu.worker_of(sampler).cache_config.kv_cache_max_concurrency
+            return ours.concurrency, str(refusal)
+        return ours.concurrency, paper_gpu.worker_of(sampler).cache_config.kv_cache_max_concurrency
 
 
 def _judge_all(cases):

@@ -1,9 +1,9 @@
 """Find the mildest change of flags after which a run fits its devices, or has a useful cache."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 from grpocli.config.config import Config
 from grpocli.config.memory.footprint import Footprint, uses_vllm_on_gpu
@@ -16,7 +16,15 @@ _FEW_SEQUENCES = 8  # with fewer, a GPU spends most of each decoding step readin
 _SHORTEST_ADVISED = 1024  # tokens in a response
 
 
-def flags_that_would_fit(config: Config, footprint: Footprint) -> dict[str, Any] | None:
+class Advice(NamedTuple):
+    """Flags to change, and the run that they give."""
+
+    flags: dict[str, Any]
+    planned: Config
+    footprint: Footprint
+
+
+def how_to_fit(config: Config, footprint: Footprint) -> Advice | None:
     """For an unplanned `config`. Every change on the same devices is tried before any that needs more of them."""
     return _mildest(config, footprint, lambda planned, larger: True)
 
@@ -27,29 +35,39 @@ def has_a_small_cache(planned: Config, footprint: Footprint) -> bool:
     return uses_vllm_on_gpu(planned) and footprint.vllm(planned).sequences_cached < few
 
 
-def flags_for_a_larger_cache(config: Config, footprint: Footprint) -> dict[str, Any] | None:
+def how_to_cache_more(config: Config, footprint: Footprint) -> Advice | None:
     return _mildest(config, footprint, lambda planned, larger: not has_a_small_cache(planned, larger))
 
 
-def _mildest(
-    config: Config, footprint: Footprint, is_enough: Callable[[Config, Footprint], bool]
-) -> dict[str, Any] | None:
+def _mildest(config: Config, footprint: Footprint, is_enough: Callable[[Config, Footprint], bool]) -> Advice | None:
+    """Changes that leave the experiment as it is come first, then LoRA, then shorter responses."""
+
+    def first_to_work(changes: Iterable[dict[str, Any]]) -> Advice | None:
+        tried = (_after(config, footprint, each) for each in changes)
+        works = (each for each in tried if not shortfalls(each.planned, each.footprint))
+        return next((each for each in works if is_enough(each.planned, each.footprint)), None)
+
+    lengths = _shorter_lengths(config)
+    for gpus, nodes in _devices(config, footprint):
+        layouts = [each | {"gpus": gpus, "num_groups": nodes} for each in _layouts(config, footprint, gpus, nodes)]
+        if first_to_work(each | lengths[-1] for each in layouts):  # or else no longer length will
+            return first_to_work(layout | length for length, layout in product(lengths, layouts))
+    return None
+
+
+def _after(config: Config, footprint: Footprint, changes: dict[str, Any]) -> Advice:
+    """The run with these changes, and with every memory flag left to the planner."""
     before = config.with_values(gpus=footprint.local_ranks, num_groups=footprint.nodes).values()
     unset = {name: value for name, value in PLANNED.items() if before[name] != value}
-    for gpus, nodes in _devices(config, footprint):
-        for changes in _changes(config, footprint, gpus):
-            changes |= {"gpus": gpus, "num_groups": nodes}
-            changed = config.with_values(**unset | changes)
-            larger = replace(
-                footprint, ranks=gpus * nodes, nodes=nodes, context=_context_after(config, changed, footprint)
-            )
-            planned = plan_memory(changed, larger)
-            if not shortfalls(planned, larger) and is_enough(planned, larger):
-                after = planned.values() | changes
-                if "generate_max_length" in changes and "eval_generate_max_length" not in config.given:
-                    changes.pop("eval_generate_max_length", None)  # it follows by itself
-                return {name: after[name] for name in (*unset, *changes) if after[name] != before[name]}
-    return None
+    changed, nodes = config.with_values(**unset | changes), changes["num_groups"]
+    context = _context_after(config, changed, footprint)
+    larger = replace(footprint, ranks=changes["gpus"] * nodes, nodes=nodes, context=context)
+    planned = plan_memory(changed, larger)
+    after = planned.values() | changes
+    flags = {name: after[name] for name in (*unset, *changes) if after[name] != before[name]}
+    if "generate_max_length" in flags and "eval_generate_max_length" not in config.given:
+        flags.pop("eval_generate_max_length", None)  # it follows by itself
+    return Advice(flags, planned, larger)
 
 
 def _devices(config: Config, footprint: Footprint) -> Iterator[tuple[int, int]]:
@@ -64,32 +82,38 @@ def _devices(config: Config, footprint: Footprint) -> Iterator[tuple[int, int]]:
         yield gpus, nodes
 
 
-def _changes(config: Config, footprint: Footprint, gpus: int) -> Iterator[dict[str, Any]]:
-    """Those that leave the experiment as it is come first, then LoRA, then shorter responses."""
+def _layouts(config: Config, footprint: Footprint, gpus: int, nodes: int) -> Iterator[dict[str, Any]]:
     stage, given_split = config.engine.zero_stage, config.sampler.num_gpus_per_actor
     trains = not config.mode.eval_only
-    may_shard = trains and config.cluster.device == "cuda" and gpus * footprint.nodes > 1
+    may_shard = trains and config.cluster.device == "cuda" and gpus * nodes > 1
     splits = [given_split, *(each for each in (2, 4, 8) if each > given_split and gpus % each == 0)]
-    for lengths, lora_rank, split, zero_stage in product(
-        _shorter_lengths(config),
+    for lora_rank, split, zero_stage in product(
         dict.fromkeys((config.model.lora_rank, config.model.lora_rank or _LORA_RANK * trains)),
         filter(footprint.shape.splits_over, splits) if uses_vllm_on_gpu(config) else (given_split,),
         dict.fromkeys((stage, max(stage, 2), 3)) if may_shard else (stage,),
     ):
-        yield {"zero_stage": zero_stage, "num_gpus_per_actor": split, "lora_rank": lora_rank, **lengths}
+        yield {"zero_stage": zero_stage, "num_gpus_per_actor": split, "lora_rank": lora_rank}
 
 
 def _shorter_lengths(config: Config) -> list[dict[str, int]]:
-    """None first, then evaluation's where it exceeds training's, then both halved twice."""
-    training, evaluation = config.rollout.generate_max_length, config.evaluation.eval_generate_max_length or 0
-    longest = evaluation if config.mode.eval_only else max(training, evaluation)
-    found: list[dict[str, int]] = [{}]
-    limit = longest // 2
-    while limit >= max(_SHORTEST_ADVISED, (longest if config.mode.eval_only else training) // 4):
-        shorter = {"generate_max_length": limit} if limit < training and not config.mode.eval_only else {}
-        found.append(shorter | ({"eval_generate_max_length": limit} if limit < evaluation else {}))
-        limit //= 2
+    """From the present limits to the shortest. For each of training's, evaluation's is halved down to it."""
+    evaluation = config.evaluation.eval_generate_max_length or 0
+    if config.mode.eval_only:
+        return [{"eval_generate_max_length": each} for each in _cuts(evaluation)] if evaluation else [{}]
+    found = []
+    for training in _cuts(config.rollout.generate_max_length):
+        limit = evaluation if "eval_generate_max_length" in config.given else 0
+        while limit > training:
+            found.append({"generate_max_length": training, "eval_generate_max_length": limit})
+            limit //= 2
+        shortest = {"eval_generate_max_length": min(training, evaluation)} if evaluation else {}
+        found.append({"generate_max_length": training} | shortest)
     return found
+
+
+def _cuts(length: int) -> list[int]:
+    shorter = (length * eighths // 8 for eighths in (7, 6, 4, 2))
+    return [length, *(each for each in shorter if each >= _SHORTEST_ADVISED)]
 
 
 def _context_after(config: Config, changed: Config, footprint: Footprint) -> int:

@@ -52,7 +52,7 @@ class LearnerMemory:
             "weights": self._weights,
             "optimiser": self._optimiser,
             "gradients": self._gradients,
-            "gathered": self._width * min(self.shape.parameters, _GATHERED_PARAMETERS) if is_sharded else 0.0,
+            "gathered": self._gathered if is_sharded else 0.0,
             "reference": 0.0 if self._offloads_frozen_models else self.frozen_models,
         }
         fullest = max(self._moments(), key=lambda moment: sum(moment.values()))
@@ -188,6 +188,13 @@ class LearnerMemory:
         config, shape = self.config, self.shape
         adapters = config.model.lora_rank * sum(shape.adapted_widths(config).values())
         return self._width * (shape.parameters * (1 + config.objective.has_critic) + adapters) / self._shards
+
+    @property
+    def _gathered(self) -> float:
+        """Under ZeRO-3: the module that is running, which may be all of a layer's experts, and those fetched ahead."""
+        shape = self.shape
+        running = max(shape.expert_parameters, shape.largest_in_a_layer, shape.head_parameters)
+        return self._width * min(shape.parameters, running + _GATHERED_PARAMETERS)
 
     @property
     def _optimiser(self) -> float:

@@ -36,6 +36,7 @@ class ModelShape:
     attention_layers: int
     sliding_layers: int = 0  # among those
     window: int = 0
+    latent_width: int = 0  # what latent attention caches in place of keys and values
     recurrent_layers: int = 0  # linear attention, state-space or convolutional
     recurrent_width: int = 0
     state_values: int = 0  # what such a layer remembers of one sequence

@@ -58,7 +58,7 @@ class VllmMemory:
         sequences = min(self.rows, _MOST_SEQUENCES)
         while True:
             limits = self._with_overrides(sequences, tokens)
-            short = self._sequence_bytes(min(_SHORT_SEQUENCE, self.context), limits)
+            short = self._sequence_bytes(min(_SHORT_SEQUENCE, self.context))
             if sequences == 1 or sequences * short <= self._cache(limits):
                 return limits
             sequences = sequences * 7 // 8
@@ -73,13 +73,20 @@ class VllmMemory:
 
     @property
     def sequences_cached(self) -> float:
-        """Of full length. Negative where the share cannot even hold the weights and the workspace."""
-        return self._cache(self.limits) / self._sequence_bytes(self.context, self.limits)
+        """Of full length, as they decode. Under 1 where there is no room to read one in."""
+        spare = self._cache(self.limits) - self._prefilled_bytes(self.limits)
+        return min(self.concurrency, 1) + max(0, spare) / self._sequence_bytes(self.context)
+
+    @property
+    def concurrency(self) -> float:
+        """The same as vLLM reports it, which is as if all were being read in at once."""
+        return self._cache(self.limits) / self._prefilled_bytes(self.limits)
 
     def share_for(self, sequences: int) -> float:
         """The share whose cache holds so many of full length."""
         limits = self._with_overrides(min(self.rows, _MOST_SEQUENCES), _BATCHED_TOKENS[0])
-        return self.share - self._cache(limits) + sequences * self._sequence_bytes(self.context, limits)
+        wanted = self._prefilled_bytes(limits) + (sequences - 1) * self._sequence_bytes(self.context)
+        return self.share - self._cache(limits) + wanted
 
     @property
     def beyond_its_share(self) -> float:
@@ -102,7 +109,7 @@ class VllmMemory:
     def refusal(self) -> str | None:
         """Why the engine would not start."""
         sequences, tokens = self.limits
-        if self.sequences_cached < 1:
+        if self.concurrency < 1:
             return f"vLLM's share cannot hold its weights and one sequence of {self.context:,} tokens"
         if self.shape.recurrent_layers and sequences * self._block_bytes > self._cache(self.limits):
             return f"vLLM's cache cannot hold the recurrent states of {sequences:,} sequences"
@@ -139,11 +146,15 @@ class VllmMemory:
     def _sampling(self, limits: EngineLimits) -> float:
         return limits.max_num_seqs * self.shape.vocabulary * _SAMPLING_BYTES
 
-    def _sequence_bytes(self, length: int, limits: EngineLimits) -> float:
+    def _prefilled_bytes(self, limits: EngineLimits) -> float:
+        """A sequence of full length as it is read in. A window's old tokens are freed only after each batch."""
+        return self._sequence_bytes(self.context, _BATCHES_IN_FLIGHT * limits.max_num_batched_tokens)
+
+    def _sequence_bytes(self, length: int, in_flight: int = _BATCHES_IN_FLIGHT) -> float:
         """Each kind of layer takes whole blocks, for whole groups of layers."""
         shape = self.shape
         blocks = math.ceil(length / self._block_tokens)
-        in_window = min(length, shape.window + _BATCHES_IN_FLIGHT * limits.max_num_batched_tokens)
+        in_window = min(length, shape.window + in_flight)
         blocks_by_kind = (blocks, math.ceil(in_window / self._block_tokens) + 2, _BLOCKS_FOR_A_STATE)
         groups = (math.ceil(layers / self._group_size) for layers in self._layers_by_kind)
         return self._block_bytes * sum(count * each for count, each in zip(groups, blocks_by_kind, strict=True))
@@ -174,9 +185,9 @@ class VllmMemory:
 
     @property
     def _token_bytes(self) -> float:
-        """A key and a value, in one layer."""
+        """In one layer: a key and a value, or their latent, of which every GPU holds the whole."""
         is_eight_bits = str(self._arguments.get("kv_cache_dtype")).startswith("fp8")
-        return 2 * self._key_width * (1 if is_eight_bits else self._width)
+        return (self.shape.latent_width or 2 * self._key_width) * (1 if is_eight_bits else self._width)
 
     @property
     def _state_bytes(self) -> float:
