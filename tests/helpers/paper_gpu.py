@@ -61,6 +61,7 @@ vllm.platforms.current_platform = PaperPlatform()
 
 def start_on_paper(config, size, chat_format, *, total, free, untraced=0, worker="paper_worker.PaperWorker"):
     """Our own sampler, started as on a GPU of `total` bytes. `untraced` is charged for what no trace can show."""
+    from vllm.distributed import parallel_state
     from vllm.distributed.device_communicators.shm_broadcast import MessageQueue
     from vllm.model_executor.models import registry
 
@@ -69,7 +70,9 @@ def start_on_paper(config, size, chat_format, *, total, free, untraced=0, worker
     ranks, new_group, locate = config.sampler.num_gpus_per_actor, dist.new_group, vllm_sampler.locate
     dist.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     dist.new_group = lambda members=None, **_: new_group(members, backend="fake")
-    MessageQueue.create_from_process_group = _always(None)  # it would wait for the other ranks
+    # These two would ask the other ranks, which do not exist.
+    MessageQueue.create_from_process_group = _always(None)
+    parallel_state.in_the_same_node_as = lambda *_, **__: [True] * ranks
     registry._run_in_subprocess = lambda inspect: inspect()  # which would import everything again
     vllm_sampler.locate = lambda flag, name, weights=False: locate(flag, name)
     torch.accelerator.empty_cache = torch.accelerator.empty_host_cache = lambda: None

@@ -50,6 +50,8 @@ class PaperWorker(WorkerBase):
     def _profile(self):
         """The largest batch through the model, then log-probs for the most sequences."""
         tokens, before = self.scheduler_config.max_num_batched_tokens, self.memory.live
+        for gate in (each for each in self.model.modules() if type(each).__name__.endswith("AndMul")):
+            gate.forward = self.memory.as_one_kernel(gate.forward)
         self.memory.reset_peak()
         ids = torch.zeros(tokens, dtype=torch.long)
         with set_forward_context(None, self.vllm_config, num_tokens=tokens):
