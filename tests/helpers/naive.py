@@ -3,12 +3,20 @@
 import copy
 import math
 import statistics
+from functools import lru_cache
+from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM
 
 
 def load(path):
+    """A copy of its own for each caller. The folder is read again only if it has changed."""
+    return copy.deepcopy(_load(str(path), tuple(each.stat().st_mtime_ns for each in Path(path).glob("*"))))
+
+
+@lru_cache(16)
+def _load(path, _modification_times):
     return AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager").eval()
 
 
