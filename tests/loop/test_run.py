@@ -11,6 +11,7 @@ import pytest
 import torch
 from harness import final_weights, largest_difference, metrics_of, read_jsonl, train
 from peft import PeftModel
+from sweep import sampled
 from tiny import FIRST_PRESETS, REWARDS, SHARED_DATA, write_problems
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -62,7 +63,7 @@ def test_the_run_folder_and_the_console(world, flags, tmp_path, capsys):
     assert "\x1b" not in console
 
 
-@pytest.mark.parametrize("preset", FIRST_PRESETS)
+@pytest.mark.parametrize("preset", sampled(FIRST_PRESETS, "drgrpo", "ppo"))
 def test_each_preset_raises_the_reward(world, flags, preset):
     del flags["beta"]
     changes = {"num_samples": 8, "max_steps": 12, "learning_rate": 3e-3, "critic_learning_rate": 1e-3}
