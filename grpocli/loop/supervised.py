@@ -50,6 +50,9 @@ class SupervisedRun(Run):
         lengths = [each.sampled for each in responses_of(batch.groups)]
         return {"actor/response_tok_len": fmean(lengths), "actor/num_data": len(lengths)}
 
+    def _advise(self, batch: RolloutBatch, history: list[Metrics]) -> None:
+        """All the advice is about sampling. Falling entropy, for one, is just what imitation should give."""
+
     def _commit_rollout(self, batch: RolloutBatch, metrics: Metrics) -> None:
         """The problems' pass rates stay unknown."""
         self.scheduler.stream.drawn = batch.prompts_drawn

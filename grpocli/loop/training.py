@@ -146,9 +146,11 @@ class Run(Session):
         )
         if self.reporter:
             self.reporter.trained(self.clock.metrics, batch, advantages)
-            history = [*self.reporter.metrics.history, self.clock.metrics]
-            self._advisor.observe_calls(batch.groups)
-            self._advisor.observe(history, sampler_is_too_small=batch.sampler_is_too_small)
+            self._advise(batch, history=[*self.reporter.metrics.history, self.clock.metrics])
+
+    def _advise(self, batch: RolloutBatch, history: list[Metrics]) -> None:
+        self._advisor.observe_calls(batch.groups)
+        self._advisor.observe(history, sampler_is_too_small=batch.sampler_is_too_small)
 
     def _rollout_metrics(self, batch: RolloutBatch, step_seconds: float) -> Metrics:
         metrics = batch.metrics() | batch.reward_metrics() | batch.schedule_metrics(self.clock.step, step_seconds)
