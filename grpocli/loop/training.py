@@ -21,6 +21,7 @@ from grpocli.rollout.evaluation import best_metric
 from grpocli.startup import wiring
 from grpocli.startup.preflight import Setup
 from grpocli.startup.rehearsal import confirm_plan
+from grpocli.startup.solutions import has_worked_solutions
 from grpocli.storage.best import BEST_MODEL, read_best
 from grpocli.storage.store import RunStore
 from grpocli.trajectory import Group
@@ -80,9 +81,7 @@ class Run(Session):
         self._labeller = wiring.group_labeller(config)
         self.scheduler = wiring.build_scheduler(config, setup.inputs, self._labeller, world)
         super().__init__(setup, world, console, stop)
-        self._advisor = Advisor(
-            config.rollout, config.objective, has_solutions=bool(problems and any(problems.has_solution))
-        )
+        self._advisor = Advisor(config.rollout, config.objective, has_solutions=has_worked_solutions(problems))
         if self.reporter and problems:
             sinks, path, stops = self.reporter.sinks, self.claim.path, self.inputs.chat_format.stop_strings
             sinks["problems.jsonl"] = ProblemsFile(path, problems, self.scheduler.history)

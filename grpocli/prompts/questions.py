@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,7 +11,7 @@ from grpocli.config.sections import DataConfig
 from grpocli.errors import UserError
 from grpocli.prompts.columns import ColumnPath, ColumnSpec, Row, cell, fold
 from grpocli.prompts.options import GOLD_NAMES, OptionReader, Options, has_options, with_its_letter
-from grpocli.prompts.solutions import Solution, SolutionReader, Use, states_an_answer, without_tool_use
+from grpocli.prompts.solutions import TURNS_AS_JSON, Solution, SolutionReader, Use, states_an_answer, without_tool_use
 from grpocli.prompts.turns import (
     Messages,
     Question,
@@ -30,7 +29,6 @@ log = logging.getLogger(__name__)
 
 _SYSTEM_NAMES = ("system", "system_prompt", "system_message")
 _INSTRUCTION_NAMES = ("instruction", "instructions", "context", "body", "passage")
-_TURNS_AS_JSON = re.compile(r'\s*\[\s*\{.*"(?:role|from)"', re.DOTALL)
 
 
 class Example(NamedTuple):
@@ -66,7 +64,7 @@ class RowReader:
         self.question_path = columns[0].require(examples, source)
         self.answer_path = self._answer_column(columns[1], needs_answer)
         self._gold_is_last_turn = needs_answer and self.answer_path is None
-        self._solutions = SolutionReader(config.solution_key, examples, source, self.question_path)
+        self._solutions = SolutionReader(config.solution_key, examples, source, self.question_path, self.answer_path)
         self._system = self._column("system_key", config.system_key, _SYSTEM_NAMES)
         self._instruction = self._column("instruction_key", config.instruction_key, _INSTRUCTION_NAMES)
         self._options = OptionReader(self.question_path, self.answer_path, source)
@@ -174,7 +172,7 @@ class RowReader:
 
     def _turns(self, value: Any) -> Any:
         """The question's cell, with any turns as a list of role and content."""
-        if isinstance(value, str) and _TURNS_AS_JSON.match(value):
+        if isinstance(value, str) and TURNS_AS_JSON.match(value):
             try:
                 value = json.loads(value)
             except ValueError:

@@ -19,7 +19,7 @@ SOLUTION_NAMES = (
 )
 _ANSWER_NAMES = ("answer", "extra_info.answer")  # GSM8K keeps its solutions here, and most data sets a bare answer
 THINKING_NAMES = ("reasoning_content", "reasoning", "thinking")
-_TURNS_AS_JSON = re.compile(r'\s*\[\s*\{.*"(?:role|from)"', re.DOTALL)
+TURNS_AS_JSON = re.compile(r'\s*\[\s*\{.*"(?:role|from)"', re.DOTALL)
 _MARKED_ANSWER = re.compile(r"####|\\boxed")
 _TOOL_ROLES = ("tool", "function", "ipython", "observation")
 
@@ -58,7 +58,9 @@ class Solution(NamedTuple):
 class SolutionReader:
     """Reads one source's solutions. `examples` are its first rows, and `given` is --solution_key."""
 
-    def __init__(self, given: str | None, examples: Sequence[Row], source: str, question: ColumnPath) -> None:
+    def __init__(
+        self, given: str | None, examples: Sequence[Row], source: str, question: ColumnPath, answer: ColumnPath | None
+    ) -> None:
         def find(*names: str) -> list[ColumnPath]:
             paths = (ColumnSpec(advice="", given=None, usual=(name,)).find(examples, source) for name in names)
             return [path for path in paths if path]
@@ -66,10 +68,12 @@ class SolutionReader:
         # Of several sources, some may lack the column. Their rows then have no solution.
         self._paths = find(fold(given)) if given else [question, *find(*SOLUTION_NAMES)]
         self._answers = [] if given else find(*_ANSWER_NAMES)
-        self._question = question
+        self._question, self._answer = question, answer
 
     def read(self, row: Row) -> Solution | None:
-        for path in self._paths:
+        # A column named solution may hold only the gold. Any other solution is then the better one.
+        is_bare = self._answer in self._paths and not _is_worked(_as_text(cell(row, self._answer or ())))
+        for path in sorted(self._paths, key=lambda each: is_bare and each == self._answer):
             turns = _as_turns(value := cell(row, path))
             if turns is None and path != self._question and (text := _as_text(value)):
                 return _from_text(text, row)
@@ -95,7 +99,7 @@ def _is_worked(text: str) -> bool:
 
 
 def _as_turns(value: Any) -> list[Any] | None:
-    if isinstance(value, str) and _TURNS_AS_JSON.match(value):
+    if isinstance(value, str) and TURNS_AS_JSON.match(value):
         try:
             value = json.loads(value)
         except ValueError:

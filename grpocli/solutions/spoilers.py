@@ -32,7 +32,7 @@ _MOST_DIGITS = 100
 # The parts of an answer count as a mention when they stand among this many times their number, as in "x = 1 or x = 2".
 _SPREAD = 3
 
-_END_OF_LINE = re.compile(r"(?<=\S)[ \t]*\n(?:\s*\n)?(?=\s*\S)")
+_END_OF_LINE = re.compile(r"(?<=\S)[ \t\r]*\n(?:\s*\n)?(?=\s*\S)")
 _END_OF_SENTENCE = re.compile(r"(?<=[.!?])(?=\s+\S)|(?<=[.!?]\$)(?=\s+\S)|(?<=[。！？])(?=.)")
 _END_OF_EQUATION = re.compile(r"=\s*-?\d+(?:[.,]\d+)*(?!\d)(?=.)")
 _END_OF_TERM = re.compile(r"(?<=\w)(?![.,]\d)(?=\W)")

@@ -1,6 +1,7 @@
 """Check the training rows' solutions, for a run that takes hints from them or imitates them."""
 
 import logging
+import math
 from collections import Counter, defaultdict
 from itertools import islice
 
@@ -14,6 +15,7 @@ from grpocli.prompts.solutions import SOLUTION_NAMES
 from grpocli.prompts.turns import UnusableQuestion
 from grpocli.solutions.demonstrations import Demonstrations
 from grpocli.solutions.hints import HintCutter
+from grpocli.solutions.spoilers import safe_cuts
 from grpocli.solutions.writing import Writer
 from grpocli.tools.turn_format import TurnFormat, choose_turn_format
 from grpocli.trajectory import Trajectory
@@ -38,8 +40,7 @@ def checked_hint_cutter(
 
 def _check_hints(config: Config, problems: Problems, cutter: HintCutter) -> None:
     _require_solutions(config, problems, "--hints")
-    solved = [index for index, has_one in enumerate(problems.has_solution) if has_one]
-    tried = solved[:: -(-len(solved) // _ROWS_TO_TRY)]
+    tried = _some_with_solutions(problems)
     usable = sum(cutter.hint(problems[index], problems.prompt(index, 0), share=1.0) is not None for index in tried)
     if not usable:
         raise UserError(
@@ -47,9 +48,27 @@ def _check_hints(config: Config, problems: Problems, cutter: HintCutter) -> None
             " takes over half of --generate_max_length. Name a column of worked solutions with --solution_key."
         )
     log.info(
-        f"{len(solved):,} of {len(problems):,} problems have a solution, and about {usable / len(tried):.0%} of those"
+        f"{sum(problems.has_solution):,} of {len(problems):,} problems have a solution, and about {usable / len(tried):.0%} of those"
         " allow a hint. The others stay bare."
     )
+
+
+def has_worked_solutions(problems: Problems | None) -> bool:
+    """Whether --hints is worth suggesting. Many a column named solution holds only the answer."""
+    if not problems:
+        return False
+    for index in _some_with_solutions(problems):
+        problem = problems[index]
+        text = problem.solution.turns[0].get("content") if problem.solution else None
+        if isinstance(text, str) and safe_cuts(text, problem.golds):
+            return True
+    return False
+
+
+def _some_with_solutions(problems: Problems) -> list[int]:
+    """Their indices, spread evenly over the data."""
+    solved = [index for index, has_one in enumerate(problems.has_solution) if has_one]
+    return solved[:: max(1, math.ceil(len(solved) / _ROWS_TO_TRY))]
 
 
 def with_demonstrations(config: Config, problems: Problems, demonstrations: Demonstrations, context: int) -> Problems:

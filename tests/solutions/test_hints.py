@@ -32,6 +32,7 @@ from grpocli.records import Hint, Reason
 from grpocli.report.advice import Advisor
 from grpocli.run import open_run
 from grpocli.solutions.hints import Hints
+from grpocli.startup.solutions import has_worked_solutions
 from grpocli.trajectory import Group
 
 WORKING = "First 2 + 3 = 5.\nThen 5 * 4 = 20.\nSo 20 + 1 = \\boxed{21}."
@@ -60,6 +61,7 @@ def test_solutions_come_from_columns_and_conversations(tmp_path):
         (question | {"solution": "21", "extra": {"steps": WORKING}}, {"solution_key": "extra.steps"}),
         ({"question": "What is it?", "answer": WORKING.replace("\\boxed{21}.", "21\n#### 21")}, {}),
         ({"messages": [ASKING, answering]}, {}),
+        ({"problem": "What is it?", "solution": "21", "response": WORKING}, {}),
         ({"conversations": [{"from": "human", "value": "What is it?"}, {"from": "gpt", "value": WORKING}]}, {}),
     ]:
         inputs = inputs_for(tmp_path, model, [row], hints=True, **flags)
@@ -67,6 +69,8 @@ def test_solutions_come_from_columns_and_conversations(tmp_path):
     rows = [question | {"solution": WORKING}, question, question | {"solution": "It is 21.\nSurely."}]
     short = inputs_for(tmp_path, model, rows, hints=True, generate_max_length=40)
     assert longest_hints(short) == ["First 2 + 3 = 5.\n", None, None]
+    assert has_worked_solutions(short.problems)
+    assert not has_worked_solutions(inputs_for(tmp_path, model, [{"problem": "What?", "solution": "21"}]).problems)
     with pytest.raises(UserError, match=r"needs worked solutions.*--solution_key"):
         inputs_for(tmp_path, model, [question], hints=True)
     with pytest.raises(UserError, match="finds no hint"):
