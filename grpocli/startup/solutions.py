@@ -48,8 +48,8 @@ def _check_hints(config: Config, problems: Problems, cutter: HintCutter) -> None
             " takes over half of --generate_max_length. Name a column of worked solutions with --solution_key."
         )
     log.info(
-        f"{sum(problems.has_solution):,} of {len(problems):,} problems have a solution, and about {usable / len(tried):.0%} of those"
-        " allow a hint. The others stay bare."
+        f"{sum(problems.has_solution):,} of {len(problems):,} problems have a solution, and about"
+        f" {usable / len(tried):.0%} of those allow a hint. The others stay bare."
     )
 
 
