@@ -38,7 +38,7 @@ class Marking(Comparison):
 
     def _same_statement(self, answer: str, gold: str) -> bool:
         is_equal = super()._same_statement(answer, gold)
-        if is_equal and repeats_relation(answer, gold, self._question):
+        if is_equal and repeats_relation(answer, gold, self._question, self._algebra):
             return self._refuse(_COPIED)
         return is_equal
 

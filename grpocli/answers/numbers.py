@@ -38,6 +38,11 @@ def exact_value(text: str) -> Fraction | None:
     return -value if value and text.startswith("-") else value
 
 
+def is_scientific(text: str) -> bool:
+    """Whether compact text is a number in scientific notation."""
+    return bool(_SCIENTIFIC.fullmatch(text.removeprefix("-")))
+
+
 def _unsigned(text: str) -> Fraction | None:
     if mixed := _MIXED.fullmatch(text):
         whole, top, bottom = map(int, _matched_groups(mixed))

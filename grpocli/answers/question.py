@@ -39,6 +39,18 @@ _NAMES_A_NOTATION = verbose(
     """,
     re.IGNORECASE,
 )
+_EXTREME = r"(?:larg|great|bigg|small|high|low)(?:er|est) | least | less(?:er)?"  # larger or smallest
+_CHOICE_OF_VALUES = verbose(
+    rf"""
+    \bwhich \s (?:\w+\s){{0,4}} (?:is|has) \s (?:the\s)? (?:{_EXTREME}) \b (?!\scommon)     # which fraction is larger
+    | \b(?:what\sis|find) \s the \s (?:{_EXTREME}) \s (?:of|among) \b                       # find the least of
+    """,
+    re.IGNORECASE,
+)
+_REWRITING = verbose(
+    r"\b(?: (?:re)?write | express | simpl\w+ | convert | evaluate | compute | as\san? )\b  # as a decimal",
+    re.IGNORECASE,
+)
 _VERB = any_of("is are was were do does did will would can could should must has have had")
 _COUNTED = verbose(
     rf"""
@@ -64,6 +76,12 @@ def formulas_in(question: str) -> tuple[str, ...]:
 def names_a_notation(question: str) -> bool:
     """Whether it may ask for a number in another notation, as "Write 0.75 as a fraction" does."""
     return bool(_NAMES_A_NOTATION.search(COMMAND.sub("", question)))
+
+
+def asks_to_choose(question: str) -> bool:
+    """Whether it asks only which of its values is the largest or smallest, so that any of them may be the answer."""
+    text = question[-_LONGEST_READ:]
+    return bool(_CHOICE_OF_VALUES.search(text)) and not _REWRITING.search(text)
 
 
 @lru_cache(maxsize=1024)

@@ -22,6 +22,7 @@ _NO_EXPRESSION = verbose(
     + r"""
     | \\(?:pm|pmod|mp|cup|cap|in|to|mid|text|emptyset|begin|langle)(?![a-z]) | \\\{ | [;:&"]
     | \d\s?'                                                    # feet or minutes: 5'
+    | [)\]] \s? (?: ' | \^\{?\\prime )                          # a derivative: (x^2)'
     | dots\W*$                                                  # a list that goes on: 6 \ldots
     | ^[\d\s]+\s\d+$                                            # numbers side by side: 1 2
     | (?<![\w^]) \d[\dA-F.]* \)? _                              # a numeral with its base: 52_8

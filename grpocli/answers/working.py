@@ -56,6 +56,51 @@ def factor_count(node: Node) -> int:
     return 0 if has_no_variable(node) else 1
 
 
+def like_terms(node: Node) -> int:
+    """How many terms, anywhere in an expression, could be gathered into another, as in `4x + x`."""
+    sums = [each.operands for each in node.walk() if each.operation == SUM]
+    return sum(len(terms) - len(set(map(_irrational_factors, terms))) for terms in sums)
+
+
+def has_brackets_to_expand(node: Node) -> bool:
+    """Whether a sum is multiplied by something with a letter, as in `x(x + 5) + 4`."""
+    products = [each for each in node.walk() if each.operation in (PRODUCT, POWER) and factor_count(each) > 1]
+    return any(unsigned(factor).operation == SUM for product in products for factor in product.operands)
+
+
+def divides_by_a_letter(node: Node) -> bool:
+    return not all(map(has_no_variable, _divisors(node)))
+
+
+def has_root_to_simplify(node: Node) -> bool:
+    """Whether it divides by a root of a number, or has one of a fraction or of a multiple of a square, as `√18` is."""
+    if any(_square_roots(divisor) for divisor in _divisors(node)):
+        return True
+    return any(radicand.denominator > 1 or _has_square_factor(int(radicand)) for radicand in _square_roots(node))
+
+
+def _divisors(node: Node) -> list[Node]:
+    """Each denominator, and each power with a negative exponent."""
+    fractions = [each for each in node.walk() if each.operation in (FRACTION, DIVISION)]
+    powers = [each for each in node.walk() if each.operation == POWER and (_plain_number(each.operands[1]) or 0) < 0]
+    return [fraction.operands[1] for fraction in fractions] + powers
+
+
+def _square_roots(node: Node) -> list[Fraction]:
+    """Each number that it takes the square root of, with a root sign or with a half in the exponent."""
+    radicands = []
+    for each in node.walk():
+        if each.operation in (ROOT, POWER):
+            radicand, degree = map(_plain_number, each.operands)
+            if radicand and degree and (degree if each.operation == ROOT else degree.denominator) == 2:
+                radicands.append(radicand)
+    return radicands
+
+
+def _has_square_factor(number: int) -> bool:
+    return any(number % root**2 == 0 for root in range(2, min(isqrt(abs(number)) + 1, _LARGE)))
+
+
 def is_lone_number(node: Node) -> bool:
     """Whether it is a decimal, or a fraction in its lowest terms."""
     node = unsigned(node)
