@@ -8,19 +8,21 @@ from itertools import product
 from grpocli.answers.claims import Claim, settle
 from grpocli.answers.clauses import domains_agree
 from grpocli.answers.names import is_constant
-from grpocli.answers.normalise import compact
+from grpocli.answers.normalise import compact, unwrap_text
 from grpocli.answers.reading import Items, Value, readings
 from grpocli.answers.reals import Interval
 from grpocli.answers.renaming import in_golds_letters
-from grpocli.answers.rounding import is_long_decimal, printing_error
+from grpocli.answers.rounding import has_figures_of_its_own, is_long_decimal, printing_error, single_precision
 from grpocli.answers.sides import GOLD, Side
 from grpocli.answers.syntax import VARIABLE, letters_of
 from grpocli.answers.tokens import Token, is_option_letter
 from grpocli.answers.units import Quantity
+from grpocli.answers.vocabulary import words_of
 
 Algebra = Callable[[str, str], bool]  # (answer, gold), both normalised
 
 _DEEPEST = 12  # values within values
+_FEWEST_WORDS_IN_A_SENTENCE = 3
 
 
 class Comparison:
@@ -38,6 +40,8 @@ class Comparison:
 
     def equal(self, answer: str, gold: str) -> bool:
         if compact(answer) == compact(gold):
+            return True
+        if _is_same_sentence(answer, gold):
             return True
         if answer.isdecimal() and gold.isdecimal():
             return int(answer) == int(gold)
@@ -95,20 +99,24 @@ class Comparison:
             gold_formula = gold.formula_in_radians
         elif answer.conflicts_with(gold):
             return False
-        if (error := printing_error(gold)) and self._is_within(answer, gold, error):
+        if gold.number and (error := printing_error(gold)) and self._is_within(answer, gold.number, error):
+            return True
+        single = None if has_figures_of_its_own(answer) else single_precision(gold)
+        if single and self._is_within(answer, single.value, single.error):
             return True
         if answer.number is not None and gold.number is not None:
             # 37% answers both "what percentage?" (37) and "what share?" (0.37).
             return answer.number == gold.number or answer.number * answer.share == gold.number * gold.share
         return compact(answer_formula) == compact(gold_formula) or self._algebra(answer_formula, gold_formula)
 
-    def _is_within(self, answer: Quantity, gold: Quantity, error: Fraction) -> bool:
-        if answer.number is not None and gold.number is not None:
-            return abs(answer.number - gold.number) <= error
+    def _is_within(self, answer: Quantity, value: Fraction, error: Fraction) -> bool:
+        if answer.number is not None:
+            return abs(answer.number - value) <= error
         if not is_constant(answer.amount):
             return False
         width = 2 * error
-        offset = f"(({answer.formula}) - ({gold.formula})) \\cdot \\frac{{{width.denominator}}}{{{width.numerator}}}"
+        centre = f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
+        offset = f"(({answer.formula}) - ({centre})) \\cdot \\frac{{{width.denominator}}}{{{width.numerator}}}"
         return self._algebra(f"\\lfloor {offset} + 0.5 \\rfloor", "0")
 
     def _same_items(self, answer: Items, gold: Items) -> bool:
@@ -138,3 +146,10 @@ class Comparison:
 
     def _is_formula(self, text: str) -> bool:
         return any(isinstance(value, Quantity) for value in readings(text, self.answer_side))
+
+
+def _is_same_sentence(answer: str, gold: str) -> bool:
+    """Whether they are the same words, and differ only in what is set as text and in a full stop."""
+    sentence = unwrap_text(gold)
+    is_sentence = len(words_of(sentence)) >= _FEWEST_WORDS_IN_A_SENTENCE
+    return is_sentence and compact(unwrap_text(answer)).rstrip(".") == compact(sentence).rstrip(".")

@@ -46,7 +46,7 @@ _DENIAL_BEFORE = regex.compile(
             | differ(?:s|ent)\sfrom | rules?\sout )
       | (?:false|not\strue|not\sthe\scase|impossible) \s that (?:\sthe\sanswer\sis)?                # it is false that
       | (?:wrong|incorrect) \s answer (?:\sis)?                                                     # a wrong answer is
-      | 不是 | 不等于
+      | 不是 | 不等于 | \bno\s(?:es|son) | \bnão\sé | \bnon\sè | \bn['’]est\spas | \bnicht | \bне (?:\sрав\w+)?
     )
     (?: \s [a-z] \s? = )? $                                                                         # not x =
     """,
@@ -92,16 +92,19 @@ _OPERATOR_AFTER = regex.compile(
 )
 # Only whole numbers can be told apart here: "1/2 or 0.5" and "half of 64, or 32" state one value.
 _WHOLE_NUMBER = regex.compile(r"-?\d+")
-_OR = r"or (?: \s (?:maybe|perhaps|possibly|else|it\s(?:could|might|may)\sbe) )*"  # or maybe
+_OR = r"""(?:
+    or (?: \s (?:maybe|perhaps|possibly|else|it\s(?:could|might|may)\sbe) )*        # or maybe
+    | ou? | oder | oppure | или | 或者? | または | 또는
+)"""
 _RIVAL_BEFORE = regex.compile(
     rf"(?: ^ | (?:\.|\bis|\bbe|either)\s ) (?P<rival>-?\d+) \s?,?\s {_OR} $  # it is 14 or 23",
     VERBOSE | REVERSE | IGNORECASE,
 )
 _RIVAL_AFTER = regex.compile(
     rf"""
-    (?: [.,]? \s? {_OR}                                     # 23, or possibly 24
+    (?: [.,，]? \s? {_OR}                                   # 23, or possibly 24
       | .* \b(?:final|correct) \s answer (?:\sis)? )        # 23. Wait, the correct answer is 14
-    \s (?P<rival>-?\d+) \s? (?: \.(?!\d) | $ )
+    \s? (?P<rival>-?\d+) \s? (?: [.。](?!\d) | $ )
     """,
     VERBOSE | IGNORECASE,
 )

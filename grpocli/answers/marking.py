@@ -1,17 +1,22 @@
 """Hold an answer to the form of its gold, as well as to its value."""
 
+import re
+
 from grpocli.answers.claims import Claim, answer_side
 from grpocli.answers.comparison import Algebra, Comparison
 from grpocli.answers.copies import repeats_expression, repeats_relation
 from grpocli.answers.expressions import parse
-from grpocli.answers.rounding import printing_error
+from grpocli.answers.question import order_asked_in
+from grpocli.answers.rounding import printing_error, single_precision
 from grpocli.answers.sides import Side
-from grpocli.answers.syntax import without_commas
-from grpocli.answers.units import Quantity
+from grpocli.answers.syntax import SIGNS, enclosed, items_of, split, without_commas
+from grpocli.answers.units import Quantity, split_unit
 from grpocli.answers.working import is_closed_form, steps_left
 
 _UNWORKED = "the answer is yet to be worked out as far as the gold"
 _COPIED = "the answer repeats the question, where the gold is in another form"
+_OUT_OF_ORDER = "the list is not in the order that the question asks for"
+_NAME_OR_DOUBLE_SIGN = re.compile(rf"{SIGNS}|:|\\pm|\\mp")  # x = 1, Mean: 4 or \pm 3
 
 
 class Marking(Comparison):
@@ -38,8 +43,20 @@ class Marking(Comparison):
 
     def _same_statement(self, answer: str, gold: str) -> bool:
         is_equal = super()._same_statement(answer, gold)
+        if (order := order_asked_in(self._question)) and (wanted := _plain_list(gold)):
+            return self._same_sequence(answer, wanted, order, is_equal=is_equal)
         if is_equal and repeats_relation(answer, gold, self._question, self._algebra):
             return self._refuse(_COPIED)
+        return is_equal
+
+    def _same_sequence(self, answer: str, wanted: list[str], order: str, *, is_equal: bool) -> bool:
+        """Where the question asks for an order, a list must have the gold's, and may be written as `2 < 5 < 9`."""
+        terms, signs = split(answer, SIGNS)
+        if set(signs) == {order}:
+            return len(terms) == len(wanted) and all(map(self.equal, terms, wanted))
+        stated = _plain_list(enclosed(answer).inside)
+        if is_equal and stated and not all(map(self.equal, stated, wanted)):
+            return self._refuse(_OUT_OF_ORDER)
         return is_equal
 
     def _same_quantity(self, answer: Quantity, gold: Quantity) -> bool:
@@ -55,12 +72,20 @@ class Marking(Comparison):
         return False
 
 
+def _plain_list(text: str) -> list[str]:
+    """The items of a list that only their places tell apart. It is empty for `x = 1, y = 2` or any other text."""
+    items = items_of(text)
+    is_plain = len(items) > 1 and not any(map(_NAME_OR_DOUBLE_SIGN.search, items))
+    has_own_units = len({split_unit(item).units for item in items}) > 1  # 3 \text{ cats}, 4 \text{ dogs}
+    return items if is_plain and not has_own_units and split_unit(text).number is None else []
+
+
 def _is_worked_out(answer: Quantity, gold: Quantity) -> bool:
     is_compound_fraction = answer.amount.count("\\frac") + answer.amount.count("/") > 1
     if answer.number is not None and not is_compound_fraction:
         return True
     answer_tree = parse(without_commas(answer.amount))
     is_converted = gold.is_in_degrees and answer.is_in_radians
-    if gold.number is not None and not is_converted and not printing_error(gold):
+    if gold.number is not None and not is_converted and not (printing_error(gold) or single_precision(gold)):
         return is_closed_form(answer_tree)
     return steps_left(answer_tree) <= steps_left(parse(without_commas(gold.amount)))

@@ -94,8 +94,8 @@ _RAISED_ORDINAL = verbose(
 )
 _SHORT_FRACTION = verbose(
     r"""
-    \\frac \s? (?: (\d)         | \{([^{}]{1,40})\} )     # \frac12 or \frac{p + q}r
-           \s? (?: ([\dA-Za-z]) | \{([^{}]{1,40})\} )
+    \\frac \s? (?: (\d | \\pi(?![A-Za-z]))         | \{([^{}]{1,40})\} )    # \frac12, \frac\pi4 or \frac{p + q}r
+           \s? (?: ([\dA-Za-z] | \\pi(?![A-Za-z])) | \{([^{}]{1,40})\} )
     """
 )
 _CONJUNCTION_AFTER_UNIT = verbose(r"(?<=[a-z]) ,? \s (and|or) \s? \}")  # the "and }" of 7 \text{ goats and } 4

@@ -21,7 +21,8 @@ _LETTER_WITH_TEXT = verbose(
 _ANOTHER_LETTER = verbose(
     r"""
     (?<![\w\\]) \( [A-Ja-e] \)                                      # (c), but not f(c)
-    | (?<![\\°]) (?<!circ\s) \b[B-E]\b (?!\s?[=^_(])                # C, but not the E of E = mc^2
+    | (?<![\\°]) (?<!circ\s) (?! (?<=\+)C$ | (?<=\+\s)C$ )          # C, but not an integral's closing + C
+      \b[B-E]\b (?!\s?[=^_(])                                       # and not the E of E = mc^2
     | \bA\b (?! \s?[=^_(] | \s(?!or\b|and\b|is\b)[a-z]{2} )         # A, but not "A line"
     | (?: ^ | [,;:=] | \b(?:or|and|is|option|choice|answer) ) [\W_]* [a-e] [\W_]* $     # a closing b
     """

@@ -28,6 +28,7 @@ _SPELLINGS: list[Rewrite] = [
 _FORMULA_SIGN = re.compile(r"[-+*/^=(\d]")  # without one, "alpha" is a word
 
 _PLAIN_LOGARITHM = verbose(rf"{_NAME_START} log (?=\()")  # log(2), but not \log(2)
+_PLAIN_EULER = verbose(r"(?<![\w.\\]) E (?![\w(])")  # the E of 2*E + 1, but not of 2E5 or E_1
 _BRACKET = verbose(rf"(?P<call> {_NAME_START}(?:sqrt|cbrt|[aA]bs|floor|ceil|factorial) | \\sqrt | \^ )? \( | \)")
 # What replaces the two brackets of each call.
 _ENCLOSURES = {
@@ -43,8 +44,11 @@ _ENCLOSURES = {
 
 
 def meanings_of(gold: str) -> list[str]:
-    """The gold itself, and with `log(x)` as the natural logarithm, which is what a program means by it."""
-    return list(dict.fromkeys([gold, _PLAIN_LOGARITHM.sub("ln", gold)]))
+    """The gold itself, and as a program means it: `log(x)` is then the natural logarithm, and `E` Euler's number."""
+    with_logarithm = _PLAIN_LOGARITHM.sub("ln", gold)
+    is_printed = "*" in gold and "\\" not in gold
+    with_euler = _PLAIN_EULER.sub("e", with_logarithm) if is_printed else with_logarithm
+    return list(dict.fromkeys([gold, with_logarithm, with_euler]))
 
 
 def as_latex(text: str) -> str:

@@ -51,6 +51,28 @@ _REWRITING = verbose(
     r"\b(?: (?:re)?write | express | simpl\w+ | convert | evaluate | compute | as\san? )\b  # as a decimal",
     re.IGNORECASE,
 )
+_REQUEST = verbose(
+    r"""
+    (?: ^ | [.?:,\n] | \b(?:and|then|please) ) \s{0,9}          # List the roots in increasing order
+    (?: list | order | arrange | sort | rank | enter | write | give | put | find | determine | compute | what )
+    \b (?P<rest> (?: [^.?] | \.(?=\S) ){1,400} )
+    """,
+    re.IGNORECASE,
+)
+_SMALLEST, _LARGEST = any_of("least smallest lowest"), any_of("greatest largest biggest highest")
+_ORDER = verbose(
+    rf"""
+    \b(?: (?P<increasing> (?:increasing|ascending) \s order | {_SMALLEST} \s to \s (?:the\s)? {_LARGEST} )
+        | (?P<decreasing> (?:decreasing|descending) \s order | {_LARGEST} \s to \s (?:the\s)? {_SMALLEST} )
+        | respectively \W* $ | in \s th(?:at|is) \s order \W* $ )         # the mean and the median, respectively
+    """,
+    re.IGNORECASE,
+)
+# After one of these, an order describes the problem and not the answer: "Find all n whose digits are in that order".
+_DESCRIPTION = verbose(
+    r"\b(?: whose | where | which | when | if | with | such | so\sthat | are\sin | is\sin | form | ways )\b",
+    re.IGNORECASE,
+)
 _VERB = any_of("is are was were do does did will would can could should must has have had")
 _COUNTED = verbose(
     rf"""
@@ -82,6 +104,22 @@ def asks_to_choose(question: str) -> bool:
     """Whether it asks only which of its values is the largest or smallest, so that any of them may be the answer."""
     text = question[-_LONGEST_READ:]
     return bool(_CHOICE_OF_VALUES.search(text)) and not _REWRITING.search(text)
+
+
+@lru_cache(maxsize=1024)
+def order_asked_in(question: str) -> str:
+    """The sign between the items of the list that its last request asks for: "<", ">", or "," for another order.
+
+    It is empty if any order will do.
+    """
+    requests = [request["rest"] for request in _REQUEST.finditer(question[-_LONGEST_READ:])]
+    # A closing "Enter them separated by commas" may follow the request itself.
+    for request in reversed(requests[-2:]):
+        if "any order" in request:
+            break
+        if (order := _ORDER.search(request)) and not _DESCRIPTION.search(request, 0, order.start()):
+            return "<" if order["increasing"] else ">" if order["decreasing"] else ","
+    return ""
 
 
 @lru_cache(maxsize=1024)

@@ -1,8 +1,11 @@
 """Decide whether a decimal is a rounding of an exact value, as in `√2 ≈ 1.41`."""
 
 import re
+import struct
 from collections.abc import Callable
 from fractions import Fraction
+from math import frexp
+from typing import NamedTuple
 
 from grpocli.answers.normalise import compact
 from grpocli.answers.numbers import exact_value
@@ -25,6 +28,17 @@ _FEWEST_FIGURES = 3
 _FEWEST_PRINTED_FIGURES = 9  # as a spreadsheet exports a third
 _FEWEST_PRINTED_PLACES = 6
 _FLOAT_NOISE = Fraction(1, 10**15)  # of a value, as in 0.30000000000000004
+_SINGLE_BITS = 24  # that a 32-bit float holds
+_SINGLE_FIGURES = 8  # with which most are printed, as 0.33333334
+_WIDENED_FIGURES = 15  # the fewest with which one is printed after it became a double, as 0.3333333432674408
+_SINGLE_RANGE = (1e-30, 1e30)
+
+
+class Printed(NamedTuple):
+    """The float that a gold was printed from, and how far the true value may be from that."""
+
+    value: Fraction
+    error: Fraction
 
 
 def rounds_to(exact: str, rounded: str, same: Same, side: Side) -> bool:
@@ -67,6 +81,39 @@ def printing_error(gold: Quantity) -> Fraction | None:
         return None
     last_place = (exact_value(f"1{power}") or 1) * Fraction(gold.scale, 10 ** len(places))
     return max(last_place / 2, abs(gold.number) * _FLOAT_NOISE)
+
+
+def single_precision(gold: Quantity) -> Printed | None:
+    """The 32-bit float that prints as the gold, as a third prints as 0.33333334; None if there is none."""
+    decimal = _read_decimal(gold.amount)
+    if not decimal or gold.number is None or not _SINGLE_RANGE[0] < abs(gold.number) < _SINGLE_RANGE[1]:
+        return None
+    figures, number = _figures(decimal), float(gold.number)
+    single = _as_single(number)
+    if len(decimal["places"] or "") < _FEWEST_PRINTED_PLACES or Fraction(single) == gold.number:
+        return None
+    is_widened = figures >= _WIDENED_FIGURES and single == number
+    is_printed = figures >= _SINGLE_FIGURES and float(f"{single:.{figures}g}") == number
+    is_shortest = is_printed and _as_single(float(f"{single:.{figures - 1}g}")) != single
+    if not (is_widened or is_shortest):
+        return None
+    _, exponent = frexp(single)
+    return Printed(Fraction(single), error=Fraction(2) ** (exponent - _SINGLE_BITS - 1))
+
+
+def has_figures_of_its_own(answer: Quantity) -> bool:
+    """Whether it is so long a decimal that a 32-bit float could not tell it from one with a wrong last figure."""
+    decimal = _read_decimal(answer.amount)
+    return decimal is not None and _figures(decimal) >= _SINGLE_FIGURES
+
+
+def _as_single(number: float) -> float:
+    return float(struct.unpack("f", struct.pack("f", number))[0])
+
+
+def _figures(decimal: re.Match[str]) -> int:
+    whole, places, _ = decimal.groups("")
+    return len((whole + places).strip("0"))
 
 
 def _read_decimal(amount: str) -> re.Match[str] | None:

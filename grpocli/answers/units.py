@@ -42,6 +42,15 @@ _TAIL_START = verbose(
     | (?<=[\d}\s]) [^\W\d_]             # 5 cm or 5cm
     """
 )
+# A lone capital in brackets is more likely an option's letter than a unit.
+_BRACKETED_TAIL = verbose(
+    r"""
+    (?: \\text\s?\{ \s? \( (?![A-Z]\)) (?P<within_text>[^(){}]+) \) \s? \}                 # \text{ (fish)}
+      | \( \s? (?P<around_text> \\text\s?\{ (?![A-Z]\}) [^(){}]+ \} [^()]{0,9} ) \)        # (\text{cm}^2)
+      | \( (?P<plain> [^\W\d_]{2,} | [\u3040-\u30ff\u4e00-\u9fff] ) \)                     # (fish) or (个)
+    ) $
+    """
+)
 _END_OF_AMOUNT = verbose(r"[\w})\]!] \s? $")  # the last character of 12 or \sqrt{2}, but not of "2 +"
 _HAN_OR_KANA = re.compile(r"[\u3040-\u30ff\u4e00-\u9fff]")  # the 个 of 12个, which needs no space before it
 _LOOKS_LIKE_A_WORD = verbose(r"(?=\w*[aeiouа-я]) \w{4,} | [b-df-hj-np-tw][aeiou][a-z]")  # fish or men, but not abc
@@ -58,7 +67,13 @@ _LETTER_PREFIX = verbose(r"\b[A-Za-z]-(?=[a-z]{3})")  # the t- of t-shirts, whic
 _UNIT_JOINT = verbose(r"\\cdot | -(?=[a-z]{3})")  # N \cdot m or kilowatt-hours
 _SQUARED = re.compile(r"(?<=\w) +squared")  # cm squared
 _CUBED = re.compile(r"(?<=\w) +cubed")  # cm cubed
-_IDLE_WORD = verbose(r"\bin[ ](?=all|total|each|the) | ^[ ]*more[ ](?=\w)")  # 5 in all (no inch), or 5 more apples
+_IDLE_WORD = verbose(
+    r"""
+    \bin[ ](?=all|total|each|the)       # 5 in all, which is no inch
+    | ^[ ]*more[ ](?=\w)                # 5 more apples
+    | \bo['’](?=clock)                  # 5 o'clock
+    """
+)
 _TAIL_SPELLINGS: list[Rewrite] = [
     (_DEGREE_SIGN, " degree "),
     (_PERCENT, " percent "),
@@ -153,8 +168,9 @@ def split_unit(text: str, side: Side = ANSWER) -> Quantity:
     """The text as a quantity. If no unit can be split off, all of it is the amount."""
     currency = " ".join(sorted({_CURRENCIES[sign] for sign in _CURRENCY.findall(text)}))
     text = _CURRENCY.sub(" ", text).strip()
-    for start in _TAIL_START.finditer(text, max(1, len(text) - _LONGEST_TAIL)):
-        amount, tail = text[: start.start()], text[start.start() :]
+    opened = _with_tail_unbracketed(text)
+    for start in _TAIL_START.finditer(opened, max(1, len(opened) - _LONGEST_TAIL)):
+        amount, tail = opened[: start.start()], opened[start.start() :]
         if not _may_follow(amount, tail, side):
             continue
         if quantity := _read_tail(amount, tail, currency, side):
@@ -163,6 +179,15 @@ def split_unit(text: str, side: Side = ANSWER) -> Quantity:
         if phrase in side.counted and " " in phrase:  # such as "more cats than dogs"
             return Quantity(amount.strip(), frozenset({phrase}))
     return Quantity(text, frozenset({currency} - {""}))
+
+
+def _with_tail_unbracketed(text: str) -> str:
+    """`7 (fish)` as `7 fish`."""
+    tail = _BRACKETED_TAIL.search(text, max(1, len(text) - _LONGEST_TAIL))
+    if not tail:
+        return text
+    words = tail["around_text"] or tail["plain"] or f"\\text{{ {tail['within_text']}}}"
+    return f"{text[: tail.start()].rstrip()} {words}"
 
 
 def _may_follow(amount: str, tail: str, side: Side) -> bool:

@@ -18,7 +18,10 @@ _VERDICT = verbose(
 _VERDICT_WORD = verbose(r"\b(?: yes | true | false | no(?!\s\w) )\b  # but not the no of 'no roots'", re.IGNORECASE)
 _IMPOSSIBLE = verbose(r"(?:it\sis\s)? (?:not\s|im) possible  # it is impossible", re.IGNORECASE)
 _OPENING_NO = re.compile("^no, ", re.IGNORECASE)
-_THING = r"[\w-]+ (?:\s[\w-]+){0,2} (?:\s?\([\w,\s]+\))?"  # positive integers (a, b)
+_THING = r"""
+    [\w-]+ (?:\s[\w-]+){0,2}
+    (?: \s?\([\w,\s]+\) | (?: (?:,\s? | ,?\sand\s) [A-Za-z]\b ){1,4} )?     # positive integers (a, b), or sets A and B
+"""
 _NONE_EXISTS = verbose(
     rf"""
     no\ssuch \s {_THING} \s exists? | no\ssuch \s \w+                                   # no such n exists
