@@ -14,6 +14,7 @@ from grpocli.answers.numbers import is_scientific
 from grpocli.answers.question import asks_to_choose, formulas_in, names_a_notation
 from grpocli.answers.reals import read_relation
 from grpocli.answers.syntax import is_expression, letters_of, without_commas
+from grpocli.answers.vocabulary import NUMBER_WORDS
 from grpocli.answers.working import (
     divides_by_a_letter,
     factor_count,
@@ -34,7 +35,8 @@ class _Relation(NamedTuple):
 def repeats_expression(answer: str, gold: str, question: str, algebra: Algebra) -> bool:
     """Whether the answer is an expression of the question, perhaps in disguise, and the gold is written otherwise."""
     answer_tree, gold_tree = parse(without_commas(answer)), parse(without_commas(gold))
-    if not question or form(answer_tree) == form(gold_tree):
+    is_in_words = answer.lower() in NUMBER_WORDS  # the question's "two" is no product of three letters
+    if not question or is_in_words or form(answer_tree) == form(gold_tree):
         return False
     is_given = any(form(parse(each)) == form(answer_tree) for each in _given(question))
     if is_given and has_no_variable(answer_tree) and asks_to_choose(question):

@@ -16,6 +16,7 @@ from grpocli.answers.working import is_closed_form, steps_left
 _UNWORKED = "the answer is yet to be worked out as far as the gold"
 _COPIED = "the answer repeats the question, where the gold is in another form"
 _OUT_OF_ORDER = "the list is not in the order that the question asks for"
+_OPENING_NAME = re.compile(r"^([A-Za-z]) ?= ?")  # the x = of x = 1
 _NAME_OR_DOUBLE_SIGN = re.compile(rf"{SIGNS}|:|\\pm|\\mp")  # x = 1, Mean: 4 or \pm 3
 
 
@@ -75,6 +76,8 @@ class Marking(Comparison):
 def _plain_list(text: str) -> list[str]:
     """The items of a list that only their places tell apart. It is empty for `x = 1, y = 2` or any other text."""
     items = items_of(text)
+    if len({named[1] for named in map(_OPENING_NAME.match, items) if named}) == 1:  # x = 1, x = 2
+        items = [_OPENING_NAME.sub("", item) for item in items]
     is_plain = len(items) > 1 and not any(map(_NAME_OR_DOUBLE_SIGN.search, items))
     has_own_units = len({split_unit(item).units for item in items}) > 1  # 3 \text{ cats}, 4 \text{ dogs}
     return items if is_plain and not has_own_units and split_unit(text).number is None else []

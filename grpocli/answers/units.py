@@ -47,7 +47,7 @@ _BRACKETED_TAIL = verbose(
     r"""
     (?: \\text\s?\{ \s? \( (?![A-Z]\)) (?P<within_text>[^(){}]+) \) \s? \}                 # \text{ (fish)}
       | \( \s? (?P<around_text> \\text\s?\{ (?![A-Z]\}) [^(){}]+ \} [^()]{0,9} ) \)        # (\text{cm}^2)
-      | \( (?P<plain> [^\W\d_]{2,} | [\u3040-\u30ff\u4e00-\u9fff] ) \)                     # (fish) or (个)
+      | (?: (?<=\s) | (?=.[^\x00-\u03ff]) ) \( (?![A-Za-z]\)) (?P<plain>[^\W\d_]+) \)       # 7 (fish), but not 3(mg)
     ) $
     """
 )
