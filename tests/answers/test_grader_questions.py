@@ -14,7 +14,7 @@ from tiny import SHARED_DATA
 from grpocli import cli
 from grpocli.answers.equivalence import exact_match
 from grpocli.answers.golds import gold_answers
-from grpocli.answers.question import counted_in, formulas_in, options_in
+from grpocli.answers.question import asks_to_choose, counted_in, formulas_in, options_in, order_asked_in
 from grpocli.records import Reason
 
 LINES = (Path(__file__).parent / "grading_with_questions.txt").read_text().splitlines()[1:]
@@ -52,7 +52,7 @@ def test_no_order_or_spelling_of_a_polynomial_answers_its_own_factoring(grader):
 @pytest.mark.parametrize("piece", ["(", "$x", "1 ", "how many ", "\\text{", "A. ", "-", "1/", "2^", "\\frac", "a", "7"])
 def test_a_huge_or_deeply_nested_question_is_read_quickly(piece):
     question, started = "Write " + piece * 50_000, time.process_time()
-    for read in (formulas_in, counted_in, options_in):
+    for read in (formulas_in, counted_in, options_in, order_asked_in, asks_to_choose):
         read(question)
     assert exact_match("\\frac68", ("\\frac34",), question) is not False
     assert time.process_time() - started < 1
