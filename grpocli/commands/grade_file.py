@@ -14,7 +14,7 @@ from grpocli.config.config import Config
 from grpocli.config.notes import notes
 from grpocli.errors import UserError
 from grpocli.prompts.arrow import HubDatasets
-from grpocli.prompts.columns import ANSWER_NAMES, ColumnSpec, cell
+from grpocli.prompts.columns import ANSWER_NAMES, ColumnSpec, Row, cell
 from grpocli.prompts.sources import Reading, open_source
 from grpocli.records import Reason
 
@@ -34,8 +34,7 @@ def grade_file(config: Config) -> int:
         raise UserError(f"{source} holds no rows. {_ADVICE}")
     response_path = _RESPONSE.require(rows, source)
     answer_path = _ANSWER.require(rows, source)
-    question_path = _QUESTION.find(rows, source)
-    problems = [(cell(row, answer_path), question_path and cell(row, question_path)) for row in rows]
+    problems = [(cell(row, answer_path), _question_of(row, source)) for row in rows]
     reasons: Counter[str] = Counter()
     with Grader(config.reward.answer_format, available_cores(), config.reward.grader_timeout) as grader:
         pending = [
@@ -52,6 +51,12 @@ def grade_file(config: Config) -> int:
                 print(f"Row {number}: {verdict.detail}", file=sys.stderr)
     print(", ".join(f"{count} {reason}" for reason, count in reasons.most_common()), file=sys.stderr)
     return 0
+
+
+def _question_of(row: Row, source: str) -> object:
+    """It is sought in each row, since a file that joins several runs may have it under several names."""
+    path = _QUESTION.find([row], source)
+    return path and cell(row, path)
 
 
 def _why(grader: Grader, verdict: Verdict, answer: object, question: object) -> str | None:

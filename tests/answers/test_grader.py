@@ -630,6 +630,15 @@ def test_grade_file_says_why_two_answers_differ(tmp_path, capsys):
         assert why in json.loads(line)["why"]
 
 
+def test_grade_file_finds_each_rows_question_under_its_own_name(tmp_path, capsys):
+    copied = {"response": r"\boxed{x^2-1}", "answer": "(x-1)(x+1)"}
+    rows = [copied | {name: "Factor $x^2-1$."} for name in ("question", "prompt", "note")]
+    (tmp_path / "a.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["--grade_file", str(tmp_path / "a.jsonl")])
+    assert [json.loads(line)["correct"] for line in capsys.readouterr().out.splitlines()] == [False, False, True]
+
+
 def test_grade_file_prints_one_line_per_row(tmp_path, capsys):
     rows = [("\\boxed{0.5}", "\\frac12"), ("\\boxed{x}", 3), ("4", "4"), ("\\boxed{1}", "")]
     path = tmp_path / "responses.jsonl"
