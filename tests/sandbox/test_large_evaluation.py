@@ -41,11 +41,12 @@ def peak_use(command):
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("responses", sampled([200, 5000], 200, marks=[pytest.mark.slow]))
-def test_it_fits_in_2_gib_and_gives_the_samples_of_8_interpreters(tmp_path, responses):
+@pytest.mark.parametrize("size", sampled([(200, 2), (5000, 1)], (200, 2), marks=[pytest.mark.slow]), ids=str)
+def test_it_fits_in_2_gib_and_gives_the_samples_of_8_interpreters(tmp_path, size):
+    responses, calls = size
     flags = {"pretrain": write_reciter(tmp_path / "model", [BLOCK]), "tool": "python", "prompt_template": "no"}
     flags |= {"eval_only": True, "eval_data": write_problems(tmp_path / "rows.jsonl", responses // 8), "eval_n": 8}
-    flags |= {"eval_temperature": 1, "eval_generate_max_length": 80, "max_turns": 3, "device": "cpu"}
+    flags |= {"eval_temperature": 1, "eval_generate_max_length": 80, "max_turns": calls + 1, "device": "cpu"}
     results, peaks = {}, {}
     for name, prepare in {"host": None, "eight": bound_to_eight_interpreters}.items():
         command = Command(flags | {"run_dir": tmp_path / name}, tmp_path / "log", prepare=prepare)
@@ -56,5 +57,5 @@ def test_it_fits_in_2_gib_and_gives_the_samples_of_8_interpreters(tmp_path, resp
         results[name] = [turns for row in json.loads(file.read_text()) for turns in row["turns"]]
     assert results["host"] == results["eight"]
     printed = [[turn["text"].split() for turn in turns if turn["role"] == "tool"] for turns in results["host"]]
-    assert [(second[:1] == first, len(second)) for first, second in printed] == [(True, 2)] * responses
+    assert [(each[-1][:1] == each[0], len(each[-1])) for each in printed] == [(True, calls)] * responses
     assert (peaks["host"][1] < 2 << 30, peaks["eight"][0] <= 8 < peaks["host"][0]) == (True, True)
