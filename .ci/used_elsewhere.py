@@ -22,6 +22,7 @@ def names(used):
         used.on_broken_pipe,
         used.parse_number,
         used.see_memory_usage,
+        used.sparse,
         used.task_type,
         used.tempdir,
     )
