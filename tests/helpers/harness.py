@@ -41,7 +41,7 @@ from grpocli.trajectory import Trajectory
 # Forks of a server that has paid for the imports start in a fraction of a second.
 FORKS = multiprocessing.get_context("forkserver")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
-FORKS.set_forkserver_preload(["harness", "hypothesis.strategies", "results"])
+FORKS.set_forkserver_preload(["harness", "hypothesis.strategies", "results", "warm_forks"])
 
 
 def make_learner(world, **flags):
