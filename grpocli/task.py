@@ -54,6 +54,7 @@ class Task:
     expects_acc: bool = False  # whether a reward's code spells `acc`; only its calls show whether it returns one
     needs_gold: bool = True  # whether a row without one is dropped
     frame: Frame = Frame()  # the one that its rows have
+    shared_ends: tuple[str, str] = ("", "")  # what else its questions all begin and end with, within that frame
     training_frame: Frame | None = None  # for a benchmark: the one that its bare questions are given
 
     @property

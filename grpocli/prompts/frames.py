@@ -15,6 +15,9 @@ T = TypeVar("T")
 _WHOLE_LINES, _WHOLE_SENTENCES = re.compile(r"(?s).*\n"), re.compile(r"(?s).*[.!?:]\s+")
 # The start of a closing one: the space before a new line or sentence, as in "8. Put it in a box".
 _BREAK = re.compile(r"\s*\n|(?:\A|(?<=[.!?]))\s+(?=[A-Z])")
+_BETWEEN_SENTENCES = re.compile(r"[.!?]\s|\n")
+_STEP_BY_STEP = re.compile(r"step[- ]by[- ]step", re.IGNORECASE)
+_PART_OF_A_QUESTION = re.compile(r"[\d?]")
 
 
 def frame_of(questions: Sequence[Question]) -> Frame:
@@ -48,6 +51,30 @@ def plain_question(question: Question, frame: Frame) -> str:
     return user_text(messages).replace(frame.before, "", 1).replace(frame.after, "", 1)
 
 
+def shared_ends(questions: Sequence[Question], frame: Frame) -> tuple[str, str]:
+    """The sentences that a source's first questions all begin and end with, within their frame."""
+    return _shared_sentences(sorted({plain_question(each, frame) for each in questions}))
+
+
+def core_question(text: str, ends: tuple[str, str]) -> str:
+    """A plain question without all that may be an instruction. That can be too much, so it serves only to compare.
+
+    A frame misses the instructions that ask for no format, that vary between rows, or that a lone question has.
+    """
+    core = text.removeprefix(ends[0]).removesuffix(ends[1])
+    cuts = [0, *(each.end() for each in _BETWEEN_SENTENCES.finditer(core)), len(core)]
+    for first, second, outer in ((0, 1, 0), (-2, -1, -1)):
+        while len(cuts) > 2 and _is_instruction(core[cuts[first] : cuts[second]]):
+            del cuts[outer]
+    return core[cuts[0] : cuts[-1]].strip() or text
+
+
+def _is_instruction(sentence: str) -> bool:
+    if _PART_OF_A_QUESTION.search(sentence):
+        return False
+    return bool(not sentence.strip() or _STEP_BY_STEP.search(sentence) or formats_asked_for(sentence))
+
+
 def _unwrapped(question: Question) -> Question:
     return (templated_turns(question) or question) if isinstance(question, str) else question
 
@@ -68,11 +95,8 @@ def _shared_turns(questions: Sequence[Question]) -> tuple[tuple[str, str], ...]:
     return tuple(shared)
 
 
-def _shared_instruction(texts: list[str]) -> tuple[str, str]:
-    """The sentences that these distinct texts all begin and end with, where they ask for an answer format.
-
-    Generated questions share other sentences too, such as "How many are left?", and those belong to the question.
-    """
+def _shared_sentences(texts: list[str]) -> tuple[str, str]:
+    """Those that these distinct texts all begin with, and those that they all end with."""
     if len(texts) < 2:
         return "", ""
     start = "".join(_common_start(texts))
@@ -80,7 +104,15 @@ def _shared_instruction(texts: list[str]) -> tuple[str, str]:
     before = opening[0] if opening else ""
     end = "".join(_common_start([text[len(before) :][::-1] for text in texts]))[::-1]
     closing = _BREAK.search(end, end.rfind("?") + 1)
-    after = end[closing.start() :] if closing else ""
+    return before, end[closing.start() :] if closing else ""
+
+
+def _shared_instruction(texts: list[str]) -> tuple[str, str]:
+    """The sentences that these distinct texts all begin and end with, where they ask for an answer format.
+
+    Generated questions share other sentences too, such as "How many are left?", and those belong to the question.
+    """
+    before, after = _shared_sentences(texts)
     if not formats_asked_for(before + after):
         return "", ""
     # The side that asks for no format counts only if a line break sets it apart from the question.

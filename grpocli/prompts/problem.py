@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from grpocli.prompts.columns import DATA_SOURCE, Row
-from grpocli.prompts.frames import plain_question
+from grpocli.prompts.frames import core_question, plain_question
 from grpocli.prompts.solutions import Solution
 from grpocli.prompts.turns import Question, question_text
 from grpocli.task import Task
@@ -36,14 +36,20 @@ class Problem:
         text = question_text(self.question)
         return text_key(text if self.seed is None else f"{text} {self.seed}")  # episodes that open alike still differ
 
-    @property
+    @cached_property
     def plain_question(self) -> str:
         return plain_question(self.question, self.task.frame)
 
     @property
     def question_key(self) -> bytes:
-        """Equal for one question under any system message, instruction, hint or seed. Holding out follows it."""
+        """Equal for one question under any frame, system message, hint or seed."""
         return text_key(self.plain_question)
+
+    @property
+    def core_key(self) -> bytes:
+        """Also equal under the instructions that are no part of a frame. An environment's text is taken whole."""
+        text = self.plain_question
+        return text_key(core_question(text, self.task.shared_ends) if self.seed is None else text)
 
     @property
     def source_label(self) -> str:

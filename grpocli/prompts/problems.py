@@ -57,7 +57,7 @@ class Problems:
         self.longest = 0  # in tokens; exact if above limits.exact_above, else an upper bound
         # One entry for each problem.
         self.source_numbers, self._positions, self._kind_numbers = array("I"), array("q"), array("I")
-        self.ids, self.keys, self.question_keys = array("Q"), array("Q"), array("Q")
+        self.ids, self.keys, self.question_keys, self._core_keys = array("Q"), array("Q"), array("Q"), array("Q")
         self.has_solution = array("b")
         self._kinds: dict[Kind, int] = {}
         content = hashlib.blake2b(digest_size=8)
@@ -124,6 +124,15 @@ class Problems:
         for kind, each in self.by_kind().items():
             indices[kind.task] += each
         return dict(indices)
+
+    def spellings(self, index: int) -> tuple[int, ...]:
+        """The keys of that question, with and without what surrounds it. Two problems that share one ask the same."""
+        return self.keys[index], self.question_keys[index], self._core_keys[index]
+
+    def count_asked_in(self, other: "Problems") -> int:
+        """How many of its distinct questions the other problems ask too."""
+        asked = {*other.keys, *other.question_keys, *other._core_keys}
+        return len({key for at, key in enumerate(self.question_keys) if not asked.isdisjoint(self.spellings(at))})
 
     def subset(self, indices: Iterable[int]) -> Self:
         kept, part = list(indices), copy.copy(self)
@@ -200,5 +209,6 @@ class Problems:
         self.has_solution.append(problem.solution is not None)
         self.keys.append(int.from_bytes(problem.key))
         self.question_keys.append(int.from_bytes(problem.question_key))
+        self._core_keys.append(int.from_bytes(problem.core_key))
         names = (name for name, cell in problem.columns.items() if name != "answer" or cell is not None)
         self.column_names[problem.task].update(dict.fromkeys(names))

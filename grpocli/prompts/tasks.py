@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from grpocli.config.config import Config
 from grpocli.prompts.encoder import PromptEncoder
-from grpocli.prompts.frames import frame_of
+from grpocli.prompts.frames import frame_of, shared_ends
 from grpocli.prompts.turns import Question
 from grpocli.reward.rewards import Rewards
 from grpocli.task import Frame, SourceName, Task
@@ -66,7 +66,8 @@ class TaskResolver:
             answer_format = self._encoder.format_asked_by(questions) or usual_format
         if self._is_first:
             self.answer_format, self._is_first = answer_format, False
-        return replace(self._rewards.task(source), answer_format=answer_format, frame=frame_of(questions))
+        task, frame = self._rewards.task(source), frame_of(questions)
+        return replace(task, answer_format=answer_format, frame=frame, shared_ends=shared_ends(questions, frame))
 
     def _trained_like(self, source: SourceName) -> Prompting | None:
         """The training source of that name, or else the first with the same rewards, or else the only one."""

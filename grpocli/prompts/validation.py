@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from grpocli.config.config import Config
@@ -39,20 +39,40 @@ def hold_out(problems: Problems, config: Config) -> tuple[Problems, Problems]:
     choice follows from the questions' text, and from no seed.
     """
     size = config.data.val_size or 0
-    keys = problems.question_keys
-    if problems[0].seed is not None and len(set(keys)) <= max(1, size):
-        keys = problems.keys  # the episodes open alike, so only their seeds can tell them apart
-    distinct = len(set(keys))
-    count = int(size) if size >= 1 else max(1, round(size * distinct))
-    if count >= distinct:
-        raise UserError(f"--val_size {size:g} leaves none of the {distinct} distinct problems to train on. Lower it.")
-    chosen: dict[int, int] = {}
-    for index in sorted(range(len(problems)), key=problems.keys.__getitem__):
-        if len(chosen) < count:
-            chosen.setdefault(keys[index], index)
-    held_out = _as_the_run_began(config, problems, sorted(chosen.values()))
-    gone = {keys[index] for index in held_out}
-    return problems.subset(index for index, key in enumerate(keys) if key not in gone), problems.held_out(held_out)
+    only_seeds_differ = problems[0].seed is not None and len(set(problems.question_keys)) <= max(1, size)
+
+    def keys_of(index: int) -> tuple[int, ...]:
+        return (problems.keys[index],) if only_seeds_differ else problems.spellings(index)
+
+    distinct = list(_first_of_each(sorted(range(len(problems)), key=problems.keys.__getitem__), keys_of))
+    count = int(size) if size >= 1 else max(1, round(size * len(distinct)))
+    if count >= len(distinct):
+        raise UserError(
+            f"--val_size {size:g} leaves none of the {len(distinct)} distinct problems to train on. Lower it."
+        )
+    held_out = _as_the_run_began(config, problems, sorted(distinct[:count]))
+    gone = {key for index in held_out for key in keys_of(index)}
+    trained = (index for index in range(len(problems)) if gone.isdisjoint(keys_of(index)))
+    return problems.subset(trained), problems.held_out(held_out)
+
+
+def within_max_eval(held_out: Problems, count: int | None) -> Problems:
+    """What --max_eval leaves. Each source keeps its share, where the first rows would all be the first source's."""
+    places = [
+        ((place + 0.5) / len(indices), index)
+        for indices in held_out.by_task().values()
+        for place, index in enumerate(sorted(indices))
+    ]
+    return held_out.subset(sorted(index for _, index in sorted(places)[:count]))
+
+
+def _first_of_each(indices: Iterable[int], keys_of: Callable[[int], tuple[int, ...]]) -> Iterator[int]:
+    """Those that share no key with one that was given before."""
+    seen: set[int] = set()
+    for index in indices:
+        if seen.isdisjoint(keys := keys_of(index)):
+            seen.update(keys)
+            yield index
 
 
 def _as_the_run_began(config: Config, problems: Problems, chosen: list[int]) -> list[int]:

@@ -7,7 +7,7 @@ from grpocli.config.config import Config
 from grpocli.errors import UserError
 from grpocli.prompts.loading import DataLoader
 from grpocli.prompts.problems import Problems
-from grpocli.prompts.validation import VALIDATION, held_out_from_model, hold_out
+from grpocli.prompts.validation import VALIDATION, held_out_from_model, hold_out, within_max_eval
 from grpocli.rollout.evaluation import best_metric
 from grpocli.solutions.demonstrations import Demonstrations
 from grpocli.startup.solutions import gradable, with_demonstrations
@@ -53,7 +53,7 @@ def read_data(config: Config, loader: DataLoader, context: int, demonstrations: 
     if held_out and VALIDATION in benchmarks:
         raise UserError(f"--eval_data already has a benchmark {VALIDATION}. Remove --val_size, or use --test_split.")
     if held_out and config.evaluates:
-        benchmarks[VALIDATION] = held_out.subset(range(len(held_out))[: config.evaluation.max_eval])
+        benchmarks[VALIDATION] = within_max_eval(held_out, config.evaluation.max_eval)
 
     total_steps = _check_training(config, problems, context) if problems else 0
     lengths = [_check_benchmark(config, name, rows, problems, context) for name, rows in benchmarks.items()]
@@ -131,7 +131,8 @@ def _check_benchmark(config: Config, name: str, rows: Problems, training: Proble
         log.warning(
             f"Benchmark {name}: the context leaves its longest prompt {context - rows.longest} tokens to answer."
         )
-    overlap = len(set(rows.question_keys) & set(training.question_keys)) if training else 0
+    overlap = rows.count_asked_in(training) if training else 0
     if training and overlap and not only_seeds_differ(rows, training):
-        log.warning(f"Benchmark {name} overlaps the training data: {overlap} of its {len(rows)} questions are in both.")
+        distinct = len(set(rows.question_keys))
+        log.warning(f"Benchmark {name} overlaps the training data: {overlap} of its {distinct} questions are in both.")
     return min(context, rows.longest + limit)

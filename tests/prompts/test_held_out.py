@@ -35,7 +35,7 @@ def turns(*texts, system=None):
 
 def data_of(**flags):
     made = loader(**{"rollout_batch_size": 1} | flags)
-    return read_data(made.config, made, context=4096)
+    return read_data(made.config, made, context=4096, demonstrations=None)
 
 
 def prompts(problems):
@@ -54,10 +54,20 @@ LAYOUTS = {
 }
 
 
+# No frame holds these: they ask for no format, or vary from row to row.
+LOOSE_LAYOUTS = {
+    "completion": lambda text: {"problem": f"Question: {text}\nAnswer:"},
+    "preamble": lambda text: {"prompt": turns(f"Here is a problem for you.\n\n{text}")},
+    "varied": lambda text: {
+        "problem": random.Random(text).choice(["{}", "{}" + HASHES, "Go step by step. Use \\boxed.\n{}"]).format(text)
+    },
+}
+
+
 @settings(max_examples=40)
 @given(
     sources=st.lists(
-        st.tuples(st.sampled_from(list(LAYOUTS)), st.lists(st.integers(0, 9), max_size=12), st.booleans()),
+        st.tuples(st.sampled_from([*LAYOUTS, *LOOSE_LAYOUTS]), st.lists(st.integers(0, 9), max_size=12), st.booleans()),
         min_size=1,
         max_size=3,
     ),
@@ -70,7 +80,9 @@ def test_no_held_out_question_is_trained_on(sources, val_size, dedup, seed):
         paths = []
         for at, (layout, numbers, has_splits) in enumerate(sources):
             numbers = random.Random(seed).sample([*numbers, 0, 1, 2], len(numbers) + 3)
-            rows = [LAYOUTS[layout](f"What is {n} squared?") | {"answer": n * n + at} for n in numbers]
+            rows = [
+                (LAYOUTS | LOOSE_LAYOUTS)[layout](f"What is {n} squared?") | {"answer": n * n + at} for n in numbers
+            ]
             paths.append(write(Path(folder, str(at), "train.jsonl"), rows))
             if has_splits:
                 paths[-1] = str(Path(write(Path(folder, str(at), "test.jsonl"), rows[:1])).parent)
@@ -85,6 +97,35 @@ def test_no_held_out_question_is_trained_on(sources, val_size, dedup, seed):
     assert len(set(held_out)) == len(held_out) >= val_size
     assert {*held_out, *trained} == {str(n) for _, numbers, _ in sources for n in (*numbers, 0, 1, 2)}
     assert not any("Begin with" in prompt.text + prompt.question for prompt in prompts(data.benchmarks["validation"]))
+
+
+@pytest.mark.parametrize("other", ["", HASHES], ids=["bare", "instructed"])
+def test_a_source_of_one_question_loses_it_when_it_is_held_out(tmp_path, other, caplog):
+    many = write(tmp_path / "many.jsonl", [{"problem": f"Halve {n}.{other}", "answer": n / 2} for n in range(4)])
+    sources = [
+        write(tmp_path / f"one{n}.jsonl", [{"problem": f"Halve {n}.{HASHES}", "answer": n / 2}] * 2) for n in range(4)
+    ]
+    data = data_of(prompt_data=",".join([many, *sources]), val_size=3)
+    held_out, trained = ([p.question[6] for p in prompts(each)] for each in (data.held_out, data.problems))
+    assert sorted([*held_out, *set(trained)]) == list("0123")
+    assert len(trained) == 3
+    data_of(prompt_data=sources[0], eval_data=many)
+    assert "overlaps the training data: 1 of its 4" in caplog.text
+
+
+def test_questions_that_differ_in_the_sentence_that_asks_for_a_format_are_distinct(tmp_path):
+    texts = [f"{name} has a pie. Put {n} times that in \\boxed{{}}." for name in ("Al", "Bo") for n in range(3)]
+    rows = write(tmp_path / "rows.jsonl", [{"problem": text, "answer": 1} for text in texts])
+    assert len(data_of(prompt_data=rows, val_size=1).problems) == 5
+
+
+def test_max_eval_leaves_each_source_its_share_of_the_held_out_problems(tmp_path):
+    sources = [
+        write(tmp_path / f"{name}.jsonl", [{"problem": f"{name} {n}?", "answer": n} for n in range(size)])
+        for name, size in (("large", 41), ("small", 20))
+    ]
+    data = data_of(prompt_data=",".join(sources), val_size=60, max_eval=6)
+    assert [p.task.name for p in prompts(data.benchmarks["validation"])] == ["large"] * 4 + ["small"] * 2
 
 
 def drawing_from(questions):
