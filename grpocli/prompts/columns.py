@@ -40,7 +40,7 @@ class ColumnSpec:
     advice: str  # how the user names it, for messages
     given: str | None
     usual: tuple[str, ...]
-    may_fall_back: bool = False  # use a usual name if the given one is absent
+    may_fall_back: bool = False  # use a usual name if the given one is absent or empty
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -55,12 +55,17 @@ class ColumnSpec:
         folded = {fold(name): name for name in reversed(listed)}
         return next((folded[name] for name in self.names if name in folded), None)
 
+    def is_given(self, path: ColumnPath | None) -> bool:
+        """Whether it is the column that the flag names."""
+        return path is not None and self.given is not None and fold(".".join(path)) == fold(self.given)
+
     def find(self, rows: Sequence[Row], source: str) -> ColumnPath | None:
-        """The column's path in these rows. None only if no flag named it."""
+        """The column's path in these rows. None only if no flag insists on it."""
         paths = _paths(rows)
         # A table that serves several tasks keeps the columns that one of them leaves empty.
-        name = self.pick(paths if self.given in paths else _filled(paths, rows, self.names)) or self.pick(paths)
-        if name is None and self.given is not None:
+        is_settled = self.given in paths and not self.may_fall_back
+        name = self.pick(paths if is_settled else _filled(paths, rows, self.names)) or self.pick(paths)
+        if name is None and self.given is not None and not self.may_fall_back:
             raise self.missing(rows, source)
         return None if name is None else paths[name]
 

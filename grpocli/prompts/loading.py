@@ -49,6 +49,7 @@ class DataLoader:
         limits = Limits(data.prompt_max_length, exact_above=min(room, data.prompt_max_length), dedup=data.dedup)
         problems = Problems(self._training_sources(), self.encoder, limits, keeps_columns=self._keeps_columns)
         _require_prompt_columns(data, problems)
+        _require_named_columns(self._training_rules, problems.sources)
         fix = "They are dropped" if data.drop_unreliable_golds else "--drop_unreliable_golds leaves them out"
         _report_unreliable_golds("Training data", problems.counts.unreliable_golds, fix)
         if not problems:
@@ -63,11 +64,12 @@ class DataLoader:
         flags, names = self.config.evaluation, self._question_names
         rules = RowRules(
             self.config.data,
+            self.config.reward,
             ColumnSpec("Name the question's with --eval_input_key.", flags.eval_input_key, names, may_fall_back=True),
             ColumnSpec(
                 "Name the answer's with --eval_output_key.", flags.eval_output_key, ANSWER_NAMES, may_fall_back=True
             ),
-            self.tasks.needs_gold,
+            self.tasks.benchmark_needs_gold,
             self.tasks.for_benchmark,
         )
         benchmarks = {}
@@ -85,17 +87,23 @@ class DataLoader:
     def benchmark_of(self, source: Source) -> Problems:
         return Problems([source], self.encoder, Limits(), keeps_columns=self._keeps_columns, is_held_out=True)
 
-    def _training_sources(self) -> Iterator[Source]:
+    @property
+    def _training_rules(self) -> RowRules:
         data = self.config.data
-        rules = RowRules(
+        is_mixture = len(source_list(data.prompt_data)) > 1  # a flag may then name a column of only some sources
+        return RowRules(
             data,
-            ColumnSpec("Name the question's with --input_key.", data.input_key, self._question_names),
-            ColumnSpec("Name the answer's with --output_key.", data.output_key, ANSWER_NAMES),
+            self.config.reward,
+            ColumnSpec("Name the question's with --input_key.", data.input_key, self._question_names, is_mixture),
+            ColumnSpec("Name the answer's with --output_key.", data.output_key, ANSWER_NAMES, is_mixture),
             self.tasks.needs_gold,
             self.tasks.for_training,
             data.drop_unreliable_golds,
             Use.of(self.config),
         )
+
+    def _training_sources(self) -> Iterator[Source]:
+        data, rules = self.config.data, self._training_rules
         sources = source_list(data.prompt_data)
         for source, limit in zip(sources, row_limits(data, len(sources)), strict=True):
             split = _training_split(source, self._open(source, rules), data.train_split)
@@ -145,6 +153,19 @@ def _require_prompt_columns(config: DataConfig, problems: Problems) -> None:
     for flag, name in (("--system_key", config.system_key), ("--instruction_key", config.instruction_key)):
         if name and problems and not {fold(name), fold(name.partition(".")[0])} & present:
             raise UserError(f"No training source has the column {name!r}. Correct or remove {flag}.")
+
+
+def _require_named_columns(rules: RowRules, sources: Sequence[Source]) -> None:
+    """A source that lacks a column that a flag names has used a usual one, but they cannot all lack it."""
+    read = [(each.name, paths) for each in sources if isinstance(each, RowSource) for paths in each.columns_read]
+    for place, (flag, spec) in enumerate((("--input_key", rules.question), ("--output_key", rules.answer))):
+        others = [(name, paths[place]) for name, paths in read if not spec.is_given(paths[place])]
+        if spec.given is None or not others:
+            continue
+        if len(others) == len(read):
+            raise UserError(f"No training source has the column {spec.given!r}. Correct or remove {flag}.")
+        if instead := dict.fromkeys(f"{'.'.join(path)!r} in {name}" for name, path in others if path):
+            log.info(f"Where {flag} {spec.given} is absent or empty, a usual column is read: {', '.join(instead)}.")
 
 
 def _report_unreliable_golds(data: str, golds: Sequence[str], fix: str) -> None:

@@ -135,7 +135,7 @@ class RowReader:
         if self._has_options:
             spec = replace(spec, usual=(*spec.usual, *GOLD_NAMES))
         path = spec.find(self._examples, self._source)
-        if path and is_needed and spec.given is None and self._rates_a_response(path):
+        if path and is_needed and not spec.is_given(path) and self._rates_a_response(path):
             raise UserError(
                 f"{self._source}: {path[-1]!r} is true or false beside a finished response, so it rates that response"
                 f" and is no gold answer. {spec.advice}"

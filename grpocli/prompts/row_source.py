@@ -1,6 +1,7 @@
 """The source whose problems are the rows of a file, a folder or a data set."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -8,9 +9,9 @@ from itertools import chain, islice, tee
 from typing import NamedTuple
 
 from grpocli.answers.golds import UnusableGold, is_reliable
-from grpocli.config.sections import DataConfig
+from grpocli.config.sections import DataConfig, RewardConfig
 from grpocli.errors import UserError
-from grpocli.prompts.columns import ENV_SEED, ColumnSpec, Row
+from grpocli.prompts.columns import ENV_SEED, ColumnPath, ColumnSpec, Row
 from grpocli.prompts.golds import read_gold
 from grpocli.prompts.naming import name_of_row
 from grpocli.prompts.problem import Problem, RowCounts, data_source
@@ -20,6 +21,7 @@ from grpocli.prompts.spool import Spool
 from grpocli.prompts.tasks import Resolve
 from grpocli.prompts.textfiles import NumberedRows
 from grpocli.prompts.turns import UnusableQuestion
+from grpocli.reward.notes import advice_without_gold, is_graded_besides
 from grpocli.task import SourceName, Task
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ class RowRules:
     """How rows are read."""
 
     data: DataConfig
+    reward: RewardConfig
     question: ColumnSpec
     answer: ColumnSpec
     needs_gold: Callable[[SourceName], bool]
@@ -48,6 +51,7 @@ class RowRules:
 class _Part(NamedTuple):
     """The rows of one `data_source`, or all the rows of a file that names none."""
 
+    called: SourceName
     reader: RowReader
     task: Task
 
@@ -66,19 +70,27 @@ class RowSource:
     def origin(self) -> str:
         return ", ".join(dict.fromkeys(f"columns {part.reader.columns_read}" for part in self._parts.values()))
 
+    @property
+    def columns_read(self) -> list[tuple[ColumnPath, ColumnPath | None]]:
+        """The question's and the answer's, for each part."""
+        return [(part.reader.question_path, part.reader.answer_path) for part in self._parts.values()]
+
     def problem_at(self, position: int) -> Problem:
         return self._spool.read(position)
 
     def scan(self, counts: RowCounts) -> Iterator[tuple[int, Problem]]:
         named: list[str] = []
         dropped = 0
+        rows, goldless = Counter[str | None](), Counter[str | None]()  # by part
         for number, row in islice(iter(lambda: next(self._rows, None), None), self._limit):
             counts.total += 1
+            rows[data_source(row)] += 1
             try:
                 problem = self._read(number, row, counts)
                 position = self._spool.write(problem) if self._is_kept(problem, counts) else None
             except (UnusableQuestion, UnusableGold, UnicodeEncodeError, RecursionError) as error:
                 dropped += 1
+                goldless[data_source(row)] += isinstance(error, UnusableGold)
                 counts.dropped["unusable"] += 1
                 if len(named) < _ROWS_TO_NAME:
                     named.append(f"row {number} ({_REASONS.get(type(error), error)})")
@@ -89,7 +101,10 @@ class RowSource:
         if not self._parts:
             raise UserError(f"{self.name} holds no rows. Check the file.")
         self._spool.flush()
-        for part in self._parts.values():
+        for name, part in self._parts.items():
+            if goldless[name] == rows[name] and is_graded_besides(self._rules.reward, part.called):
+                advice = advice_without_gold(self._rules.reward, part.called)
+                raise UserError(f"{self._described(name)} has no gold that the built-in grader can read. {advice}")
             part.reader.report()
         if dropped:
             more = ", ..." if dropped > len(named) else ""
@@ -109,19 +124,23 @@ class RowSource:
         """Each part has its own columns, since sources that were joined into one file keep theirs."""
         rules, called = self._rules, name_of_row(row, self._called)
         examples = list(islice(self._rows_like(row, within=_ROWS_TO_LOOK_AHEAD), _ROWS_TO_DETECT_COLUMNS))
-        other_way = f" If it is no maths, give it a reward of its own with --reward_fn {called.name}=file.py:name."
-        columns = rules.question, replace(rules.answer, advice=rules.answer.advice + other_way)
-        described = f"{self.name} ({data_source(row)})" if data_source(row) else self.name
+        question, answer = rules.question, rules.answer
+        if data_source(row):  # a flag may name a column that only another part fills
+            question, answer = (replace(each, may_fall_back=True) for each in (question, answer))
+        answer = replace(answer, advice=f"{answer.advice} {advice_without_gold(rules.reward, called)}")
         reader = RowReader(
             rules.data,
-            columns,
+            (question, answer),
             examples,
-            described,
+            self._described(data_source(row)),
             needs_answer=rules.needs_gold(called),
             solution_use=rules.solution_use,
         )
-        part = self._parts[data_source(row)] = _Part(reader, rules.resolve(called, reader.first_questions()))
+        part = self._parts[data_source(row)] = _Part(called, reader, rules.resolve(called, reader.first_questions()))
         return part
+
+    def _described(self, part: str | None) -> str:
+        return f"{self.name} ({part})" if part else self.name
 
     def _rows_like(self, row: Row, within: int | None = None) -> Iterator[Row]:
         """This row and the later ones of its part. Looking at them does not use them up."""

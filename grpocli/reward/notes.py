@@ -1,13 +1,15 @@
 """What start-up says when the rewards that were asked for are unlikely to be the ones that were meant."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from difflib import get_close_matches
 from itertools import islice
 
 from grpocli.answers.golds import UnusableGold, gold_answers
+from grpocli.config.sections import RewardConfig
 from grpocli.records import Prompt
-from grpocli.reward.rewards import Rewards
+from grpocli.reward.rewards import Rewards, is_named, reward_terms
 from grpocli.reward.signature import Signature, Style
-from grpocli.task import BUILT_IN, Rule, Task
+from grpocli.task import BUILT_IN, Rule, SourceName, Task
 
 _PROMPTS_READ = 100
 _GOLD_ARGUMENTS = ("gold_texts", "rule_verdict")
@@ -30,10 +32,33 @@ def reward_warnings(rewards: Rewards, task: Task, prompts: Iterable[Prompt], adv
         return
     weighed = [plugin for name, plugin in plugins.items() if task.rewards[name]]
     if example and not (task.is_rewarded_by_grader or any(_may_see_gold(each.signature, example) for each in weighed)):
+        # Without a source, the flag would also reach those that have no golds.
+        spec = f"{task.name}={BUILT_IN}" if any(term.source for term in rewards.terms) else BUILT_IN
         yield (
             f"The rows of {task.name} have gold answers, but no --reward_fn reads them, so nothing rewards a response"
-            f" for matching its gold. Add --reward_fn {BUILT_IN} to keep the built-in grader's reward."
+            f" for matching its gold. Add --reward_fn {spec} to keep the built-in grader's reward."
         )
+
+
+def is_graded_besides(config: RewardConfig, source: SourceName) -> bool:
+    """Whether it has a reward of its own, and a --reward_fn math for all sources reaches it too."""
+    terms = reward_terms(config)
+    own = [term for term in terms if term.name != BUILT_IN]
+    return is_named(source, own) and any(term.name == BUILT_IN and term.source is None for term in terms)
+
+
+def advice_without_gold(config: RewardConfig, source: SourceName) -> str:
+    """For a source whose rows lack the gold that its rewards need."""
+    if is_graded_besides(config, source):
+        return (
+            f"--reward_fn {BUILT_IN} names no source, so it also applies to {source.name}. If that is no maths, write"
+            f" --reward_fn SOURCE={BUILT_IN} for each source that is."
+        )
+    others = [term.source for term in reward_terms(config) if term.source and not source.answers_to(term.source)]
+    near = "".join(
+        f" The flags name {name!r}, which is not this source." for name in get_close_matches(source.name, others, 1)
+    )
+    return f"If it is no maths, give it a reward of its own with --reward_fn {source.name}=file.py:name.{near}"
 
 
 def _may_see_gold(signature: Signature, example: Prompt) -> bool:

@@ -1,5 +1,6 @@
 """The rewards that the flags name, and the task that they make of each source."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from grpocli.config.sections import RewardConfig
@@ -39,6 +40,10 @@ def _name_for(spec: str, source: str | None, earlier: list[RewardTerm]) -> str:
         number += 1
         name = f"{stem}_{number}"
     return name
+
+
+def is_named(source: SourceName, terms: Iterable[RewardTerm]) -> bool:
+    return any(term.source and source.answers_to(term.source) for term in terms)
 
 
 def environment_name(config: RewardConfig) -> str | None:

@@ -26,6 +26,7 @@ class Data:
     problems: Problems | None = None  # None when there is no training data to read
     held_out: Problems | None = None  # by --val_size
     benchmarks: dict[str, Problems] = field(default_factory=dict)
+    repeats_of_held_out: int = 0  # the other rows that left training, since they ask a held-out question
 
     @property
     def sets(self) -> dict[str, Problems]:
@@ -42,8 +43,11 @@ def read_data(config: Config, loader: DataLoader, context: int, demonstrations: 
         return loader.training(room_for_prompts(context, limit, "generate_max_length"))
 
     problems, held_out = None if config.mode.eval_only else load_training(), None
+    repeats = 0
     if data.val_size and problems:
+        usable = len(problems)
         problems, held_out = hold_out(problems, config)
+        repeats = usable - len(problems) - len(held_out)
     elif data.val_size:
         held_out = held_out_from_model(config, loader, load_training)
     if demonstrations and problems:  # after holding out, so that the RL which follows holds out the same problems
@@ -61,7 +65,7 @@ def read_data(config: Config, loader: DataLoader, context: int, demonstrations: 
         lengths.append(min(data.prompt_max_length + limit, context))
     if problems and benchmarks:
         _check_evaluation_in_training(config, benchmarks)
-    return Data(max(lengths), total_steps, problems, held_out, benchmarks)
+    return Data(max(lengths), total_steps, problems, held_out, benchmarks, repeats)
 
 
 def only_seeds_differ(benchmark: Problems, training: Problems) -> bool:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 
 from grpocli.config.config import Config
 from grpocli.prompts.problems import Problems
-from grpocli.startup.data import only_seeds_differ
+from grpocli.startup.data import Data, only_seeds_differ
 from grpocli.startup.inputs import Inputs
 from grpocli.startup.task_plan import reward_lines
+from grpocli.task import Frame
 from grpocli.tools.partners import Partners
 
 _PROMPT_CHARACTERS = 900
@@ -19,7 +20,7 @@ def grading_lines(config: Config, inputs: Inputs | None) -> Iterator[tuple[str, 
         return
     if inputs and inputs.problems:
         origins = dict.fromkeys(each.origin for each in inputs.problems.sources)
-        yield "Data", f"{inputs.problems.summary()}; {', '.join(origins)}"
+        yield "Data", "; ".join([inputs.problems.summary(), *_held_out(inputs.data), *origins])
     if revisions := config.pins.revisions:
         yield "Commits", ", ".join(f"{name} {commit[:12]}" for name, commit in revisions.items())
     yield from reward_lines(config.reward, inputs.data if inputs else None)
@@ -31,6 +32,13 @@ def grading_lines(config: Config, inputs: Inputs | None) -> Iterator[tuple[str, 
         yield "Sandbox", f"the model's code is confined by {inputs.sandbox.kind}"
     if inputs:
         yield from _prompt_lines(inputs)
+
+
+def _held_out(data: Data) -> list[str]:
+    if not data.held_out:
+        return []
+    repeats = f", and {data.repeats_of_held_out:,} more with the same questions" if data.repeats_of_held_out else ""
+    return [f"held out: {len(data.held_out):,}{repeats}"]
 
 
 def _turns(config: Config, partners: Partners) -> str:
@@ -86,4 +94,15 @@ def _size(rows: Problems, training: Problems | None) -> str:
     size = f"{len(rows):,}" if distinct == len(rows) else f"{distinct:,} problems in {len(rows):,} rows"
     if training and only_seeds_differ(rows, training):
         return f"{size}; its questions are the training ones, and only the seeds differ"
+    if training and (like := _prompted_like(rows, training)):
+        return f"{size}; prompted as {' and '.join(like)}"
     return size
+
+
+def _prompted_like(rows: Problems, training: Problems) -> list[str]:
+    """The training sources whose prompts a benchmark is given, where they do not all prompt alike."""
+    names: dict[tuple[Frame | None, str], str] = {}
+    for task in training.by_task():
+        names.setdefault((task.frame, task.answer_format), task.name)
+    found = (names.get((task.training_frame, task.answer_format)) for task in rows.by_task())
+    return list(dict.fromkeys(filter(None, found))) if len(names) > 1 else []

@@ -79,4 +79,8 @@ def _correct(config: RewardConfig, task: Task, golds: set[bool]) -> str:
         text = f"{by_grader}; without a gold, {by_sum}" if False in golds else by_grader
     else:
         text = f"{by_sum}, since there are no gold answers that the built-in grader can read"
-    return f"the {ACC} that the reward returns is true; where it returns none, {text}" if task.expects_acc else text
+    if task.expects_acc:
+        return f"the {ACC} that the reward returns is true; where it returns none, {text}"
+    # A function may pass on the dict of another, as those do that choose one by data_source.
+    has_functions = bool(task.rewards.keys() - {task.environment})
+    return f"{text}; a reward's {ACC}, if it returns one, decides instead" if has_functions else text
