@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from grpocli.answers.extraction import FORMATS
 from grpocli.config.config import Config
 from grpocli.prompts.chat_format import ChatFormat
@@ -42,14 +44,26 @@ class Demonstrations:
         is_one_question = question is problem.question  # the answer of a longer conversation is not in its first turn
         if declared or not is_one_question:
             is_asked = is_one_question and problem.takes_instruction and problem.task.relies_on_grader
+            if not isinstance(question, str):
+                question = [{"role": each["role"], "content": each["content"]} for each in question]
             text, _ = encoder.render(question, problem.task.answer_format if is_asked else None)
             prompt = replace(prompt, text=text, input=encoder.encode(text))
         if problem.solution.is_text:
             messages = [messages[0] | {"content": _restated(messages[0]["content"], prompt)}]
+        spans = writer.spans(messages, prompt.text)
+        first = next(at for at, span in enumerate(spans) if span.is_trained)
+        if context := [token for span in spans[:first] for token in span.token_ids]:
+            prompt = self._continued(prompt, context)
         trajectory = Trajectory(prompt, status=Status.DONE, stopped=True, is_given=True)
-        for span in writer.spans(messages, prompt.text):
-            (trajectory.give if span.is_assistants else trajectory.insert)(span.token_ids)
+        for span in spans[first:]:
+            (trajectory.give if span.is_trained else trajectory.insert)(span.token_ids)
         return trajectory
+
+    def _continued(self, prompt: Prompt, token_ids: list[int]) -> Prompt:
+        """A response begins with a token that carries loss, so any turns before that join the prompt."""
+        joined = np.concatenate([prompt.token_ids, np.array(token_ids, np.int32)])
+        text = prompt.text + self.chat_format.spell(token_ids)
+        return replace(prompt, text=text, input=replace(prompt.input, token_ids=joined))
 
     def _make_notation(self, schemas_as_json: str, are_shown: bool) -> tuple[Writer, PromptEncoder]:
         schemas = {schema["name"]: schema for schema in json.loads(schemas_as_json)}
@@ -62,14 +76,35 @@ def _split_at_first_turn(problem: Problem) -> tuple[Question, list[Message]]:
     """Of one whole conversation, every turn of the assistant's is trained on, so the prompt ends before the first."""
     assert problem.solution is not None
     history, messages = read_turns(problem.solution.history), read_turns(problem.solution.turns)
+    asked = as_messages(problem.question)  # it may have gained a system message, or options
+    # A question in a column of its own may show less than its conversation. With a gold it stays as RL would ask it.
+    lacks_context = _count_of_turns(history) > 1 or (_has_system(history) and not _has_system(asked))
+    if _count_of_turns(asked) == 1 and lacks_context and not problem.gold_is_value:
+        history = asked = _in_its_conversation(asked, history)
+    elif _count_of_turns(asked) == 1:
+        return problem.question, messages
     roles = [each["role"] for each in history]
     after_user = roles.index("user") if "user" in roles else len(roles)  # a greeting before that belongs to the prompt
     if "assistant" not in roles[after_user:]:
-        return problem.question, messages
+        return asked, messages
     first = roles.index("assistant", after_user)
-    asked = as_messages(problem.question)  # it may have gained a system message, or options
     turns = [at for at, each in enumerate(asked) if each["role"] == "assistant"]
     return asked[: turns[roles[:first].count("assistant")]], [*history[first:-1], asked[-1], *messages]
+
+
+def _count_of_turns(messages: list[Message]) -> int:
+    return sum(each["role"] in ("user", "assistant") for each in messages)
+
+
+def _has_system(messages: list[Message]) -> bool:
+    return any(each["role"] == "system" for each in messages)
+
+
+def _in_its_conversation(asked: list[Message], history: list[Message]) -> list[Message]:
+    """What flags have added to the question stays: a system message, or an instruction."""
+    earlier = [each for each in history[:-1] if each["role"] != "system" or not _has_system(asked)]
+    is_the_question = history[-1]["content"].strip() in asked[-1]["content"]
+    return [*asked[:-1], *earlier, asked[-1] if is_the_question else history[-1]]
 
 
 def _declared_tools(cell: Any) -> list[dict[str, Any]]:

@@ -13,6 +13,8 @@ from grpocli.answers.extraction import FORMATS, extract_answer
 from grpocli.answers.numbers import exact_value
 from grpocli.answers.patterns import verbose
 from grpocli.answers.vocabulary import NUMBER_WORDS
+from grpocli.prompts.problem import Problem
+from grpocli.prompts.turns import user_text
 
 Atom = Fraction | str  # a number's value, a word, or a letter
 
@@ -36,6 +38,23 @@ _END_OF_LINE = re.compile(r"(?<=\S)[ \t\r]*\n(?:\s*\n)?(?=\s*\S)")
 _END_OF_SENTENCE = re.compile(r"(?<=[.!?])(?=\s+\S)|(?<=[.!?]\$)(?=\s+\S)|(?<=[。！？])(?=.)")
 _END_OF_EQUATION = re.compile(r"=\s*-?\d+(?:[.,]\d+)*(?!\d)(?=.)")
 _END_OF_TERM = re.compile(r"(?<=\w)(?![.,]\d)(?=\W)")
+
+_LETTERS = re.compile(r"(?:\\text\w*|\W)*[A-Z](?:\W+[A-Z])*\W*")  # B, or \text{(B)}, or A, D
+_OPTION = r"(?<![\w.])%s ?[).:}]"
+
+
+def answers_of(problem: Problem) -> list[str]:
+    """Its golds. Where those are letters, the right options' own text gives the answer away as well."""
+    letters = {each for gold in problem.golds if _LETTERS.fullmatch(gold) for each in re.findall("[A-Z]", gold)}
+    texts = (_text_of_option(letter, user_text(problem.question)) for letter in sorted(letters))
+    return [*problem.golds, *filter(None, texts)]
+
+
+def _text_of_option(letter: str, question: str) -> str:
+    """It runs to the next letter or the end of its line. The options come after any "point A." in the question."""
+    *before, rest = re.split(_OPTION % letter, question)
+    line = rest.strip().partition("\n")[0] if before else ""
+    return re.split(_OPTION % "[A-Z]", line)[0].strip(" (")
 
 
 def safe_cuts(solution: str, golds: Sequence[str]) -> list[int]:

@@ -11,6 +11,7 @@ from grpocli.prompts.solutions import THINKING_NAMES, Message
 from grpocli.prompts.turns import UnusableQuestion
 from grpocli.tools.dialects import FENCE, PYTHON
 from grpocli.tools.turn_format import TurnFormat
+from grpocli.tools.turn_reader import Turn
 
 _CONTEXT = 32  # characters before a text, which is more than can change how it is tokenised
 _CALL_ID = "call00001"  # some templates insist on nine letters or digits
@@ -21,7 +22,7 @@ class Span(NamedTuple):
     """A run of a response's tokens that has one author."""
 
     token_ids: list[int]
-    is_assistants: bool
+    is_trained: bool
 
 
 class Writer:
@@ -34,22 +35,27 @@ class Writer:
     def spans(self, messages: Sequence[Message], prompt: str) -> list[Span]:
         """The assistant's turns, and between them what a run with tools or an environment would insert."""
         runs = [list(run) for _, run in groupby(self._split_at_outputs(messages), key=lambda each: each["role"])]
-        while runs and runs[-1][0]["role"] != "assistant":
+        has_turns = any(run[0]["role"] == "assistant" for run in runs)
+        while runs and not any(each.get("is_trained") for each in runs[-1]):
             runs.pop()
         spans, before, continues = list[Span](), prompt, False
         for (message, *others), replies in zip(runs[::2], [*runs[1::2], []], strict=False):
             if message["role"] != "assistant" or others:
                 raise UnusableQuestion("turns that do not alternate with the assistant's")
             text = self._turn(message, before, continues=continues)
-            # A block of code and its output stand inside one message.
-            continues = bool(replies) and replies[0]["role"] == "tool" and self._reader.read(text).is_fenced
-            ids = self.encode(self._without_closer(text).rstrip() if continues else text, after=before)
-            spans.append(Span(ids, is_assistants=True))
+            # Sampling pauses at the end of a block of code, whose output then stands inside the same message.
+            turn = self._reader.read(block := self._without_closer(text).rstrip())
+            continues = turn.is_fenced and (replies[0]["role"] == "tool" if replies else bool(message["calls"]))
+            if self._is_unfinished_thought(message["content"]) and not continues:
+                raise UnusableQuestion("thinking that never ends")
+            self._check_calls(message["calls"], turn)
+            ids = self.encode(block if continues else text, after=before)
+            spans.append(Span(ids, message["is_trained"]))
             if replies:
-                spans.append(Span(self._reply(ids, replies), is_assistants=False))
+                spans.append(Span(self._reply(ids, replies), is_trained=False))
                 before = self._format.spell(spans[-1].token_ids[-_CONTEXT:])
         if not spans:
-            raise UnusableQuestion("no turn of the assistant's")
+            raise UnusableQuestion("no turn that carries loss" if has_turns else "no turn of the assistant's")
         return spans
 
     def encode(self, text: str, after: str) -> list[int]:
@@ -98,8 +104,21 @@ class Writer:
             blocks = _as_block(message["calls"])
             message = message | {"content": f"{message['content'].rstrip()}\n{blocks}".lstrip(), "calls": []}
         if continues:
-            return message["content"] + self._closer(message["content"])
+            return self._by_hand(message, before)
+        if self._is_unfinished_thought(message["content"]):
+            opening = "" if self._opens_thinking(before) else self._opening
+            return opening + self._without_opening(message["content"]).lstrip("\n")
         return self._by_template(message, before) or self._by_hand(message, before)
+
+    def _is_unfinished_thought(self, content: str) -> bool:
+        is_opened = content.lstrip().startswith(self._reader.openings_of_thinking)
+        return is_opened and not any(end in content for end in self._format.thinking.ends)
+
+    def _check_calls(self, calls: list[dict[str, Any]], turn: Turn) -> None:
+        """A run must be able to read them back. Some templates write only the first, or lose the text beside one."""
+        if calls and self._reader.native and [each.name for each in turn.calls] != [each["name"] for each in calls]:
+            what = "several calls in one turn" if len(calls) > 1 else "a call beside text"
+            raise UnusableQuestion(f"{what}, which this model's notation cannot write")
 
     def _by_template(self, message: Message, before: str) -> str:
         """Empty where the template would lose part of the turn, as many do with thinking, or opens it otherwise."""
@@ -108,7 +127,9 @@ class Writer:
             return ""
         thought, answer = self.thought_and_answer(message)
         as_given = message["content"], message["thinking"]
-        for content, thinking in [(answer, thought), as_given] if thought else [as_given]:
+        # gpt-oss has one place for what it writes before a call.
+        all_as_thought = [("", f"{thought}\n\n{answer}")] if message["calls"] else []
+        for content, thinking in [(answer, thought), as_given, *all_as_thought] if thought else [as_given]:
             rendered = chat.finished_turn(_for_template(content, thinking, message["calls"]))
             text = self._up_to_stop(rendered.removeprefix(chat.after_question))
             is_whole = all(part in text for part in (thought, answer, *(call["name"] for call in message["calls"])))
@@ -153,12 +174,18 @@ class Writer:
         for message in messages:
             is_split = self._reader.runs_fences and message["role"] == "assistant"
             *earlier, last = _OUTPUT_BLOCK.split(message["content"]) if is_split else [message["content"]]
+            if earlier and self._begins_in_thought(earlier[0], message["content"]):
+                earlier[0] = self._opening + self._without_opening(earlier[0]).lstrip("\n")
             for text, output in zip(earlier[::2], earlier[1::2], strict=True):
                 yield message | {"content": text, "calls": []}
                 yield {"role": "tool", "content": output}
                 message = message | {"thinking": ""}
             if not earlier or last.strip() or message["calls"]:
                 yield message | {"content": last}
+
+    def _begins_in_thought(self, first_part: str, content: str) -> bool:
+        """A trace may lack the opening of its thinking, since the prompt of the model that wrote it held that."""
+        return any(end in content and end not in first_part for end in self._format.thinking.ends)
 
     def _closer(self, text: str) -> str:
         """The token with which the model ends this turn."""

@@ -15,7 +15,7 @@ from grpocli.prompts.solutions import SOLUTION_NAMES
 from grpocli.prompts.turns import UnusableQuestion
 from grpocli.solutions.demonstrations import Demonstrations
 from grpocli.solutions.hints import HintCutter
-from grpocli.solutions.spoilers import safe_cuts
+from grpocli.solutions.spoilers import answers_of, safe_cuts
 from grpocli.solutions.writing import Writer
 from grpocli.tools.turn_format import TurnFormat, choose_turn_format
 from grpocli.trajectory import Trajectory
@@ -23,6 +23,7 @@ from grpocli.trajectory import Trajectory
 log = logging.getLogger(__name__)
 
 _ROWS_TO_TRY = 200
+_MANY_ROWS = 20_000  # they take about half a minute
 
 
 def checked_hint_cutter(
@@ -60,7 +61,7 @@ def has_worked_solutions(problems: Problems | None) -> bool:
     for index in _some_with_solutions(problems):
         problem = problems[index]
         text = problem.solution.turns[0].get("content") if problem.solution else None
-        if isinstance(text, str) and safe_cuts(text, problem.golds):
+        if isinstance(text, str) and safe_cuts(text, answers_of(problem)):
             return True
     return False
 
@@ -74,6 +75,8 @@ def _some_with_solutions(problems: Problems) -> list[int]:
 def with_demonstrations(config: Config, problems: Problems, demonstrations: Demonstrations, context: int) -> Problems:
     """The problems whose solution can be trained on whole. The others are counted as dropped."""
     _require_solutions(config, problems, "--preset sft")
+    if len(problems) >= _MANY_ROWS:
+        log.info(f"Tokenising {len(problems):,} solutions, to find those that fit. --max_train tries fewer.")
     limit, kept = config.rollout.generate_max_length, []
     too_long: list[int] = []
     unusable: dict[str, list[int]] = defaultdict(list)

@@ -133,6 +133,7 @@ def test_a_conversation_has_the_ids_that_rl_would_give_it(tmp_path, template):
         == inputs_for(tmp_path, model, [{"messages": WITH_A_CALL[:1], "answer": 5}], **flags).problems.prompt(0, 0).text
     )
     call, inserted, answer = response.replace("»", "«").split("«")
+    assert template != "smollm2" or call.endswith("```")  # sampling pauses there, before any closing token
     sandbox = PythonSandbox(10, 1000) if template == "smollm2" else None
     talk = Talk(chat_format_of(template), sandbox, **flags)
     try:
@@ -143,6 +144,101 @@ def test_a_conversation_has_the_ids_that_rl_would_give_it(tmp_path, template):
         talk.close()
         if sandbox:
             sandbox.close()
+
+
+def test_a_question_in_its_own_column_is_followed_by_the_reply_to_it(tmp_path):
+    system, talk = (
+        {"role": "system", "content": "Be brief."},
+        [user("A?"), assistant("B."), user("C?"), assistant("D.")],
+    )
+    model = model_with(tmp_path, "qwen2_5")
+    whole = demonstrations(tmp_path, model, [{"messages": talk}, {"messages": [system, *talk]}])
+    assert whole[0][1] == "B.<|im_end|>«\n<|im_start|>user\nC?<|im_end|>\n<|im_start|>assistant\n»D.<|im_end|>"
+    rows = [{"prompt": each, "messages": talk} for each in ("A?", "C?")]
+    rows += [{"prompt": each, "messages": [system, *talk]} for each in ("A?", "Be brief.")]
+    assert demonstrations(tmp_path, model, rows) == [whole[0], whole[0], whole[1], whole[1]]
+    ((prompt, response),) = demonstrations(tmp_path, model, [{"problem": "C?", "answer": "4", "messages": talk}])
+    assert ("A?" in prompt, response) == (False, "D.<|im_end|>")
+
+
+def test_a_greeting_and_turns_of_weight_0_carry_no_loss(tmp_path, caplog):
+    first, last = [user("A?"), assistant("B.")], [user("E?"), assistant("F.")]
+    conversations = [
+        [assistant("B."), *last],
+        [user("A?"), assistant("B.", weight=0), *last],
+        [*last, user("C?"), assistant("D.", loss=False)],
+        [*first, user("C?"), assistant("D.", loss_weight=0.0), *last],
+        [user("A?"), assistant("B.", weight=0)],
+        [user("A?"), assistant("B.", weight=0.5)],
+    ]
+    found = demonstrations(tmp_path, model_with(tmp_path, "qwen2_5"), [{"messages": each} for each in conversations])
+    trained = [re.sub("«.*?»", "", response, flags=re.DOTALL) for _, response in found]
+    assert trained == ["F.<|im_end|>"] * 3 + ["B.<|im_end|>F.<|im_end|>"]
+    assert all(
+        prompt.endswith("B.<|im_end|>\n<|im_start|>user\nE?<|im_end|>\n<|im_start|>assistant\n")
+        for prompt, _ in found[:2]
+    )
+    assert "no turn that carries loss" in caplog.text and "neither 0 nor 1" in caplog.text
+
+
+def test_each_spelling_of_thinking_calls_and_results_gives_the_same_tokens(tmp_path):
+    def parts(*pairs):
+        return [{"type": kind, "value": value} for kind, value in pairs]
+
+    usual = CONVERSATIONS[3]["messages"]
+    functions = [each["function"] for each in calls((1, 2), (3, 4))]
+    written, thought = list(map(json.dumps, functions)), "<think>\nTwo calls.\n</think>\n\n"
+    opening, closing = usual[0], assistant("<think>\nDone.\n</think>\n\n3 and 7.")
+    share_gpt = [
+        {"from": "gpt", "value": f"{thought}Both."},
+        {"from": "function_call", "value": json.dumps(functions)},
+        *({"from": "observation", "value": each} for each in "37"),
+    ]
+    swift = [
+        assistant(f"{thought}Both."),
+        *({"role": "tool_call", "content": each} for each in written),
+        *({"role": "tool_response", "content": each} for each in "37"),
+    ]
+    hermes = [
+        assistant(f"{thought}Both." + "".join(f"\n<tool_call>\n{each}\n</tool_call>" for each in written)),
+        result("".join(f"<tool_response>\n{each}\n</tool_response>\n" for each in "37")),
+    ]
+    typed = [
+        assistant(parts(("reasoning", "Two calls."), ("text", "Both."), *(("tool_call", each) for each in written))),
+        *(result(parts(("text", each))) for each in "37"),
+    ]
+    uses = [{"type": "tool_use", "name": "add", "input": each["arguments"]} for each in functions]
+    anthropic = [
+        assistant([{"type": "thinking", "thinking": "Two calls."}, {"type": "text", "text": "Both."}, *uses]),
+        user([{"type": "tool_result", "content": each} for each in "37"]),
+    ]
+    rows = [
+        {"messages": [opening, *each, closing], "tools": TOOLS} for each in (share_gpt, swift, hermes, typed, anthropic)
+    ]
+    older = [WITH_A_CALL[0], assistant(None, function_call=calls((2, 3))[0]["function"]), *WITH_A_CALL[2:]]
+    rows += [CONVERSATIONS[3], {"messages": older, "functions": [ADD]}, CONVERSATIONS[2]]
+    found = demonstrations(tmp_path, model_with(tmp_path, "qwen3"), rows, prompt_max_length=4000)
+    assert found == [found[5]] * 6 + [found[7]] * 2
+
+
+def test_calls_are_trained_on_only_as_a_run_reads_them(tmp_path, caplog):
+    beside = assistant("I add.", reasoning_content="Hm.", tool_calls=calls((2, 3)))
+    rows = [{"messages": [user("2+3?"), beside], "tools": TOOLS}, CONVERSATIONS[3]]
+    ((_, response),) = demonstrations(tmp_path, model_with(tmp_path, "gptoss"), rows, prompt_max_length=4000)
+    assert response.startswith("<|channel|>analysis<|message|>Hm.\n\nI add.<|end|><|start|>assistant to=functions.add")
+    assert "1 row(s) with several calls in one turn" in caplog.text
+
+
+def test_thinking_may_hold_code_but_must_end(tmp_path, caplog):
+    trace = "Try.\n```python\n1\n```\n```output\n1\n```\nGood.\n</think>\n\nOne."
+    rows = [
+        {"prompt": "So?", "completion": each, "tools": TOOLS}
+        for each in (trace, f"<think>\n{trace}", "<think>\nCut of")
+    ]
+    found = demonstrations(tmp_path, model_with(tmp_path, "deepseek_r1_distill"), rows)
+    expected = "Try.\n```python\n1\n```«\n```output\n1\n```\n»Good.\n</think>\n\nOne.<｜end▁of▁sentence｜>"
+    assert [response for _, response in found] == [expected] * 2
+    assert "1 row(s) with thinking that never ends" in caplog.text
 
 
 def test_a_solution_follows_the_prompt_of_rl_and_answers_as_that_asks(tmp_path, caplog):

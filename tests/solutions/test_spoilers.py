@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from grpocli.answers.golds import gold_answers
-from grpocli.solutions.spoilers import safe_cuts
+from grpocli.prompts.problem import Problem
+from grpocli.solutions.spoilers import answers_of, safe_cuts
 
 
 def longest_hint(solution, gold):
@@ -40,6 +41,20 @@ def longest_hint(solution, gold):
 )
 def test_a_hint_ends_before_the_last_step_and_any_mention_of_the_answer(solution, gold, hint):
     assert longest_hint(solution, gold) == hint
+
+
+@pytest.mark.parametrize(
+    ("question", "gold", "options"),
+    [
+        ("How far is point B.\n\nA. 9\nB. 36 km\nC. 12", "B", ["36 km"]),
+        ("How many? (A) 6 (B) 30 (C) 90", "(B)", ["30"]),
+        ("Which?\nA) 2\nB) 4\nC) 5", "A, C", ["2", "5"]),
+        ("Which letter follows A?", "B", []),
+        ("A. 9\nB. 36", "9", []),
+    ],
+)
+def test_the_text_of_the_right_option_is_an_answer_too(question, gold, options):
+    assert answers_of(Problem(question, None, "rows", {}, (gold,))) == [gold, *options]
 
 
 @given(st.lists(st.lists(st.integers(0, 30), min_size=1, max_size=4), min_size=1, max_size=6), st.integers(0, 30))
