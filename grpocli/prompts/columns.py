@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from grpocli.errors import UserError
@@ -29,6 +30,7 @@ QUESTION_NAMES = (
 ANSWER_NAMES = ("answer", "final_answer", "reward_model.ground_truth", "ground_truth", "label", "target", "solution")
 
 
+@lru_cache(2**12)  # it is asked for each cell of each row
 def fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 

@@ -11,6 +11,7 @@ _PLACEHOLDER = re.compile(
     r"""(?:\\text\w*)?\W*
     (?: proof | see\W*(?:the\W*)?(?:proof|solution|explanation) | prove[dn]? | to\W*prove | no\W*answer
       | (?:answer\W*)?not[\W_]*(?:found|available|provided) | todo | tbd | placeholder
+      | \#(?:div/0|n/a|name|null|num|ref|value|spill|calc|error)  # a spreadsheet's errors
     )\W*""",
     re.VERBOSE | re.IGNORECASE,
 )

@@ -1,17 +1,20 @@
 """A problem, and the source that gives it."""
 
 import hashlib
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
-from grpocli.prompts.columns import DATA_SOURCE, Row
+from grpocli.prompts.columns import DATA_SOURCE, Row, cell
 from grpocli.prompts.frames import core_question, plain_question
 from grpocli.prompts.solutions import Solution
 from grpocli.prompts.turns import Question, question_text
 from grpocli.task import Task
+
+_PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---")
 
 
 @dataclass(frozen=True)
@@ -47,9 +50,11 @@ class Problem:
 
     @property
     def core_key(self) -> bytes:
-        """Also equal under the instructions that are no part of a frame. An environment's text is taken whole."""
-        text = self.plain_question
-        return text_key(core_question(text, self.task.shared_ends) if self.seed is None else text)
+        """Also equal under the instructions that are no part of a frame, and however accents and quotes are typed."""
+        if self.seed is not None:  # an environment's text is taken whole
+            return self.question_key
+        text = core_question(self.plain_question, self.task.shared_ends)
+        return text_key(text if text.isascii() else unicodedata.normalize("NFC", text).translate(_PLAIN_PUNCTUATION))
 
     @property
     def source_label(self) -> str:
@@ -68,7 +73,7 @@ class Problem:
 
 def data_source(row: Row) -> str | None:
     """The source that a row names for itself, as verl's do."""
-    name = row.get(DATA_SOURCE)
+    name = cell(row, (DATA_SOURCE,))
     return name.strip() or None if isinstance(name, str) else None
 
 

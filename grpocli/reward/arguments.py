@@ -47,7 +47,7 @@ def _extra_info(response: PendingScore) -> Any:
 
 
 _VERL: _ByName = {
-    "data_source": lambda each: each.prompt.columns.get("data_source", each.prompt.source),
+    "data_source": lambda each: each.prompt.columns.get("data_source") or each.prompt.source,
     "solution_str": lambda each: each.text,
     "ground_truth": lambda each: ground_truth(each.prompt),
     "extra_info": _extra_info,

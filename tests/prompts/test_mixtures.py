@@ -73,3 +73,16 @@ def test_a_data_source_has_the_rewards_of_its_training_file_in_a_benchmark(tmp_p
     later.tasks.trained = [Prompting.from_json(json.loads(json.dumps(p.to_json()))) for p in training.tasks.trained]
     for each in (training, later):
         assert {task.name: task.rewards for task in each.benchmarks()["test"].by_task()} == expected
+
+
+def test_a_spreadsheet_names_its_sources_in_any_case_and_its_errors_are_no_golds(tmp_path):
+    table = "Data Source,Problem,Answer\na,1 + 1?,2\na,1 / 0?,#DIV/0!\nb,2 + 1?,3\nb,Who?,#NAME?\nb,What?,#N/A\n"
+    problems = load(saved(tmp_path, "table.csv", table))
+    assert contents(problems) == [("1 + 1?", ("2",)), ("2 + 1?", ("3",))]
+    assert [task.name for task in problems.by_task()] == ["a", "b"]
+
+
+def test_a_question_is_the_same_however_its_accents_and_punctuation_are_typed(tmp_path):
+    typed = load(file(tmp_path, "a", {"problem": "Zo\u00eb's sum is 5 - 3.", "answer": 2}))
+    pasted = load(file(tmp_path, "b", {"problem": "Zoe\u0308\u2019s sum is 5 \u2212 3.", "answer": 2}, MATHS))
+    assert pasted.count_asked_in(typed) == 1
