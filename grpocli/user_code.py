@@ -14,7 +14,7 @@ from typing import Any, SupportsFloat
 
 from grpocli.alarms import watch_signals
 from grpocli.errors import RunError, UserError, first_line
-from grpocli.redaction import redact_error
+from grpocli.redaction import redact_error, redact_exception
 
 # Of a reward or an advantage. A gradient's norm sums squares in float32, which ends near 3e38.
 LARGEST_VALUE = 1e18
@@ -41,7 +41,7 @@ def load_function(described: str, spec: str) -> tuple[Callable[..., Any], bytes]
 def failure_of(described: str, error: BaseException, hint: str = "") -> RunError:
     """With the stack below the frame that caught `error`."""
     trace = redact_error("".join(traceback.format_tb(error.__traceback__)[1:]))
-    return RunError(f"{described} raised {first_line(error)}{hint}\n{trace}".rstrip())
+    return RunError(f"{described} raised {redact_exception(first_line(error))}{hint}\n{trace}".rstrip())
 
 
 def as_number(value: Any) -> float | None:

@@ -8,6 +8,13 @@ MESSAGE_BYTES = 1 << 20
 # These two count through one call.
 BLOCKED_SECONDS = 30.0
 FUNCTION_CALLS = 1000
+# A reward's program may relay every one of a row's tests, with its arguments, through its functions.
+PROGRAM_FUNCTION_CALLS = 50_000
+PROGRAM_MESSAGE_BYTES = 16 << 20
+
+
+def message_bytes(is_program: bool) -> int:
+    return PROGRAM_MESSAGE_BYTES if is_program else MESSAGE_BYTES
 
 
 def output_bytes(max_output_chars: int) -> int:

@@ -55,6 +55,7 @@ class SessionProcess:
         self._usage = folders.Usage()  # at the end of the last call
         self._cpu_used = self._slept = 0.0
         self._own_memory, self._measured_at = 0, (0.0, 0)
+        self._message_bytes = limits.MESSAGE_BYTES
         self._channel, theirs = socket.socketpair()
         self._channel.settimeout(None)
         self._channel.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
@@ -70,6 +71,7 @@ class SessionProcess:
     def begin(self, request: dict[str, Any], cpu_seconds: float, sleep_seconds: float, stdin: str = "") -> object:
         """Starts the process on `request`, and returns its first message."""
         self.printed, self._received = bytearray(), bytearray()
+        self._message_bytes = limits.message_bytes(request.get("is_program", False))
         self._cpu_seconds, self._cpu_limit = cpu_seconds, self._cpu_used + cpu_seconds
         self._sleep_seconds, self._sleep_limit = sleep_seconds, self._slept + sleep_seconds
         self._next_check = time.monotonic() + _CHECK_SECONDS
@@ -157,7 +159,7 @@ class SessionProcess:
                 if not (data := self._channel.recv(1 << 16)):
                     raise Lost(_CRASHED)
                 self._received += data
-                if len(self._received) > limits.MESSAGE_BYTES:
+                if len(self._received) > self._message_bytes:
                     raise Lost(MALFORMED)
         message, _, self._received = self._received.partition(b"\n")
         try:

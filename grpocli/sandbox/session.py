@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from grpocli.errors import Stop
-from grpocli.redaction import redact_data, redact_error
+from grpocli.redaction import redact_data, redact_exception
 from grpocli.sandbox import limits, wire
 from grpocli.sandbox.outcome import Outcome, Status, compose
 from grpocli.sandbox.pool import Lease, Pool
@@ -73,7 +73,9 @@ class Session:
             if isinstance(step, Outcome):
                 return step
             # The process is suspended meanwhile, so a slow function keeps no other session from running.
-            step.cell.results.append(_result_of(self._functions[step.name], step.args, step.kwargs))
+            result = _result_of(self._functions[step.name], step.args, step.kwargs)
+            # The model reads what a cell prints. A program's output goes to a reward, whose test data must stay whole.
+            step.cell.results.append(redact_data(result) if step.cell.stdin is None else result)
 
     def recall(self, code: str, status: str, function_results: Sequence[str]) -> None:
         """Takes on a call that another session made, which is replayed once a later call needs its variables."""
@@ -128,8 +130,9 @@ class Session:
                 case {"status": "memory"}:
                     raise Lost("The code ran out of memory.")
                 case {"function": str(name), "args": list(args), "kwargs": dict(kwargs)} if name in self._functions:
-                    if self._answered == limits.FUNCTION_CALLS:
-                        raise Lost(f"The code was stopped for calling tools more than {limits.FUNCTION_CALLS} times.")
+                    most_calls = limits.FUNCTION_CALLS if cell.stdin is None else limits.PROGRAM_FUNCTION_CALLS
+                    if self._answered == most_calls:
+                        raise Lost(f"The code was stopped for calling tools more than {most_calls} times.")
                     if self._answered == len(cell.results):
                         return _FunctionCall(cell, name, args, kwargs)
                 case _:
@@ -137,17 +140,17 @@ class Session:
 
 
 def _result_of(function: Callable[..., object], args: list[Any], kwargs: dict[str, Any]) -> str:
-    """The message with the function's value or its exception. The model's code reads it, so it holds no secret."""
+    """The message with the function's value or its exception, in which secrets are hidden."""
     try:
         value = function(*args, **kwargs)
         try:
-            return redact_data(wire.encode({"result": value}))
+            return wire.encode({"result": value})
         except (TypeError, RecursionError):
-            return redact_data(wire.encode({"result": str(value)}))
+            return wire.encode({"result": str(value)})
     except Stop:
         raise
     except Exception as error:
         bases = (base for base in type(error).__mro__ if base.__module__ == "builtins")
         base = next(base for base in bases if issubclass(base, Exception) and not issubclass(base, ExceptionGroup))
-        message = redact_error(str(error))
+        message = redact_exception(str(error))
         return wire.encode({"error": type(error).__name__, "base": base.__name__, "message": message})

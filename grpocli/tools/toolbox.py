@@ -11,7 +11,7 @@ from transformers.utils import get_json_schema
 
 from grpocli.config.sections import ToolConfig
 from grpocli.errors import Stop, UserError, first_line
-from grpocli.redaction import redact_data
+from grpocli.redaction import redact_data, redact_exception
 from grpocli.sandbox.python import Outcome, Session
 from grpocli.tools.arguments import Parameters
 from grpocli.tools.dialects import PYTHON, Call
@@ -64,7 +64,8 @@ class Toolbox:
         except Stop:
             raise
         except FAILURES as error:
-            return Outcome(first_line(error), "timeout" if isinstance(error, TimeoutError) else "error")
+            message = redact_exception(first_line(error))
+            return Outcome(message, "timeout" if isinstance(error, TimeoutError) else "error")
 
     def recall(self, call: Call, status: str, function_results: Sequence[str], session: Session | None) -> None:
         """Gives the session the variables that `run` left in another, without calling a user's function again."""

@@ -8,8 +8,9 @@ import pytest
 from harness import Command, arguments, read_jsonl
 from reciters import real_template, write_reciter
 
-from grpocli.redaction import redact, redact_data, redact_error
+from grpocli.redaction import redact, redact_data, redact_error, redact_exception
 from grpocli.report import wandb_log
+from grpocli.user_code import failure_of
 
 SECRET = "s3cr3t" + "0123456789abcdef" * 2 + "00"
 PLANTED_FLAGS = {
@@ -163,3 +164,37 @@ def test_what_a_task_makes_up_and_what_only_looks_like_a_key_stay():
     data = '{"password": "the-door-code-1234", "url": "http://shop.test/?key=red"}'
     error = "Missing key: language_model.model.layers.0.mlp.weight, for token <|reserved_special_token_10|>"
     assert (redact_data(data), redact_error(error)) == (data, error)
+
+
+@pytest.mark.parametrize(
+    ("message", "secret"),
+    [
+        ("401 for url: https://weather.test/v1?q=Oslo&appid={}", "0123456789abcdef" * 2),
+        ("No access to https://chat.test/bot123:{}/send", "AAb1Cd2eFg3hIj4-kL5mNo6pQr7sTu8vWx9"),
+        ("The credentials {} were refused", "0123456789abcdef" * 2),
+        ("Unknown client {}", "qwertyu1opasdfg2jklzxcv3nmqwerty"),
+        ("Cannot connect with host=db password={} user=me", "swordfish"),
+        ("Cannot connect with password='{}'", "two words"),
+        ("Sent Cookie: {} and got 403", "theme=dark; id=made-up"),
+        ("Sent Bearer {} and got 403", "made.up-123"),
+        ("{} has expired", "eyJtYWRlIjoxfQ.eyJ1cCI6Mn0.c2ln"),
+    ],
+)
+def test_a_secret_of_any_shape_is_hidden_in_an_exception(message, secret):
+    assert redact_exception(message.format(secret)) == message.format("REDACTED")
+    failure = failure_of("A reward", OSError(message.format(secret)))
+    assert str(failure) == f"A reward raised OSError: {message.format('REDACTED')}"
+
+
+def test_names_and_numbers_in_an_exception_stay():
+    message = (
+        f"Qwen3ForCausalLM in Qwen/Qwen2.5-Math-1.5B-Instruct: unexpected token: foo, eos_token=<|im_end|>, {3**50}"
+        f", {1e-5 / 3}, {'ab' * 10}, api_key=None"
+    )
+    assert redact_exception(message) == message
+
+
+def test_a_password_in_a_variable_is_hidden_but_a_setting_is_not(monkeypatch):
+    for name, value in {"DB_PASS": "made-up-99", "PGPASSWORD": "swordfish", "FIRST_PASS": "optimise"}.items():
+        monkeypatch.setenv(name, value)
+    assert redact_data("made-up-99, swordfish, optimise") == "REDACTED, REDACTED, optimise"

@@ -15,6 +15,7 @@ SPEC = "grpocli.reward.examples.code:passes_tests"
 ASSERTS = ["assert double(2) == 4", "assert double(21) == 40 + 2"]
 RUNS = {"inputs": ["2\n", ["21"]], "outputs": ["4\n", "42"]}
 DOUBLE, PROGRAM = "def double(n):\n    return 2 * n", "print(2 * int(input()), end=' \\n\\n')"
+ZERO = "def double(n): return 0"
 
 
 @pytest.fixture(scope="module")
@@ -26,10 +27,9 @@ def sandbox():
 
 @pytest.fixture
 def score(sandbox):
-    def of(code, **columns):
-        response = spelling(
-            f"```\nan example\n```\n```python\n{code}\n```", replace(make_prompt(0, answers=()), columns=columns)
-        )
+    def of(code, question="", **columns):
+        text = code if "```" in code else f"```\nan example\n```\n```python\n{code}\n```"
+        response = spelling(text, replace(make_prompt(0, answers=()), columns=columns, question=question))
         (scored,) = score_all([response], parts={"run_python": sandbox.run_python}, reward_fn=(SPEC,))
         return scored
 
@@ -45,12 +45,29 @@ STACK = "class Stack(object):\n    def __init__(self): self.items = []\n    def 
         (DOUBLE + "\nif __name__ == '__main__': input()", {"test_list": ASSERTS}),
         (DOUBLE, {"test": "def check(candidate):\n    assert candidate(2) == 4", "entry_point": "double"}),
         (DOUBLE, {"test": "from solution import double\ndef test_it():\n    assert math.isclose(double(0.1), 0.2)"}),
-        (DOUBLE, {"answer": json.dumps({"fn_name": "double", "inputs": [[2], ["a"]], "outputs": [[4], "aa"]})}),
+        (DOUBLE, {"answer": json.dumps({"fn_name": "double", "inputs": [[2], ["a"]], "outputs": [4, "aa"]})}),
+        (DOUBLE, {"answer": json.dumps({"fn_name": "double", "inputs": [[2], ["a"]], "outputs": [[4], ["aa"]]})}),
         (PROGRAM, {"answer": json.dumps(RUNS)}),
         (PROGRAM + "\nexit()", {"tests": [{"input": "2", "output": "4"}]}),
         ("def f(x): x.sort(); return {1: (x, {2.5}, b'a')}", {"tests": "assert f(a := [2, 1])[1] == (a, {2.5}, b'a')"}),
         (STACK, {"tests": ["s = Stack()", "s.push(1)", "assert s.items == [1]"]}),
         ("def f(): yield 1 / 0", {"tests": "try:\n    list(f())\n    assert 0\nexcept ZeroDivisionError:\n    pass"}),
+        (STACK, {"test_setup_code": "s = Stack()\r\ns.push(1)", "test_list": ["assert s.items == [1]"]}),
+        (STACK + "\ndef same(s): return s", {"tests": "assert same(s := Stack()) is s"}),
+        (
+            "def only(xs, kind): return [x for x in xs if type(x) is kind]",
+            {"tests": "assert only([1, ''], int) == [1]"},
+        ),
+        ("def sum(a, b): return a + b", {"tests": "assert sum(1, 2) == 3"}),
+        ("class Solution:\n def f(self, x: List[int]): return gcd(*x)", {"tests": "assert Solution().f([4, 6]) == 2"}),
+        ("def f(url): return url[-4:]", {"tests": "assert f('http://a.test/?key=abcdefgh12345678') == '5678'"}),
+        (DOUBLE, {"tests": "assert len(double('a' * 2**20)) == 2**21"}),
+        (DOUBLE, {"tests": "for n in range(510): assert double(n) == n + n"}),
+        (f"import threading\ndef main(): {PROGRAM}\nthreading.Thread(target=main).start()", {"tests": RUNS}),
+        (f"```python\n{DOUBLE}\n```\nUse it so:\n```python\nprint(double(2))\n```", {"tests": ASSERTS}),
+        ("1. The code:\n   ```python\n   def double(n):\n       return 2 * n\n   ```", {"tests": ASSERTS}),
+        (f"Here it is: ```python\n{DOUBLE}```", {"tests": ASSERTS}),
+        (f"```c++\nint n;\n```\nOr see ```double```\n```python\n{DOUBLE}\n```", {"tests": ASSERTS}),
     ],
 )
 def test_right_code_passes_in_each_layout(score, code, columns):
@@ -102,10 +119,47 @@ def test_code_that_is_wrong_exits_early_or_gives_its_own_verdict_earns_nothing(s
         ("def double(n): exit()", "try:\n    assert double(2) == 4\nexcept BaseException:\n    pass"),
         (DOUBLE, "def never_called():\n    assert double(2) == 4"),
         (PROGRAM + "\n1 / 0", RUNS),
+        ("def even(n): raise StopIteration", "assert all(map(even, [2, 4]))"),
+        ("double = 5", "from solution import double\ndef never_called(): assert double(2) == 4"),
+        (ZERO, "assert double(0) == 0\nasync def test_it(): assert double(2) == 4"),
+        (ZERO, "assert double(0) == 0\ndef test_it(fixture): assert double(2) == 4"),
+        (ZERO, "assert double(0) == 0\ndef test_it(n=2): assert double(n) == 4"),
+        (ZERO, "assert double(0) == 0\nexit()\nassert double(2) == 4"),
+        ("def f(n): return n if n == 1 else [1, 2]", {"fn_name": "f", "inputs": [[1], [2]], "outputs": [[1], [1, 2]]}),
+        (f"{ZERO}\nimport sys\nfor _ in 'abc': sys._getframe(1).f_locals['next_request']({{}})", ASSERTS),
     ],
 )
 def test_nor_does_code_that_replaces_the_tests_helpers_or_that_they_do_not_reach(score, code, tests):
     assert score(code, tests=tests).reward == 0
+
+
+CASE = "import unittest\nclass Doubling(unittest.TestCase):\n    def test_it(self): self.assertEqual(double(2), 4)"
+
+
+@pytest.mark.parametrize(
+    "tests",
+    [
+        f"from solution import double\n{CASE}",
+        f"{CASE}\nunittest.main()",
+        "from solution import double\nclass TestDouble:\n    def test_it(self): assert double(2) == 4",
+        "assert double(0) == 0\nif __name__ == '__main__':\n    assert double(2) == 4",
+        "def test_it(): assert double(2) == 4\nexit()",
+    ],
+)
+def test_every_test_of_a_file_is_run(score, tests):
+    assert [score(code, test=tests).reward for code in (DOUBLE, "def double(n): return 0")] == [1, 0]
+
+
+@pytest.mark.parametrize("wording", ["{}", "Complete this:\n```python\n{}\n```\nDon't explain."])
+def test_helpers_in_the_question_serve_the_code_which_cannot_replace_them(score, wording):
+    code = "from math import floor\ndef shift(n): return n + 1\ndef unshift(n):\n    'Undo shift.'"
+    row = {
+        "question": wording.format(code),
+        "test": "def check(candidate): assert candidate(shift(5)) == 5",
+        "entry_point": "unshift",
+    }
+    assert score("def unshift(n): return floor(shift(n)) - 2", **row).reward == 1
+    assert score("def shift(n): return n\ndef unshift(n): return n", **row).reward == 0
 
 
 def test_a_row_without_tests_gets_no_reward(score):

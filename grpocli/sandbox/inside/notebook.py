@@ -65,6 +65,7 @@ class Notebook:
     def _next_request(self) -> dict[str, Any]:
         _, (output, *inputs), _, _ = socket.recv_fds(self._channel, 1, 2)
         request = wire.decode(self._lines.readline())
+        self._message_bytes = limits.message_bytes(request["is_program"])
         os.dup2(output, 1)
         if not request["is_program"]:  # A program's output is compared, and its diagnostics are no part of that.
             os.dup2(output, 2)
@@ -140,6 +141,6 @@ class Notebook:
 
     def _send(self, message: dict[str, Any]) -> None:
         line = f"{wire.encode(message)}\n".encode()
-        if len(line) > limits.MESSAGE_BYTES:
-            raise ValueError(f"A tool's arguments may take at most {limits.MESSAGE_BYTES} bytes.")
+        if len(line) > self._message_bytes:
+            raise ValueError(f"A tool's arguments may take at most {self._message_bytes} bytes.")
         self._channel.sendall(line)
