@@ -1,6 +1,6 @@
 """Prompts, scores, and the types that all parts share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +13,7 @@ from grpocli.task import Task
 TokenIds = NDArray[np.int32]
 Arrays = dict[str, NDArray[Any]]
 Metrics = dict[str, float]
+PicturePaths = Callable[[Sequence["Picture"]], list[str]]  # it writes those that have no file
 Progress = Callable[[int, int], None]  # called with (done, total)
 
 
@@ -38,16 +39,49 @@ class HoldsArrays(Protocol):
         """`arrays` is empty for a checkpoint of format 1."""
 
 
+class Picture(NamedTuple):
+    """A picture of the data. Its bytes are in each process's `PictureStore`."""
+
+    digest: str
+    width: int  # once it is upright
+    height: int
+
+
+@dataclass(frozen=True, eq=False)
+class ShownPicture:
+    """A picture within a prompt."""
+
+    picture: Picture
+    resolution: int  # in the unit of the model's family
+    slots: NDArray[np.int64]  # the prompt's tokens whose embeddings are its features
+    grid: tuple[int, int] | None = None  # their rows and columns, where they have positions in two dimensions
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.picture.digest, self.resolution
+
+    @property
+    def position_shift(self) -> int:
+        """What it adds to the rotary position of each later token. A grid takes up only its longer side."""
+        return max(self.grid) - len(self.slots) if self.grid else 0
+
+
 @dataclass(frozen=True, eq=False)
 class ModelInput:
     """All that the model reads before it responds."""
 
     token_ids: TokenIds
+    pictures: tuple[ShownPicture, ...] = ()
+    unexpanded_ids: TokenIds | None = None  # of a prompt with pictures: the same, with one placeholder for each
+
+    @property
+    def position_shift(self) -> int:
+        return sum(each.position_shift for each in self.pictures)
 
     @property
     def key(self) -> bytes:
         """Equal for two inputs only if the model reads the same in both. Whatever compares prompts compares this."""
-        return self.token_ids.tobytes()
+        return self.token_ids.tobytes() + b"".join(repr(each.key).encode() for each in self.pictures)
 
 
 class Hint(NamedTuple):
@@ -79,6 +113,10 @@ class Prompt:
     @property
     def token_ids(self) -> TokenIds:
         return self.input.token_ids
+
+    @property
+    def pictures(self) -> tuple[Picture, ...]:
+        return tuple(each.picture for each in self.input.pictures)
 
     @property
     def hint_ids(self) -> tuple[int, ...]:

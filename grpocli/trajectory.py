@@ -102,6 +102,11 @@ class Trajectory:
         return np.concatenate([self.prompt.token_ids, self.token_ids])
 
     @property
+    def input(self) -> ModelInput:
+        """What the model reads to write the next token."""
+        return ModelInput(self.context, self.prompt.input.pictures)
+
+    @property
     def whole_response(self) -> list[int]:
         """As graders and people read it, which is with its hint."""
         return [*self.prompt.hint_ids, *self.token_ids]

@@ -65,6 +65,7 @@ def print_plan(config: Config) -> int:
             context=inputs.context if inputs else 0,
             host_capacity=granted_memory() / machine.local_ranks if knows_the_host else math.inf,
             nodes=config.cluster.num_groups,
+            pictures=inputs.picture_sizes if inputs else None,
         )
         planned = plan_memory(config, footprint)
         rows = [*plan_lines(planned, ranks, prompts), *grading_lines(planned, inputs), *guess]

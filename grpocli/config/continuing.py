@@ -107,7 +107,7 @@ def _as_it_began(run: StoredRun, values: Values, given: Values) -> Kept:
 def _method(run: StoredRun, values: Values, given: Values) -> Values:
     """The stored value of each flag that was left to its default or its preset, both then and now."""
     stored = run.flags
-    if any(stored[name] != values[name] for name in ("preset", "demo", "fast")):
+    if any(stored[name] != values[name] for name in ("preset", "demo", "demo_task", "fast")):
         return {}
     yielding = oat.our_names(default.partition("=")[0].replace("-", "_") for default in values["default"])
     chosen_then = expand({name: stored[name] for name in run.given - yielding})

@@ -50,6 +50,7 @@ def _idle_flags(config: Config) -> list[_IdleRow]:
     may_run_code = any(":" in (spec or "") for spec in (*config.reward.reward_fn, config.reward.process_reward))
     return [
         *_idle_in_this_mode(config),
+        (not config.mode.demo, "demo_task", "no --demo"),
         (not config.evaluates, " ".join(_in_sections("evaluation")), "evaluation needs --eval_data and --eval_steps"),
         (os.path.isdir(os.path.expanduser(model.pretrain)), "revision", "--pretrain is a folder"),
         (config.evaluation.eval_temperature == 0, "eval_top_p eval_top_k", "evaluation is greedy"),

@@ -90,6 +90,7 @@ _ADAPTERS_RATE_FACTOR = 10
 DAPO_OVERLONG_SHARE = 0.2
 
 DEMO_SOURCE, TOOL_DEMO_SOURCE = "demo:arithmetic", "demo:large_numbers"
+PICTURE_DEMO_SOURCE = "demo:pictures"
 ENV_SOURCE = "env:seeds"  # rows that hold nothing but a seed
 
 # Beneath a preset, which chooses the method.
@@ -123,6 +124,27 @@ TOOL_DEMO: Values = {
     "max_steps": 10,
     "eval_steps": 10,
 }
+
+# Above the demo's, under --demo_task pictures.
+PICTURE_DEMO: Values = {
+    "pretrain": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "prompt_data": PICTURE_DEMO_SOURCE,
+    "eval_data": PICTURE_DEMO_SOURCE,
+    "prompt_template": "auto",
+    "answer_format": "last_number",
+    "max_image_tokens": 64,
+    "rollout_batch_size": 12,
+    "generate_max_length": 6,
+    "learning_rate": 1e-5,
+    "max_steps": 18,
+    "eval_steps": 9,
+}
+
+
+def demo_values(task: str | None, *, has_tool: bool) -> Values:
+    if task == "pictures":
+        return DEMO | PICTURE_DEMO
+    return DEMO | TOOL_DEMO if has_tool else DEMO
 
 
 def preset_values(name: str, *, has_adapters: bool) -> Values:

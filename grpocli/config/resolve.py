@@ -14,14 +14,13 @@ from grpocli.config.config import FLAGS, Config
 from grpocli.config.other_trainers import our_flag_for
 from grpocli.config.presets import (
     DAPO_OVERLONG_SHARE,
-    DEMO,
     DEMO_METHOD,
     ENV_SOURCE,
     IMITATION,
     PRESETS,
-    TOOL_DEMO,
     Values,
     allows_carrying,
+    demo_values,
     expand,
     preset_values,
 )
@@ -48,7 +47,7 @@ def resolve(flags: Mapping[str, Any]) -> Config:
     given = _with_inherited(parsed)
     values = {name: flag.default for name, flag in FLAGS.items()}
     demo = given.get("demo", False)
-    demo_sizes = (DEMO | TOOL_DEMO if given.get("tool") else DEMO) if demo else {}
+    demo_sizes = demo_values(given.get("demo_task"), has_tool=bool(given.get("tool"))) if demo else {}
     for layer in (DEMO_METHOD if demo else {}, PRESETS.get(given.get("preset", ""), {}), demo_sizes, given):
         values |= expand(layer)
     if values["preset"] == "sft":

@@ -18,8 +18,9 @@ AnswerFormat = Literal["boxed", "answer_tags", "hashes", "answer_line", "last_nu
 class ModeConfig:
     """The flags that choose what the command does."""
 
-    demo: bool = flag(
-        False, "A complete small run on generated arithmetic, also with --tool python; other flags override it."
+    demo: bool = flag(False, "A complete small run on generated problems; other flags override it.")
+    demo_task: Literal["arithmetic", "pictures"] = flag(
+        "arithmetic", "What --demo teaches: sums, also with --tool python, or counting circles."
     )
     print_plan: bool = flag(False, "Check the flags, print batch sizes, objective and memory estimate, and exit.")
     eval_only: bool = flag(False, "Evaluate --pretrain and exit.", on_resume=FIXED)
@@ -162,6 +163,10 @@ class DataConfig:
         None,
         "Column of worked solutions, as text or messages, for --hints and --preset sft; detected if unset.",
         on_resume=FORK,
+    )
+    image_key: str | None = flag(None, "Column of pictures; detected if unset.", on_resume=FORK)
+    max_image_tokens: int | None = flag(
+        None, "Most tokens for one picture; if unset, pictures shrink to fit --prompt_max_length.", at_least=16
     )
 
 

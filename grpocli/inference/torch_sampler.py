@@ -37,6 +37,7 @@ class TorchSampler:
         self.sleep()
         if self._replica is not None:
             weights.copy_into(self._replica)
+            self._replica.tower = weights.policy.tower
         self._policy = self._replica or weights.policy
         self._while_awake.enter_context(taking_shortcuts(self._policy))
         return time.perf_counter() - started

@@ -6,6 +6,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 
+from grpocli.config.memory.sizes import PictureSizes
 from grpocli.config.memory.vllm import EngineLimits
 from grpocli.config.values import vllm_arguments
 from grpocli.config.views import VllmConfig
@@ -22,6 +23,7 @@ class EngineSize:
     context: int  # the most tokens in a sequence
     cache_bytes: float  # on a CPU
     limits: EngineLimits  # on a GPU
+    pictures: PictureSizes | None = None
 
 
 def engine_arguments(config: VllmConfig, size: EngineSize, rank: int) -> dict[str, Any]:
@@ -32,7 +34,7 @@ def engine_arguments(config: VllmConfig, size: EngineSize, rank: int) -> dict[st
         # Mistral's folders hold a second set of files, whose ids and tensor names are not the learner's.
         **dict.fromkeys(("tokenizer_mode", "config_format", "load_format"), "hf"),
         "trust_remote_code": config.model.trust_remote_code,
-        "language_model_only": True,  # a wrapper's towers would take memory and never run
+        "language_model_only": size.pictures is None,  # or a wrapper's towers would take memory and never run
         "dtype": config.dtype_name,
         "distributed_executor_backend": "external_launcher",
         "tensor_parallel_size": sampler.num_gpus_per_actor,
@@ -43,6 +45,9 @@ def engine_arguments(config: VllmConfig, size: EngineSize, rank: int) -> dict[st
         "generation_config": "vllm",  # or the model's own sampling defaults would apply
         "gpu_memory_utilization": sampler.vllm_gpu_ratio or _SHARE_ON_A_CPU,
     }
+    if size.pictures:
+        arguments["limit_mm_per_prompt"] = {"image": size.pictures.in_a_prompt, "video": 0}
+        arguments["mm_processor_cache_gb"] = 0  # each prompt is processed once anyway
     if config.cluster.device == "cpu":
         # Splitting a seeded request's prefill makes vLLM rewind its generator, which only CUDA's can do.
         arguments |= {

@@ -24,8 +24,10 @@ from grpocli.errors import RunError, UserError, first_line
 from grpocli.inference.sampler import Batch, SamplingParams
 from grpocli.inference.vllm_batch import VllmBatch
 from grpocli.inference.vllm_inputs import EngineSize, engine_arguments, write_adapter
+from grpocli.inference.vllm_pictures import PicturePrompts
 from grpocli.inference.vllm_weights import reload_weights
 from grpocli.model.source import locate
+from grpocli.model.vision.processor import PictureProcessor
 from grpocli.model.weights import Weights
 from grpocli.prompts.chat_format import ChatFormat
 from grpocli.trajectory import Trajectory
@@ -132,7 +134,14 @@ def _use_stream(stream: Any) -> None:
 class VllmSampler:
     """A vLLM engine on this rank's device, which gets the learner's weights each time that it wakes."""
 
-    def __init__(self, config: VllmConfig, chat_format: ChatFormat, size: EngineSize, world: World) -> None:
+    def __init__(
+        self,
+        config: VllmConfig,
+        chat_format: ChatFormat,
+        size: EngineSize,
+        world: World,
+        pictures: PictureProcessor | None = None,
+    ) -> None:
         _prepare_environment(world)
         from vllm import LLM
 
@@ -145,6 +154,9 @@ class VllmSampler:
         arguments = engine_arguments(config, size, world.rank)
         arguments["model"] = str(locate("pretrain", arguments["model"], weights=True).folder)
         arguments["tokenizer"] = str(locate("tokenizer", arguments["tokenizer"]).tokenizer_folder)
+        pictures = pictures if size.pictures else None
+        if pictures:  # It measures its memory on the largest picture that these allow.
+            arguments.setdefault("mm_processor_kwargs", pictures.family.options(pictures.highest_resolution))
         try:
             arguments |= _arguments_for_model(config, arguments)
             self.llm = LLM(**arguments)
@@ -153,6 +165,7 @@ class VllmSampler:
                 f"vLLM did not start ({' '.join(str(error).split())[:400]})."
                 " Check --vllm_gpu_ratio, --max_model_len and --vllm_args, or use --sampler torch."
             ) from error
+        self._picture_prompts = PicturePrompts(self.llm.renderer, pictures) if pictures else None
         self._engine_stream = torch.cuda.current_stream() if world.device.type == "cuda" else None
         self._engine_threads = torch.get_num_threads()
         self._serves_adapter = arguments.get("enable_lora", False)
@@ -178,6 +191,8 @@ class VllmSampler:
         _sleeping.discard(self)
         if not self.llm.reset_prefix_cache():
             raise RunError("vLLM kept a stale prefix cache. Run with --no-enable_prefix_caching.")
+        if self._picture_prompts:  # Loading weights has emptied it, and the scheduler has to know.
+            self.llm.llm_engine.reset_encoder_cache()
         return seconds
 
     def _load(self, weights: Weights) -> None:
@@ -237,7 +252,11 @@ class VllmSampler:
             detokenize=False,
             logprobs=0,
         )
-        name, context = str(next(self._request_numbers)), tokens_input(trajectory.context.tolist())
+        if self._picture_prompts and trajectory.prompt.pictures:
+            context = self._picture_prompts.engine_input(trajectory)
+        else:
+            context = tokens_input(trajectory.context.tolist())
+        name = str(next(self._request_numbers))
         return self.llm.llm_engine.add_request(name, context, parameters, lora_request=self._adapter)
 
     def _replica_agrees(self, stop: bool) -> bool:

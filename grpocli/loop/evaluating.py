@@ -41,7 +41,7 @@ class Evaluation(Session):
 
     @cached_property
     def _sft_file(self) -> SftFile:
-        return SftFile(self.config.mode.export_sft or "", self.inputs.chat_format)
+        return SftFile(self.config.mode.export_sft or "", self.inputs.chat_format, self.inputs.pictures.store)
 
     def _load_each_step(self) -> Iterator[int]:
         """Yields each step that this folder has not evaluated, with its model loaded. The run may still be training."""

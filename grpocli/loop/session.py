@@ -46,7 +46,10 @@ class Session(ABC):
         inputs = self.inputs
         self.environment = build_environment(self.config, inputs.chat_format, inputs.partners, inputs.sandbox)
         world.heartbeat.phase = REPORTING
-        self.reporter = Reporter(self.config.output, self.claim, console, self.plan) if world.is_main else None
+        pictures = inputs.pictures.store
+        self.reporter = (
+            Reporter(self.config.output, self.claim, console, self.plan, pictures) if world.is_main else None
+        )
 
     @abstractmethod
     def _load_models(self) -> None: ...

@@ -84,7 +84,7 @@ class Run(Session):
         self._advisor = Advisor(config.rollout, config.objective, has_solutions=has_worked_solutions(problems))
         if self.reporter and problems:
             sinks, path, stops = self.reporter.sinks, self.claim.path, self.inputs.chat_format.stop_strings
-            sinks["problems.jsonl"] = ProblemsFile(path, problems, self.scheduler.history)
+            sinks["problems.jsonl"] = ProblemsFile(path, problems, self.scheduler.history, self.reporter.picture_paths)
             sinks["the model card"] = ModelCards(self.claim, self.plan, problems.prompt_format(0), stops)
         self._policy_version = -1
         self._sync_seconds = 0.0
@@ -100,7 +100,11 @@ class Run(Session):
         self.weights = self.learner.models.weights
         parts: list[Stateful] = [self.clock, self.monitor, scheduler.stream, scheduler]
         large_parts: list[HoldsArrays] = [scheduler.history, scheduler]
-        self.store = RunStore(config, self.claim, self.learner, parts, large_parts, self.inputs.chat_format, self.world)
+        chat_format = self.inputs.chat_format
+        model_files = self.inputs.pictures.saved_settings() if self.inputs.picture_sizes else {}
+        self.store = RunStore(
+            config, self.claim, self.learner, parts, large_parts, chat_format, model_files, self.world
+        )
         self.store.restore()
         self._make_room_for_sampler()  # vLLM needs its whole share free as it starts
 

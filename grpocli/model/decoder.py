@@ -1,6 +1,6 @@
 """A transformers model as a function from trajectories to per-token log-probs or values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +13,15 @@ from grpocli.model.attention import Attend, SegmentAttention
 from grpocli.model.compiler import Compiler
 from grpocli.model.head import logit_chunks, target_logprobs
 from grpocli.model.kept import KeptTokens, without_the_rest
-from grpocli.model.layout import Slots, lay_out
+from grpocli.model.layout import Layout, Slots, lay_out
 from grpocli.model.parts import text_backbone
 from grpocli.model.state_dict_adapter import StateDictAdapter
+from grpocli.model.vision.sight import Sight
+from grpocli.model.vision.tower import Tower
+from grpocli.records import ModelInput, TokenIds
 from grpocli.trajectory import Trajectory
+
+Wrap = Callable[[Attend], Attend]
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,7 @@ class Decoder(nn.Module):
         self.model = model
         self.path = FastPath()
         self.compiler: Compiler | None = None
+        self.tower: Tower | None = None  # where the data has pictures
         self.kept_layers: frozenset[nn.Module] = frozenset()  # those that gradient checkpointing leaves out
 
     @property
@@ -50,22 +56,46 @@ class Decoder(nn.Module):
         output = self.backbone(input_ids=token_ids[None], position_ids=positions[None], attend=attend, use_cache=False)
         return output.last_hidden_state.squeeze(0)
 
+    def run_shared(self, inputs: Sequence[ModelInput], around: Wrap = lambda attend: attend) -> tuple[Tensor, Layout]:
+        """The same for these inputs, packed so that each shared prefix stands once. `around` wraps the attention."""
+        sight = self._sight(inputs)
+        layout = lay_out(sight.sequences if sight else [each.token_ids for each in inputs])
+        token_ids, positions = self.tensor(layout.token_ids), self.tensor(layout.positions)
+        attend: Attend = SegmentAttention(layout, self.model.device, flash=self.path.flash)
+        if sight is None:
+            return self.run_packed(token_ids, positions, around(attend)), layout
+        plain = {"position_ids": positions[None], "attend": around(sight.attention(attend, layout.paths))}
+        with sight.arguments(self.model.get_input_embeddings(), token_ids[None], layout.paths) as arguments:
+            return self.backbone(**plain | arguments, use_cache=False).last_hidden_state.squeeze(0), layout
+
+    def run_padded(self, inputs: Sequence[ModelInput], *, use_cache: bool = False) -> tuple[Any, list[Slots]]:
+        """The backbone's output for one row each, and where each input's tokens lie among all the rows'."""
+        sight = self._sight(inputs)
+        token_ids, paths = self._padded(sight.sequences if sight else [each.token_ids for each in inputs])
+        if sight is None:
+            return self.backbone(input_ids=token_ids, use_cache=use_cache), paths
+        with sight.arguments(self.model.get_input_embeddings(), token_ids, paths) as arguments:
+            return self.backbone(**arguments, use_cache=use_cache), paths
+
     def hidden_states(self, trajectories: Sequence[Trajectory]) -> tuple[Tensor, Slots]:
         """Hidden states [slots, dim], and the slot that predicts each response token."""
+        inputs = [ModelInput(each.context[:-1], each.prompt.input.pictures) for each in trajectories]
         if not self.path.packed:
-            token_ids, slots = self._padded(trajectories)
-            return self.backbone(input_ids=token_ids, use_cache=False).last_hidden_state.flatten(0, 1), slots
-        layout = lay_out([each.context[:-1] for each in trajectories])
-        attend = SegmentAttention(layout, self.model.device, flash=self.path.flash)
-        hidden = self.run_packed(self.tensor(layout.token_ids), self.tensor(layout.positions), attend)
+            output, paths = self.run_padded(inputs)
+            return output.last_hidden_state.flatten(0, 1), _predicting_slots(trajectories, paths)
+        hidden, layout = self.run_shared(inputs)
         return hidden, _predicting_slots(trajectories, layout.paths)
 
-    def _padded(self, trajectories: Sequence[Trajectory]) -> tuple[Tensor, Slots]:
+    def _sight(self, inputs: Sequence[ModelInput]) -> Sight | None:
+        if not any(each.pictures for each in inputs):
+            return None
+        assert self.tower is not None
+        return Sight(self.tower, inputs)
+
+    def _padded(self, sequences: Sequence[TokenIds]) -> tuple[Tensor, list[Slots]]:
         # Padding on the right needs no mask: a causal model never looks ahead.
-        rows = [self.tensor(each.context[:-1]) for each in trajectories]
-        token_ids = pad_sequence(rows, batch_first=True)
-        paths = [index * token_ids.shape[1] + np.arange(len(row)) for index, row in enumerate(rows)]
-        return token_ids, _predicting_slots(trajectories, paths)
+        token_ids = pad_sequence([self.tensor(each) for each in sequences], batch_first=True)
+        return token_ids, [index * token_ids.shape[1] + np.arange(len(each)) for index, each in enumerate(sequences)]
 
 
 def _predicting_slots(trajectories: Sequence[Trajectory], paths: Sequence[Slots]) -> Slots:
@@ -125,9 +155,9 @@ class Policy(Decoder):
     def _stock_forward(
         self, trajectories: Sequence[Trajectory], targets: Tensor, temperature: float, kept: KeptTokens | None
     ) -> tuple[Tensor, Tensor]:
-        token_ids, slots = self._padded(trajectories)
+        token_ids, paths = self._padded([each.context[:-1] for each in trajectories])
         logits = self.model(input_ids=token_ids, use_cache=False).logits.flatten(0, 1)
-        logits = logits.index_select(0, self.tensor(slots)).float()
+        logits = logits.index_select(0, self.tensor(_predicting_slots(trajectories, paths))).float()
         if kept is not None:
             if kept.ids is None:
                 kept.ids = kept.chosen_from([logits], targets, temperature)

@@ -12,7 +12,8 @@ TOKENIZER_FILES = """
     chat_template.json tokenizer.model vocab.json merges.txt tekken.json
 """.split()
 TEMPLATE_FOLDER = "additional_chat_templates"  # holds NAME.jinja, of which tool_use is taken when there are tools
-PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
+IMAGE_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json"]  # the second has a section for it
+PROCESSOR_FILES = [*IMAGE_PROCESSOR_FILES, "video_preprocessor_config.json"]
 # In transformers' order of preference. An index lists the shards.
 WEIGHT_FILES = """
     model.safetensors model.safetensors.index.json adapter_model.safetensors

@@ -1,7 +1,8 @@
 """Load models, ready for the fast path."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import torch
@@ -18,11 +19,12 @@ from grpocli.model.decoder import Decoder, Policy, ValueModel
 from grpocli.model.head import use_float32_logits
 from grpocli.model.kernels import add_tied_gradients_sparsely, tune_linear_layers
 from grpocli.model.metadata import auto_class, load_config
-from grpocli.model.parts import freeze_towers, text_backbone
+from grpocli.model.parts import freeze_towers, text_backbone, towers
 from grpocli.model.probe import choose_kernels, choose_path
 from grpocli.model.rotary import pin_rotary_table
-from grpocli.model.source import locate
+from grpocli.model.source import Source, locate
 from grpocli.model.state_dict_adapter import StateDictAdapter
+from grpocli.model.vision.tower import Tower
 
 
 def load_weights(
@@ -90,10 +92,13 @@ class ModelLoader:
     device: torch.device
     longest: int  # a bound on the length of any sequence
     sharding: Sharding | None = None  # makes every method a collective
+    make_tower: Callable[[Any], Tower] | None = None  # from a whole model, where the data has pictures
+    _towers: dict[Source, Tower] = field(default_factory=dict)  # models that start from one checkpoint share one
 
     def frozen(self, name: str, role: str, *, with_lora: bool = False) -> Policy:
         """`with_lora` gives it adapters like the trained model's, to copy those into."""
         policy, _ = self._load_policy(name, with_lora)
+        policy.tower = self._tower(name, policy.model)
         self._prepare(policy.requires_grad_(False), role)
         return policy
 
@@ -103,15 +108,34 @@ class ModelLoader:
         policy.trains_entropy = trains_entropy
         freeze_towers(policy.model)
         add_tied_gradients_sparsely(policy.model)
+        policy.tower = self._tower(self.config.pretrain, policy.model)
         self._prepare(policy, "model")
         return policy, adapters
 
     def critic(self) -> ValueModel:
-        policy, adapters = self._load_policy(self.config.critic_pretrain or self.config.pretrain, with_lora=False)
+        name = self.config.critic_pretrain or self.config.pretrain
+        policy, adapters = self._load_policy(name, with_lora=False)
         model = adapters.merge_and_unload().requires_grad_() if adapters else policy.model
         critic = ValueModel(text_backbone(model))
+        critic.tower = self._tower(name, model)
         self._prepare(critic, "value model")
         return critic
+
+    def _tower(self, name: str, model: Any) -> Tower | None:
+        """It uses the model's own modules. Where those are about to be sharded, it loads a whole copy of them."""
+        if self.make_tower is None:
+            return None
+        source = locate("pretrain", name, weights=True)
+        if source not in self._towers:
+            if self.sharding:
+                on_the_host = replace(self, device=torch.device("cpu"), sharding=None)
+                model = on_the_host._load_policy(name, with_lora=False)[0].model
+                for part in (text_backbone(model), model.get_output_embeddings()):
+                    part.to("meta")
+                for part in towers(model).values():
+                    part.to(self.device)
+            self._towers[source] = self.make_tower(model)
+        return self._towers[source]
 
     def _load_policy(self, name: str, with_lora: bool) -> tuple[Policy, Any]:
         source = locate("pretrain", name, weights=True)
@@ -138,3 +162,6 @@ class ModelLoader:
             choose_path(decoder, role, flash=self.config.flash_attn, longest=self.longest)
             if self.config.compile:
                 choose_kernels(decoder, role)
+        path, tower = decoder.path, decoder.tower
+        if tower and not (path.chunked_head and (path.packed or not tower.attends_both_ways)):
+            raise UserError(f"The {role} cannot be shown pictures under stock attention. Choose another model.")

@@ -27,6 +27,8 @@ def measure_shape(model: Any) -> ModelShape:
     shape = ModelShape(
         parameters=model.num_parameters(),
         tower_parameters=sum(each.numel() for each in tower_parameters(model)),
+        tower_width=_tower_width(model.config),
+        feature_width=hidden * (1 + len(getattr(_vision(model.config), "deepstack_visual_indexes", None) or ())),
         layers=layers,
         hidden=hidden,
         intermediate=_intermediate(config),
@@ -50,6 +52,22 @@ def measure_shape(model: Any) -> ModelShape:
         holds_all_scores=bool(heads) and backbone.config._attn_implementation == "eager",
     )
     return _with_recurrent_layers(shape, backbone, config)
+
+
+def _vision(config: Any) -> Any:
+    return getattr(config, "vision_config", None)
+
+
+def _tower_width(config: Any) -> int:
+    """The pixels in float32, the residual stream and the widest step of a layer, for each patch that a token merges."""
+    tower = _vision(config)
+    if not (patch := _size(tower, "patch_size")):
+        return 0
+    side = _size(config, "scale_factor") or _size(config, "spatial_merge_size") or _size(tower, "spatial_merge_size")
+    pooled = _size(config, "mm_tokens_per_image")
+    patches = (_size(tower, "image_size") // patch) ** 2 // pooled if pooled else max(1, side) ** 2
+    pixels = 2 * 3 * patch**2 * (_size(tower, "temporal_patch_size") or 1)
+    return patches * (pixels + 5 * _size(tower, "hidden_size") + 3 * _size(tower, "intermediate_size"))
 
 
 def _widest_layer(config: Any) -> Any:

@@ -12,7 +12,7 @@ from grpocli.errors import Unavailable, UserError, first_line
 from grpocli.prompts.columns import Row
 from grpocli.prompts.textfiles import NumberedRows
 
-BATCH_ROWS = 2048
+_BATCH_ROWS, _BATCH_ROWS_WITH_BYTES = 2048, 16
 
 
 class _Cached(NamedTuple):
@@ -115,7 +115,12 @@ def loaded_splits(folder: Path, subset: str | None) -> dict[str, NumberedRows]:
 
 
 def _dataset_rows(parts: Iterable[Any]) -> NumberedRows:
-    return arrow_rows(batch for part in parts for batch in part.with_format("arrow").iter(BATCH_ROWS))
+    return arrow_rows(batch for part in parts for batch in part.with_format("arrow").iter(batch_rows(part.data.schema)))
+
+
+def batch_rows(schema: Any) -> int:
+    """Few where a column holds bytes, since a row of pictures may take megabytes."""
+    return _BATCH_ROWS_WITH_BYTES if any("binary" in str(kind) for kind in schema.types) else _BATCH_ROWS
 
 
 def arrow_rows(batches: Iterable[Any]) -> NumberedRows:

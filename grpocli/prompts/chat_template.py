@@ -1,5 +1,6 @@
 """A tokenizer's chat template, and what made-up conversations show of it."""
 
+import re
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from grpocli.errors import UserError, first_line
+from grpocli.pictures import MARK
 from grpocli.prompts.turns import Messages
 
 # Words that no template holds, to find in a rendering.
@@ -39,8 +41,9 @@ class ChatTemplate:
         """The prompt for a new response, or for the rest of a closing assistant message."""
         continues = messages[-1]["role"] == "assistant"
         ending = {"continue_final_message": True} if continues else {"add_generation_prompt": True}
+        as_parts = self._needs_parts or (any(MARK in each["content"] for each in messages) and self._knows_pictures)
         try:
-            return self._apply(messages, self._needs_parts, **ending)
+            return self._apply(messages, as_parts, **ending)
         except (TemplateError, TypeError, ValueError) as error:
             raise UserError(
                 f"The chat template refused a prompt ({first_line(error)})."
@@ -88,6 +91,12 @@ class ChatTemplate:
         """Some multimodal models' templates drop a message's text unless it comes as a list of parts."""
         return _QUESTION not in self._probe([_ASKING], False) and _QUESTION in self._probe([_ASKING], True)
 
+    @cached_property
+    def _knows_pictures(self) -> bool:
+        """Whether it writes something of its own for a part that is a picture. Others print the list, or fail."""
+        plain, marked = (self._probe([_ASKING | {"content": text}], True) for text in (_QUESTION, MARK + _QUESTION))
+        return _QUESTION in marked and marked != plain and "'type'" not in marked
+
     def _written_before(self, word: str, message: dict[str, str]) -> str:
         """Empty where the template drops that word, or renders a finished turn unlike the prompt for one."""
         turn = self.finished_turn(message)
@@ -102,7 +111,7 @@ class ChatTemplate:
 
     def _apply(self, messages: list[Any], as_parts: bool, **ending: bool) -> str:
         if as_parts:
-            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
+            messages = [each | {"content": _as_parts(each["content"])} for each in messages]
         return self.tokenizer.apply_chat_template(messages, tokenize=False, **ending | self._dating | self.variables)
 
     @cached_property
@@ -113,3 +122,9 @@ class ChatTemplate:
         parts = {code: self.date.strftime(code) for letter in ascii_letters for code in (f"%{letter}", f"%-{letter}")}
         source = self.tokenizer.get_chat_template(tools=self.variables.get("tools"))
         return {"chat_template": _FIXED_CLOCK + source, "fixed_clock": parts}
+
+
+def _as_parts(text: str) -> list[dict[str, str]]:
+    pieces = re.split(f"({MARK})", text)
+    parts = [{"type": "image"} if each == MARK else {"type": "text", "text": each} for each in pieces if each]
+    return parts or [{"type": "text", "text": ""}]

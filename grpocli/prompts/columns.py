@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from grpocli.errors import UserError
@@ -28,6 +29,20 @@ QUESTION_NAMES = (
     "instruction",
 )
 ANSWER_NAMES = ("answer", "final_answer", "reward_model.ground_truth", "ground_truth", "label", "target", "solution")
+
+
+class RowOfFile(Row):
+    """A row that knows the folders in which its relative paths are looked for."""
+
+    __slots__ = ("folders",)
+
+    def __init__(self, cells: Row, folders: tuple[Path, ...]) -> None:
+        super().__init__(cells)
+        self.folders = folders
+
+
+def folders_of(row: Row) -> tuple[Path, ...]:
+    return row.folders if isinstance(row, RowOfFile) else ()
 
 
 @lru_cache(2**12)  # it is asked for each cell of each row

@@ -6,11 +6,13 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from grpocli.config.config import Config
+from grpocli.model.vision.processor import PictureProcessor
+from grpocli.pictures import MARK
 from grpocli.prompts.chat_format import ChatFormat
 from grpocli.prompts.instructions import INSTRUCTIONS, formats_asked_for
 from grpocli.prompts.templates import SLOT, Template
 from grpocli.prompts.turns import Messages, Question, as_messages, question_text, templated_turns, with_suffix
-from grpocli.records import ModelInput
+from grpocli.records import ModelInput, Picture, TokenIds
 
 _TOKEN_SLACK = 4  # for a prefix space, and merges that break where the question meets the template
 
@@ -21,7 +23,8 @@ class PromptEncoder:
     Wherever a method takes an `answer_format`, None means that the prompt asks for none.
     """
 
-    def __init__(self, config: Config, chat_format: ChatFormat) -> None:
+    def __init__(self, config: Config, chat_format: ChatFormat, pictures: PictureProcessor) -> None:
+        self.pictures = pictures
         self._system_prompt = config.data.system_prompt
         self._format, self._template, self._chat = chat_format, chat_format.template, chat_format.chat
         with_additions = chat_format.tokenizer("1").input_ids
@@ -51,7 +54,9 @@ class PromptEncoder:
                 return asked[0].pop()
         return None
 
-    def render(self, question: Question, answer_format: str | None) -> tuple[str, Messages]:
+    def render(
+        self, question: Question, answer_format: str | None, *, has_pictures: bool = False
+    ) -> tuple[str, Messages]:
         """The prompt's text, and the same as a conversation for plug-ins."""
         question, template = self._unwrapped(question), self._template.for_format(answer_format)
         text = self._wrap(question, "", template)
@@ -60,16 +65,21 @@ class PromptEncoder:
         if answer_format and takes_instruction and not formats_asked_for(text):
             additions.append(INSTRUCTIONS[answer_format])
         if suffix := "".join(f"\n{each}" for each in additions):
-            return self._wrap(question, suffix, template), self._messages(with_suffix(question, suffix))
+            text, question = self._wrap(question, suffix, template), with_suffix(question, suffix)
+        if has_pictures:  # A chat template that knows pictures has written the model's own marks already.
+            text = text.replace(MARK, self.pictures.family.mark)
         return text, self._messages(question)
 
-    def encode(self, text: str) -> ModelInput:
+    def encode(self, text: str, pictures: Sequence[Picture] = ()) -> ModelInput:
+        return self.pictures.show(text, pictures, self._token_ids) if pictures else ModelInput(self._token_ids(text))
+
+    def _token_ids(self, text: str) -> TokenIds:
         """Exactly one BOS if the tokenizer adds one, whatever the template holds."""
         ids = self._format.encode(text)
         if self._bos is not None:
             start = next((index for index, token in enumerate(ids) if token != self._bos), len(ids))
             ids = [self._bos, *ids[start:]]
-        return ModelInput(np.array(ids, dtype=np.int32))
+        return np.array(ids, dtype=np.int32)
 
     def length_bound(self, question: Question, limit: int, answer_format: str | None) -> int:
         """At least the prompt's length in tokens, and exactly that if it exceeds `limit`.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 from typing import TypeVar
 
+from grpocli.pictures import MARK
 from grpocli.prompts.instructions import formats_asked_for
 from grpocli.prompts.turns import Question, as_messages, last_user_turn, last_words, templated_turns, user_text
 from grpocli.task import Frame
@@ -25,7 +26,7 @@ def frame_of(questions: Sequence[Question]) -> Frame:
     if not questions:
         return Frame()
     questions = [_unwrapped(each) for each in questions]
-    before, after = _shared_instruction(sorted(set(map(last_words, questions))))
+    before, after = _shared_instruction(sorted({last_words(each).replace(MARK, "") for each in questions}))
     is_chat = not any(isinstance(each, str) for each in questions)
     return Frame(is_chat, _shared_turns(questions), before, after)
 
@@ -44,11 +45,11 @@ def framed(question: Question, frame: Frame) -> Question:
 
 
 def plain_question(question: Question, frame: Frame) -> str:
-    """What the user asks, without the frame, a system message or anything that the assistant says."""
+    """What the user asks, without the frame, marks of pictures, a system message or what the assistant says."""
     messages = as_messages(_unwrapped(question))
     if frame.turns and _pairs(messages[: len(frame.turns)]) == frame.turns:
         messages = messages[len(frame.turns) :]
-    return user_text(messages).replace(frame.before, "", 1).replace(frame.after, "", 1)
+    return user_text(messages).replace(MARK, "").replace(frame.before, "", 1).replace(frame.after, "", 1)
 
 
 def shared_ends(questions: Sequence[Question], frame: Frame) -> tuple[str, str]:
@@ -89,7 +90,7 @@ def _common_start(sequences: Sequence[Sequence[T]]) -> list[T]:
 
 def _shared_turns(questions: Sequence[Question]) -> tuple[tuple[str, str], ...]:
     openings = [_pairs(each)[: last_user_turn(as_messages(each))] for each in questions]
-    shared = _common_start(openings)
+    shared = list(takewhile(lambda turn: MARK not in turn[1], _common_start(openings)))  # a picture is its row's own
     while shared and shared[-1][0] == "user":  # its answers differ, so it is no worked example
         shared.pop()
     return tuple(shared)

@@ -14,7 +14,16 @@ from grpocli.config.sections import DataConfig
 from grpocli.config.values import comma_list, row_limits, source_list
 from grpocli.errors import UserError
 from grpocli.prompts.arrow import HubDatasets
-from grpocli.prompts.columns import ANSWER_NAMES, ENV_QUESTION, QUESTION_NAMES, ColumnSpec, Row, fold
+from grpocli.prompts.columns import (
+    ANSWER_NAMES,
+    ENV_QUESTION,
+    QUESTION_NAMES,
+    ColumnSpec,
+    Row,
+    RowOfFile,
+    fold,
+    folders_of,
+)
 from grpocli.prompts.encoder import PromptEncoder
 from grpocli.prompts.naming import metric_safe, name_of_benchmark, name_of_file
 from grpocli.prompts.problem import Source
@@ -71,6 +80,8 @@ class DataLoader:
             ),
             self.tasks.benchmark_needs_gold,
             self.tasks.for_benchmark,
+            self.encoder.pictures,
+            self._keeps_columns,
         )
         benchmarks = {}
         for called, split in _selected_splits(self.config, partial(self._open, rules=rules)).items():
@@ -98,6 +109,8 @@ class DataLoader:
             ColumnSpec("Name the answer's with --output_key.", data.output_key, ANSWER_NAMES, is_mixture),
             self.tasks.needs_gold,
             self.tasks.for_training,
+            self.encoder.pictures,
+            self._keeps_columns,
             data.drop_unreliable_golds,
             Use.of(self.config),
         )
@@ -122,7 +135,7 @@ class DataLoader:
         self, rows: NumberedRows, rules: RowRules, name: str, called: SourceName, limit: int | None
     ) -> Source:
         if opener := self.opener:
-            rows = ((number, opener(row, _seed_of(row, number))) for number, row in rows)
+            rows = ((number, RowOfFile(opener(row, _seed_of(row, number)), folders_of(row))) for number, row in rows)
         return RowSource(name, called, rows, limit, rules)
 
     @cached_property

@@ -12,6 +12,7 @@ from grpocli.prompts.columns import DATA_SOURCE, Row, cell
 from grpocli.prompts.frames import core_question, plain_question
 from grpocli.prompts.solutions import Solution
 from grpocli.prompts.turns import Question, question_text
+from grpocli.records import Picture
 from grpocli.task import Task
 
 _PLAIN_PUNCTUATION = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---")
@@ -32,11 +33,12 @@ class Problem:
     index_columns: tuple[str, ...] = ()  # those that give the right option otherwise than by its letter
     solution: Solution | None = None
     takes_instruction: bool = True  # whether its prompt may ask for its task's answer format
+    pictures: tuple[Picture, ...] = ()  # one for each mark in the question
 
     @cached_property
     def key(self) -> bytes:
         """Equal for two problems that ask the same, whatever their case and spacing. --dedup and the id follow it."""
-        text = question_text(self.question)
+        text = question_text(self.question) + self._picture_digests
         return text_key(text if self.seed is None else f"{text} {self.seed}")  # episodes that open alike still differ
 
     @cached_property
@@ -46,14 +48,18 @@ class Problem:
     @property
     def question_key(self) -> bytes:
         """Equal for one question under any frame, system message, hint or seed."""
-        return text_key(self.plain_question)
+        return text_key(self.plain_question + self._picture_digests)
+
+    @property
+    def _picture_digests(self) -> str:
+        return "".join(f" {each.digest}" for each in self.pictures)
 
     @property
     def core_key(self) -> bytes:
         """Also equal under the instructions that are no part of a frame, and however accents and quotes are typed."""
         if self.seed is not None:  # an environment's text is taken whole
             return self.question_key
-        text = core_question(self.plain_question, self.task.shared_ends)
+        text = core_question(self.plain_question, self.task.shared_ends) + self._picture_digests
         return text_key(text if text.isascii() else unicodedata.normalize("NFC", text).translate(_PLAIN_PUNCTUATION))
 
     @property

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import math
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -15,7 +15,7 @@ from grpocli.prompts.frames import framed
 from grpocli.prompts.problem import Problem, RowCounts, Source
 from grpocli.prompts.templates import SLOT
 from grpocli.prompts.turns import Question, question_text, with_last_words, without_opening
-from grpocli.records import Prompt
+from grpocli.records import Prompt, ShownPicture
 from grpocli.task import Rule, Task
 
 _TOKENS_OF_AN_INSTRUCTION = 100  # at most; another release may have added one, and so have dropped a long prompt
@@ -55,6 +55,8 @@ class Problems:
         self.counts = RowCounts()
         self.column_names: dict[Task, dict[str, None]] = defaultdict(dict)
         self.longest = 0  # in tokens; exact if above limits.exact_above, else an upper bound
+        self.most_pictures = 0  # in one problem
+        self.picture_counts: Counter[tuple[int, bool]] = Counter()  # by their tokens, and whether they were shrunk
         # One entry for each problem.
         self.source_numbers, self._positions, self._kind_numbers = array("I"), array("q"), array("I")
         self.ids, self.keys, self.question_keys, self._core_keys = array("Q"), array("Q"), array("Q"), array("Q")
@@ -85,12 +87,12 @@ class Problems:
 
     def prompt(self, index: int, key: int) -> Prompt:
         problem = self[index]
-        text, messages = self._encoder.render(*self._as_asked(problem))
+        text, messages = self._encoder.render(*self._as_asked(problem), has_pictures=bool(problem.pictures))
         return Prompt(
             key=key,
             question=question_text(self._without_hint(problem.question)),
             text=text,
-            input=self._encoder.encode(text),
+            input=self._encoder.encode(text, problem.pictures),
             answers=problem.golds if problem.gold_is_value else (),
             columns=problem.columns if self._keeps_columns else {},
             problem_id=f"{problem.id:016x}",
@@ -193,13 +195,24 @@ class Problems:
                         self.counts.dropped["repeated"] += 1
                         continue
                     seen.add(problem.key)
-                question, answer_format = self._as_asked(problem)
-                length = self._encoder.length_bound(question, limits.exact_above, answer_format)
+                length, shown = self._measure(problem, limits.exact_above)
                 if limits.max_tokens is not None and length > limits.max_tokens:
                     self.counts.dropped["overlong"] += 1
                     continue
                 self.longest = max(self.longest, length)
+                self.most_pictures = max(self.most_pictures, len(shown))
+                for each in shown:
+                    self.picture_counts[len(each.slots), self._encoder.pictures.is_shrunk(each)] += 1
                 yield position, problem
+
+    def _measure(self, problem: Problem, exact_above: int) -> tuple[int, tuple[ShownPicture, ...]]:
+        """A bound on the prompt's length, with all of its pictures' tokens."""
+        question, answer_format = self._as_asked(problem)
+        if not problem.pictures:
+            return self._encoder.length_bound(question, exact_above, answer_format), ()
+        text, _ = self._encoder.render(question, answer_format, has_pictures=True)
+        whole = self._encoder.encode(text, problem.pictures)
+        return len(whole.token_ids), whole.pictures
 
     def _enter(self, position: int, problem: Problem) -> None:
         self.source_numbers.append(len(self.sources) - 1)

@@ -11,6 +11,7 @@ from grpocli.config.sections import DataConfig
 from grpocli.errors import UserError
 from grpocli.prompts.columns import ColumnPath, ColumnSpec, Row, cell, fold
 from grpocli.prompts.options import GOLD_NAMES, OptionReader, Options, has_options, with_its_letter
+from grpocli.prompts.picture_marks import PictureReader
 from grpocli.prompts.solutions import TURNS_AS_JSON, Solution, SolutionReader, Use, states_an_answer, without_tool_use
 from grpocli.prompts.turns import (
     Messages,
@@ -24,6 +25,7 @@ from grpocli.prompts.turns import (
     with_suffix,
 )
 from grpocli.prompts.unsupported import refuse_unsupported
+from grpocli.records import Picture
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ class Example(NamedTuple):
     gold: Any  # the same, but for multiple choice the right option's letter
     index_columns: tuple[str, ...] = ()  # those that give the right option otherwise than by its letter
     solution: Solution | None = None
+    pictures: tuple[Picture, ...] = ()  # one for each mark in the question
 
 
 class RowReader:
@@ -53,15 +56,16 @@ class RowReader:
         columns: tuple[ColumnSpec, ColumnSpec],
         examples: Sequence[Row],
         source: str,
+        pictures: PictureReader,
         *,
         needs_answer: bool,
         solution_use: Use = Use.NONE,
     ) -> None:
-        self._examples, self._source = examples, source
+        self._examples, self._source, self.pictures = examples, source, pictures
         self._continues = config.continue_final_message
         self._use = solution_use
         self._closing_turns = 0
-        self.question_path = columns[0].require(examples, source)
+        self.question_path = self._question_column(columns[0])
         self.answer_path = self._answer_column(columns[1], needs_answer)
         self._gold_is_last_turn = needs_answer and self.answer_path is None
         self._solutions = SolutionReader(config.solution_key, examples, source, self.question_path, self.answer_path)
@@ -83,6 +87,7 @@ class RowReader:
 
     def _example(self, number: int, row: Row, options: Options | None) -> Example:
         asked = without_tool_use(self._turns(cell(row, self.question_path)), self._use)
+        asked, picture_parts = self.pictures.with_parts_marked(asked)
         refuse_unsupported(row, asked, f"{self._source}, row {number}", takes_tools=self._use.takes_tools)
         answer = cell(row, self.answer_path) if self.answer_path else None
         if self._gold_is_last_turn and _ends_with_assistant(asked):
@@ -106,7 +111,8 @@ class RowReader:
             gold = with_its_letter(gold, row, question_text(question))
         names = ("answer", *(self.answer_path or ())[:1]) if options and options.is_named_otherwise(answer) else ()
         index_columns = tuple(name for name in names if row.get(name, answer) == answer)
-        return Example(with_suffix(question, listing), answer, gold, index_columns, self._solutions.read(row))
+        question, pictures = self.pictures.attach(number, row, with_suffix(question, listing), picture_parts)
+        return Example(question, answer, gold, index_columns, self._solutions.read(row), pictures)
 
     def first_questions(self) -> list[Question]:
         """Those of the examples that have one, without their options."""
@@ -129,6 +135,15 @@ class RowReader:
     @property
     def _has_options(self) -> bool:
         return any(has_options(row, self.question_path) for row in self._examples)
+
+    def _question_column(self, spec: ColumnSpec) -> ColumnPath:
+        """Beside a picture, MathVista's `query` is its `question` with the options, the unit and the precision."""
+        path = spec.require(self._examples, self._source)
+        is_within_query = spec.given is None and all(
+            any(map(self.pictures.is_column, row)) and _text(row, path).strip() in _text(row, ("query",)) != ""
+            for row in self._examples
+        )
+        return ("query",) if is_within_query and _text(self._examples[0], path) else path
 
     def _answer_column(self, spec: ColumnSpec, is_needed: bool) -> ColumnPath | None:
         """None where there is no gold, or where each conversation's last turn gives it."""

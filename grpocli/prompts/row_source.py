@@ -11,9 +11,11 @@ from typing import NamedTuple
 from grpocli.answers.golds import UnusableGold, is_reliable
 from grpocli.config.sections import DataConfig, RewardConfig
 from grpocli.errors import UserError
+from grpocli.model.vision.processor import PictureProcessor
 from grpocli.prompts.columns import ENV_SEED, ColumnPath, ColumnSpec, Row
 from grpocli.prompts.golds import read_gold
 from grpocli.prompts.naming import name_of_row
+from grpocli.prompts.picture_marks import PictureReader
 from grpocli.prompts.problem import Problem, RowCounts, data_source
 from grpocli.prompts.questions import Example, RowReader
 from grpocli.prompts.solutions import Use
@@ -44,6 +46,8 @@ class RowRules:
     answer: ColumnSpec
     needs_gold: Callable[[SourceName], bool]
     resolve: Resolve
+    pictures: PictureProcessor
+    keeps_columns: bool  # for plug-ins
     drops_unreliable_golds: bool = False
     solution_use: Use = Use.NONE
 
@@ -114,6 +118,8 @@ class RowSource:
         part = self._parts.get(data_source(row)) or self._begin_part(row)
         example = part.reader.read(number, row, lambda: self._rows_like(row))
         is_imitated = self._rules.solution_use is Use.IMITATION
+        if example.pictures and not self._rules.keeps_columns:  # or their bytes would be on disk twice
+            row = {name: cell for name, cell in row.items() if not part.reader.pictures.is_column(name)}
         problem = make_problem(row, example, part.task, self.name, may_lack_gold=is_imitated)
         if is_imitated and not problem.gold_is_value:  # its solution would teach the model to ignore the instruction
             problem = replace(problem, takes_instruction=False)
@@ -128,11 +134,13 @@ class RowSource:
         if data_source(row):  # a flag may name a column that only another part fills
             question, answer = (replace(each, may_fall_back=True) for each in (question, answer))
         answer = replace(answer, advice=f"{answer.advice} {advice_without_gold(rules.reward, called)}")
+        described = self._described(data_source(row))
         reader = RowReader(
             rules.data,
             (question, answer),
             examples,
-            self._described(data_source(row)),
+            described,
+            PictureReader(rules.pictures, rules.data.image_key, examples, described),
             needs_answer=rules.needs_gold(called),
             solution_use=rules.solution_use,
         )
@@ -175,6 +183,7 @@ def make_problem(row: Row, example: Example, task: Task, source: str, *, may_lac
         seed=row.get(ENV_SEED),
         index_columns=example.index_columns,
         solution=example.solution,
+        pictures=example.pictures,
     )
     _ = problem.identity  # raises for text that is not valid Unicode
     return problem

@@ -9,11 +9,11 @@ from pathlib import Path
 
 from huggingface_hub import metadata_load
 
-from grpocli.config.presets import DEMO_SOURCE, TOOL_DEMO_SOURCE
+from grpocli.config.presets import DEMO_SOURCE, PICTURE_DEMO_SOURCE, TOOL_DEMO_SOURCE
 from grpocli.errors import Unavailable, UserError, first_line
-from grpocli.prompts import demo
-from grpocli.prompts.arrow import BATCH_ROWS, HubDatasets, arrow_rows, declared_files, loaded_splits, saved_splits
-from grpocli.prompts.columns import ColumnSpec
+from grpocli.prompts import demo, demo_pictures
+from grpocli.prompts.arrow import HubDatasets, arrow_rows, batch_rows, declared_files, loaded_splits, saved_splits
+from grpocli.prompts.columns import ColumnSpec, RowOfFile, folders_of
 from grpocli.prompts.text import MAX_FILE_BYTES, UNREADABLE, TextFile
 from grpocli.prompts.textfiles import NumberedRows, json_splits, table_rows
 
@@ -41,7 +41,11 @@ class Reading:
 
 
 # Each has the splits train and held_out.
-GENERATED = {DEMO_SOURCE: demo.splits, TOOL_DEMO_SOURCE: demo.large_number_splits}
+GENERATED = {
+    DEMO_SOURCE: demo.splits,
+    TOOL_DEMO_SOURCE: demo.large_number_splits,
+    PICTURE_DEMO_SOURCE: demo_pictures.splits,
+}
 
 
 def open_source(source: str, reading: Reading) -> Splits:
@@ -66,10 +70,12 @@ def _local(source: str, reading: Reading) -> Splits | None:
     if path.is_file():
         return _file(path, reading)
     if path.is_dir():
-        return _folder(path, reading)
+        return _in_folder(_folder(path, reading), path)
     subset, _, folder = source.partition("@")
     is_subset = re.fullmatch(r"[\w.-]+", subset) and folder and Path(folder).expanduser().is_dir()
-    return _downloaded(Path(folder).expanduser(), subset, reading) if is_subset else None
+    if not is_subset:
+        return None
+    return _in_folder(_downloaded(Path(folder).expanduser(), subset, reading), Path(folder).expanduser())
 
 
 def _glob(source: str, reading: Reading) -> Splits | None:
@@ -119,7 +125,20 @@ def stem(source: str) -> str:
     return Path(path.name.removesuffix(".gz")).stem if _suffix(path) in _SUFFIXES else path.resolve().name
 
 
+def _in_folder(splits: Splits, folder: Path) -> Splits:
+    """Their relative paths are looked for there too."""
+    folder = folder.absolute()
+    return {
+        name: ((number, RowOfFile(row, (*folders_of(row), folder))) for number, row in rows)
+        for name, rows in splits.items()
+    }
+
+
 def _file(path: Path, reading: Reading) -> Splits:
+    return _in_folder(_splits_of_file(path, reading), path.parent)
+
+
+def _splits_of_file(path: Path, reading: Reading) -> Splits:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise UserError(f"{path} is over the limit of 16 GiB for one file. Split it, or keep fewer columns.")
     suffix = _suffix(path)
@@ -136,11 +155,11 @@ def _parquet_rows(path: Path) -> NumberedRows:
     """Opened at its first row, since a folder may hold more shards than a process may have open."""
     from pyarrow.parquet import ParquetFile
 
-    with ParquetFile(path) as file:
+    with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         if sum(group.total_byte_size for group in groups) > MAX_FILE_BYTES:
             raise UserError(f"{path} expands beyond the limit of 16 GiB for one file. Split it.")
-        yield from arrow_rows(file.iter_batches(BATCH_ROWS))
+        yield from arrow_rows(file.iter_batches(batch_rows(file.schema_arrow)))
 
 
 def _folder(path: Path, reading: Reading) -> Splits:

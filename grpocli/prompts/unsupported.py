@@ -7,12 +7,13 @@ from typing import Any
 from grpocli.errors import UserError
 from grpocli.prompts.columns import Row, fold
 
-_COLUMN = re.compile(
-    r"(?:decoded_|question_)?(image|img|picture|video|audio)s?(?:_?(?:\d+|url|path|file|bytes)s?)?|(tool)s"
-)
-_PLACEHOLDER = re.compile(r"<(?:image|video|audio)(?:[ _]?\d+)?>|<\|(?:image|video)_pad\|>|<start_of_image>")
+_COLUMN = re.compile(r"(?:decoded_|question_)?(video|audio)s?(?:_?(?:\d+|url|path|file|bytes)s?)?|(tool)s")
+_PLACEHOLDER = re.compile(r"<(?:video|audio)(?:[ _]?\d+)?>|<\|video_pad\|>")
 _EMPTY = ("", "[]", "{}", "none", "null", "nan")
-_FIX = "Only text can be trained on. Remove those rows, or that part of them if the questions do not need it."
+_FIX = (
+    "Only text, and pictures in the question, can be trained on. Remove those rows, or that part of them if the"
+    " questions do not need it."
+)
 
 
 def refuse_unsupported(row: Row, turns: Any, where: str, *, takes_tools: bool = False) -> None:

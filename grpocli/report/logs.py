@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from grpocli.records import Metrics
+from grpocli.records import Metrics, PicturePaths
 from grpocli.rollout.batch import RolloutBatch
 from grpocli.storage.attempts import read_metrics, write_metrics
 from grpocli.storage.files import reporting_failure, step_name, write_text
@@ -50,21 +50,27 @@ def _reference(group: Group) -> str | list[str]:
     return answers[0] if len(answers) == 1 else list(answers)
 
 
+def _images(group: Group, paths: PicturePaths) -> dict[str, Any]:
+    return {"images": paths(group.prompt.pictures)} if group.prompt.pictures else {}
+
+
 def _extras(group: Group) -> dict[str, Any]:
     extras = [response.score.extras for response in group.responses]
     return {"extras": extras} if any(extras) else {}
 
 
-def rollout_rows(rollout: RolloutBatch, advantages: Sequence[float]) -> Iterator[dict[str, Any]]:
+def rollout_rows(rollout: RolloutBatch, advantages: Sequence[float], paths: PicturePaths) -> Iterator[dict[str, Any]]:
     """One per response; `advantages` are those of the kept groups' responses."""
     kept = [response for group in rollout.kept for response in group.responses]
     trained = dict(zip(kept, advantages, strict=True))
     for index, (group, label) in enumerate(zip(rollout.groups, rollout.labels, strict=True)):
+        images = _images(group, paths)
         for response in group.responses:
             yield {
                 "group": index,
                 "question": group.prompt.question,
                 "prompt": group.prompt.text,
+                **images,
                 "response": response.text,
                 "answer": _reference(group),
                 "extracted": response.score.extracted,
@@ -104,7 +110,9 @@ def read_evaluation(folder: Path, step: int, benchmark: str) -> list[dict[str, A
     return json.loads(path.read_bytes()) if path.is_file() else []
 
 
-def write_evaluation(folder: Path, step: int, results: Mapping[str, Sequence[Group]], generator: str) -> None:
+def write_evaluation(
+    folder: Path, step: int, results: Mapping[str, Sequence[Group]], generator: str, paths: PicturePaths
+) -> None:
     """In oat's layout, plus our own fields."""
     for name, groups in results.items():
         rows = [
@@ -113,6 +121,7 @@ def write_evaluation(folder: Path, step: int, results: Mapping[str, Sequence[Gro
                 "output": [response.text for response in group.responses],
                 "scores": [response.score.reward for response in group.responses],
                 "format_input": group.prompt.text,
+                **_images(group, paths),
                 "reference": _reference(group),
                 "generator": generator,
                 "reasons": [response.score.reason.value for response in group.responses],

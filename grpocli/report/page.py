@@ -15,6 +15,7 @@ from grpocli.report.charts import Chart, Reading, chart, templates
 from grpocli.report.console import accuracies, with_interval
 from grpocli.report.plan import Plan
 from grpocli.report.samples import SampleBook, Shown
+from grpocli.report.thumbnails import thumbnail
 from grpocli.storage.files import write_text
 
 _SECONDS_BETWEEN_PAGES = 10
@@ -90,7 +91,7 @@ def render_page(title: str, plan: Plan, history: Sequence[Metrics], samples: Seq
     evaluated = next((metrics for metrics in reversed(history) if accuracies(metrics)), None)
     questions = defaultdict(list)
     for each in samples:
-        questions[each.origin, each.question, each.answer].append(each)
+        questions[each.origin, each.question, each.answer, each.images].append(each)
     script = resources.files("grpocli.report").joinpath("responses.js").read_text()
     return (
         templates()
@@ -104,6 +105,7 @@ def render_page(title: str, plan: Plan, history: Sequence[Metrics], samples: Seq
             evaluation=evaluated and (evaluated["step"], evaluation_table(evaluated)),
             samples=samples,
             questions=questions,
+            thumbnail=thumbnail,
             script=script,
             script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         )

@@ -7,10 +7,11 @@ from typing import Any
 
 from grpocli.prompts.columns import DATA_SOURCE, Row
 from grpocli.prompts.history import History
+from grpocli.prompts.picture_marks import holds_pictures
 from grpocli.prompts.problem import Problem, data_source
 from grpocli.prompts.problems import Problems
 from grpocli.prompts.textfiles import exact_json
-from grpocli.records import Metrics
+from grpocli.records import Metrics, PicturePaths
 from grpocli.storage.files import atomically
 
 _SECONDS_PER_SECOND_WRITING = 100  # a large data set is rewritten less often than every step
@@ -19,7 +20,8 @@ _SECONDS_PER_SECOND_WRITING = 100  # a large data set is rewritten less often th
 class ProblemsFile:
     """Keeps problems.jsonl up to date."""
 
-    def __init__(self, folder: Path, problems: Problems, history: History) -> None:
+    def __init__(self, folder: Path, problems: Problems, history: History, paths: PicturePaths) -> None:
+        self._picture_paths = paths
         self._path, self._problems, self._history = folder / "problems.jsonl", problems, history
         self._has_several_sources = len({task.name for task in problems.by_task()}) > 1
         self._due = 0.0
@@ -46,6 +48,8 @@ class ProblemsFile:
             seen.add(problem)
             stored = self._problems[index]
             row = as_row(stored, names_source=self._has_several_sources)
+            if stored.pictures:
+                row = _with_picture_paths(row, stored, self._picture_paths(stored.pictures))
             visits = self._history[problem]
             record = {
                 "problem_id": f"{problem:016x}",
@@ -56,6 +60,12 @@ class ProblemsFile:
             }
             displaced = {f"original_{name}": row[name] for name in record if name in row}
             yield displaced | row | record
+
+
+def _with_picture_paths(row: Row, problem: Problem, paths: list[str]) -> Row:
+    """The question is the one whose marks follow `paths`. Cells that may hold the pictures themselves are left out."""
+    kept = {name: cell for name, cell in row.items() if not holds_pictures(name, cell)}
+    return kept | {"problem": problem.question, "images": paths}
 
 
 def as_row(problem: Problem, *, names_source: bool) -> Row:

@@ -6,10 +6,12 @@ Nothing that fails in here ends a run: it gets a warning, and the next step trie
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Protocol
 
 from grpocli.config.sections import OutputConfig
 from grpocli.errors import RunError, first_line
+from grpocli.pictures import PictureStore
 from grpocli.prompts.validation import held_out_name
 from grpocli.records import Metrics
 from grpocli.report.console import Console, accuracies, is_logging_step
@@ -42,7 +44,10 @@ class Sink(Protocol):
 class Reporter:
     """Passes each step's metrics and responses to everything that shows or stores them."""
 
-    def __init__(self, output: OutputConfig, claim: ClaimedFolder, console: Console, plan: Plan) -> None:
+    def __init__(
+        self, output: OutputConfig, claim: ClaimedFolder, console: Console, plan: Plan, pictures: PictureStore
+    ) -> None:
+        self.picture_paths = partial(pictures.paths, folder=claim.path / "images")
         self._folder, self._console, self._output = claim.path, console, output
         self.model_name = claim.record["flags"]["pretrain"]
         self._record, self._total_steps = claim.record, claim.record["total_steps"]
@@ -67,13 +72,13 @@ class Reporter:
 
     def trained(self, metrics: Metrics, rollout: RolloutBatch, advantages: Sequence[float]) -> None:
         step = int(metrics["step"])
-        rows = list(rollout_rows(rollout, advantages))
         with self._only_warning("rollouts"):
+            rows = list(rollout_rows(rollout, advantages, self.picture_paths))
+            self._samples = sample_groups(rows)
             if self._output.keep_rollouts != 0:
                 write_rollout(self._folder, step, rows)
             if self._output.keep_rollouts:
                 prune_rollouts(self._folder, step - self._output.keep_rollouts + 1)
-        self._samples = sample_groups(rows)
         if is_logging_step(self._output, step, self._total_steps):
             self._console.step(metrics, self._total_steps, self._seconds_left(metrics))
 
@@ -90,7 +95,7 @@ class Reporter:
         """Record a step whose evaluation, if it has one, is done."""
         if results:
             with self._only_warning("eval_results"):
-                write_evaluation(self._folder, int(metrics["step"]), results, self.model_name)
+                write_evaluation(self._folder, int(metrics["step"]), results, self.model_name, self.picture_paths)
         reported = self._reported_of(int(metrics["step"]))  # a resumed step may only gain its evaluation
         new = {name: value for name, value in metrics.items() if name == "step" or name not in reported}
         for name, sink in self.sinks.items():

@@ -20,7 +20,8 @@ _STEPS = 16  # and up to as many again, until they are thinned
 _ROWS_PER_STEP = 12
 _EVALUATION_ROWS = 120
 _ROWS_TO_READ_BACK = 256
-# In characters. At six bytes for each, the largest page stays under 5 MB.
+_PICTURES = 4  # for one question
+# In characters. At six bytes for each, the largest page's text stays under 5 MB.
 _RESPONSE, _QUESTION, _ANSWER = 900, 400, 60
 
 
@@ -37,6 +38,7 @@ class Shown:
     reason: str
     reward: float
     advantage: float | None
+    images: tuple[str, ...] = ()  # paths
 
     @classmethod
     def of(cls, step: int, origin: str, row: Row) -> "Shown":
@@ -45,8 +47,9 @@ class Shown:
         row = {"question": row.get("prompt")} | row  # an older dump holds only the prompt
         texts = {"question": _QUESTION, "response": _RESPONSE, "answer": _ANSWER, "extracted": _ANSWER}
         question, response, answer, extracted = (_clipped(str(row[name] or ""), size) for name, size in texts.items())
+        verdict = row["reason"], row["reward"], row.get("advantage")
         return cls(
-            step, origin, question, response, answer, extracted, row["reason"], row["reward"], row.get("advantage")
+            step, origin, question, response, answer, extracted, *verdict, tuple(row.get("images", ())[:_PICTURES])
         )
 
 
@@ -102,6 +105,7 @@ class SampleBook:
                 first = {"response": row["output"][0], "reason": row["reasons"][0], "reward": row["scores"][0]}
                 texts = {
                     "question": row["input"],
+                    "images": row.get("images", ()),
                     "answer": row["reference"],
                     "extracted": row.get("extracted", [""])[0],
                 }

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from grpocli.errors import UserError
+from grpocli.pictures import PictureStore
 from grpocli.prompts.chat_format import ChatFormat
 from grpocli.prompts.turns import templated_turns
 from grpocli.records import Prompt, Reason
@@ -31,7 +32,8 @@ def check_destination(name: str) -> None:
 class SftFile:
     """JSON Lines of `messages`, which grows with each model that is evaluated."""
 
-    def __init__(self, name: str, chat_format: ChatFormat) -> None:
+    def __init__(self, name: str, chat_format: ChatFormat, pictures: PictureStore) -> None:
+        self._pictures = pictures
         self._path, self._chat_format = Path(name).expanduser().absolute(), chat_format
         self._lines: dict[str, None] = {}
 
@@ -55,4 +57,5 @@ class SftFile:
         last_written = max(at for at, each in enumerate(turns) if each["role"] == "assistant")
         messages += [{"role": each["role"], "content": each["text"]} for each in turns[: last_written + 1]]
         tools = chat.variables.get("tools") if chat else None
-        return {"messages": messages, **({"tools": tools} if tools else {})}
+        images = self._pictures.paths(prompt.pictures, self._path.with_name(f"{self._path.stem}_images"))
+        return {"messages": messages} | {name: cell for name, cell in (("tools", tools), ("images", images)) if cell}

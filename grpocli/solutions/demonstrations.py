@@ -10,12 +10,15 @@ import numpy as np
 
 from grpocli.answers.extraction import FORMATS
 from grpocli.config.config import Config
+from grpocli.model.vision.processor import PictureProcessor
+from grpocli.pictures import MARK
 from grpocli.prompts.chat_format import ChatFormat
 from grpocli.prompts.encoder import PromptEncoder
 from grpocli.prompts.instructions import formats_asked_for
+from grpocli.prompts.picture_marks import with_parts_as_text
 from grpocli.prompts.problem import Problem
 from grpocli.prompts.solutions import Message, from_json, read_turns, without_nulls
-from grpocli.prompts.turns import Question, UnusableQuestion, as_messages
+from grpocli.prompts.turns import Question, UnusableQuestion, as_messages, question_text
 from grpocli.records import Prompt
 from grpocli.solutions.writing import Writer
 from grpocli.tools.turn_format import TurnFormat, choose_turn_format
@@ -30,7 +33,10 @@ class Demonstrations:
     `run_format` is that of the run's own tools or environment. Without one, each row's tools are those it declares.
     """
 
-    def __init__(self, config: Config, chat_format: ChatFormat, run_format: TurnFormat | None) -> None:
+    def __init__(
+        self, config: Config, chat_format: ChatFormat, run_format: TurnFormat | None, pictures: PictureProcessor
+    ) -> None:
+        self._pictures = pictures
         self._config, self.chat_format, self._run_format = config, chat_format, run_format
         self._notation = lru_cache(64)(self._make_notation)
 
@@ -46,8 +52,11 @@ class Demonstrations:
             is_asked = is_one_question and problem.takes_instruction and problem.task.relies_on_grader
             if not isinstance(question, str):
                 question = [{"role": each["role"], "content": each["content"]} for each in question]
-            text, _ = encoder.render(question, problem.task.answer_format if is_asked else None)
-            prompt = replace(prompt, text=text, input=encoder.encode(text))
+            if question_text(question).count(MARK) != len(problem.pictures):
+                raise UnusableQuestion("a picture after the assistant's first turn")
+            answer_format = problem.task.answer_format if is_asked else None
+            text, _ = encoder.render(question, answer_format, has_pictures=bool(problem.pictures))
+            prompt = replace(prompt, text=text, input=encoder.encode(text, problem.pictures))
         if problem.solution.is_text:
             messages = [messages[0] | {"content": _restated(messages[0]["content"], prompt)}]
         spans = writer.spans(messages, prompt.text)
@@ -69,13 +78,15 @@ class Demonstrations:
         schemas = {schema["name"]: schema for schema in json.loads(schemas_as_json)}
         turn_format = self._run_format or choose_turn_format(self._config, self.chat_format, schemas)
         chat_format = turn_format.chat_format if are_shown else self.chat_format
-        return Writer(turn_format), PromptEncoder(self._config, chat_format)
+        return Writer(turn_format), PromptEncoder(self._config, chat_format, self._pictures)
 
 
 def _split_at_first_turn(problem: Problem) -> tuple[Question, list[Message]]:
     """Of one whole conversation, every turn of the assistant's is trained on, so the prompt ends before the first."""
     assert problem.solution is not None
-    history, messages = read_turns(problem.solution.history), read_turns(problem.solution.turns)
+    earlier = problem.solution.history
+    history = read_turns([with_parts_as_text(each) for each in earlier] if problem.pictures else earlier)
+    messages = read_turns(problem.solution.turns)
     asked = as_messages(problem.question)  # it may have gained a system message, or options
     # A question in a column of its own may show less than its conversation. With a gold it stays as RL would ask it.
     lacks_context = _count_of_turns(history) > 1 or (_has_system(history) and not _has_system(asked))

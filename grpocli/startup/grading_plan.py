@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 
 from grpocli.config.config import Config
+from grpocli.prompts.chat_format import ChatFormat
 from grpocli.prompts.problems import Problems
+from grpocli.records import Prompt
 from grpocli.startup.data import Data, only_seeds_differ
 from grpocli.startup.inputs import Inputs
+from grpocli.startup.pictures import picture_lines
 from grpocli.startup.task_plan import reward_lines
 from grpocli.task import Frame
 from grpocli.tools.partners import Partners
@@ -21,6 +24,8 @@ def grading_lines(config: Config, inputs: Inputs | None) -> Iterator[tuple[str, 
     if inputs and inputs.problems:
         origins = dict.fromkeys(each.origin for each in inputs.problems.sources)
         yield "Data", "; ".join([inputs.problems.summary(), *_held_out(inputs.data), *origins])
+    if inputs and inputs.picture_sizes:
+        yield from picture_lines(config, inputs.data)
     if revisions := config.pins.revisions:
         yield "Commits", ", ".join(f"{name} {commit[:12]}" for name, commit in revisions.items())
     yield from reward_lines(config.reward, inputs.data if inputs else None)
@@ -64,14 +69,17 @@ def _prompt_lines(inputs: Inputs) -> Iterator[tuple[str, str]]:
     for rows, index in examples:
         distinct.setdefault(rows.prompt_format(index), (rows, index))
     first, *others = (rows.prompt(index, 0) for rows, index in distinct.values())
-    yield "First prompt", _quoted(chat_format.spell(first.token_ids.tolist()))
+    yield "First prompt", _quoted(first, chat_format)
     for prompt in others[:_MOST_OTHER_PROMPTS]:
-        yield "Other prompt", f"{prompt.task.name}: {_quoted(chat_format.spell(prompt.token_ids.tolist()))}"
+        yield "Other prompt", f"{prompt.task.name}: {_quoted(prompt, chat_format)}"
     if rest := others[_MOST_OTHER_PROMPTS:]:
         yield "Other prompt", f"those of {', '.join(dict.fromkeys(each.task.name for each in rest))} differ too"
 
 
-def _quoted(text: str) -> str:
+def _quoted(prompt: Prompt, chat_format: ChatFormat) -> str:
+    """With one placeholder for each picture."""
+    unexpanded = prompt.input.unexpanded_ids
+    text = chat_format.spell((prompt.token_ids if unexpanded is None else unexpanded).tolist())
     half = _PROMPT_CHARACTERS // 2
     return repr(text) if len(text) <= 2 * half else f"{text[:half]!r} … {text[-half:]!r}"
 

@@ -9,10 +9,13 @@ from typing import Any
 
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
+from grpocli.config.memory.sizes import PictureSizes
 from grpocli.config.sections import ModeConfig, RewardConfig
 from grpocli.errors import UserError
 from grpocli.model.reward_model import check_reward_model
+from grpocli.model.source import locate
 from grpocli.model.tokenizer import load_tokenizer
+from grpocli.model.vision.processor import PictureProcessor
 from grpocli.objective.plugins import enter_plugins
 from grpocli.prompts.arrow import HubDatasets
 from grpocli.prompts.chat_format import ChatFormat, read_chat_format
@@ -30,6 +33,7 @@ from grpocli.solutions.hints import HintCutter
 from grpocli.startup.data import Data, evaluation_limit, read_data
 from grpocli.startup.environment import single_turn, start_sandbox
 from grpocli.startup.models import check_models, check_teachers_tokenizer
+from grpocli.startup.pictures import check_pictures
 from grpocli.startup.prompt_checks import check_prompts
 from grpocli.startup.reward_checks import check_named_sources, check_rewards
 from grpocli.startup.solutions import checked_hint_cutter
@@ -45,6 +49,7 @@ class Inputs:
     encoder: PromptEncoder
     vocabulary_size: int
     data: Data
+    picture_sizes: PictureSizes | None  # None where the data has no picture
     rewards: Rewards
     partners: Partners | None
     sandbox: PythonSandbox | None  # None unless a tool or a reward runs the model's code
@@ -60,6 +65,10 @@ class Inputs:
     def problems(self) -> Problems | None:
         """Those to train on."""
         return self.data.problems
+
+    @property
+    def pictures(self) -> PictureProcessor:
+        return self.encoder.pictures
 
     def close(self) -> None:
         if self.partners:
@@ -88,12 +97,14 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
     rewards = Rewards(config.reward, has_teacher=bool(config.objective.teacher))
     step_plugins = [step_source.plugin] if isinstance(step_source, PluginSource) else []
     sandbox = start_sandbox(config, partners, [*rewards.plugins.values(), *step_plugins], capacity)
-    encoder, hub = PromptEncoder(config, chat_format), HubDatasets(config.pins.revisions, world)
+    folder = locate("pretrain", config.model.pretrain).folder
+    pictures = PictureProcessor(config.data, model_config, folder, chat_format.tokenizer)
+    encoder, hub = PromptEncoder(config, chat_format, pictures), HubDatasets(config.pins.revisions, world)
     tasks = TaskResolver(config, rewards, encoder)
     opener = partners.env.with_question if partners and partners.env else None
     loader = DataLoader(config, encoder, tasks, hub, opener)
     turn_format = partners.turn_format if partners else None
-    demonstrations = Demonstrations(config, chat_format, turn_format) if config.objective.imitates else None
+    demonstrations = Demonstrations(config, chat_format, turn_format, pictures) if config.objective.imitates else None
     data = _made_up_data(config.mode, context) if is_made_up else read_data(config, loader, context, demonstrations)
     config = config.with_pins(revisions=hub.commits, prompting=[each.to_json() for each in tasks.trained])
     config = config.with_values(
@@ -108,6 +119,7 @@ def load_inputs(config: Config, grader_workers: int, world: World | None = None)
         encoder=encoder,
         vocabulary_size=vocabulary_size,
         data=data,
+        picture_sizes=check_pictures(config, data, pictures, model_config),
         rewards=rewards,
         partners=partners,
         sandbox=sandbox,

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import psutil
@@ -13,7 +13,7 @@ from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.config.memory.footprint import Footprint
 from grpocli.config.memory.planner import PLANNED, plan_memory
-from grpocli.config.memory.sizes import ModelShape
+from grpocli.config.memory.sizes import ModelShape, PictureSizes
 from grpocli.model import metadata
 from grpocli.model.shape import measure_shape
 from grpocli.report.memory_plan import why_it_will_be_slow, why_it_will_not_fit
@@ -25,9 +25,9 @@ def shape_of(flag: str, name: str, trusted: bool) -> ModelShape:
     return measure_shape(metadata.skeleton(flag, metadata.load_config(flag, name, trusted), trusted))
 
 
-def plan_run(config: Config, context: int, world: World) -> tuple[Config, Footprint]:
+def plan_run(config: Config, context: int, pictures: PictureSizes | None, world: World) -> tuple[Config, Footprint]:
     """A collective. `context` is the longest sequence that the run can meet."""
-    footprint = measure_footprint(config, context, world)
+    footprint = replace(measure_footprint(config, context, world), pictures=pictures)
     planned = plan_memory(config, footprint)
     if problem := why_it_will_not_fit(config, planned, footprint):
         log.warning(f"On paper this run will not fit: {problem}")

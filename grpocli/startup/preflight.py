@@ -56,7 +56,7 @@ def preflight(config: Config, world: World) -> Iterator[Setup]:
         check_vllm(config.view(VllmConfig), world)
     inputs = load_inputs(config, grader_workers=min(world.cores, _MAX_GRADER_WORKERS), world=world)
     with closing(inputs), closing(RunFolder()) as folder:
-        config, footprint = plan_run(inputs.config, inputs.context, world)
+        config, footprint = plan_run(inputs.config, inputs.context, inputs.picture_sizes, world)
         with world.heartbeat.during(DOWNLOADING):
             for flag, name in model_names(config).items():
                 locate(flag, name, weights=True, world=world)

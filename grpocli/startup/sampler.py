@@ -14,21 +14,30 @@ from grpocli.inference.vllm_inputs import EngineSize
 from grpocli.inference.vllm_sampler import VllmSampler
 from grpocli.model.decoder import Policy
 from grpocli.model.loading import ModelLoader
+from grpocli.model.vision.processor import PictureProcessor
 from grpocli.prompts.chat_format import ChatFormat
 
 
 def start_sampler(
-    config: Config, footprint: Footprint, stops: ChatFormat, loader: ModelLoader, world: World
+    config: Config,
+    footprint: Footprint,
+    stops: ChatFormat,
+    loader: ModelLoader,
+    pictures: PictureProcessor,
+    world: World,
 ) -> Sampler:
     if config.sampler.sampler == "vllm":
-        return VllmSampler(config.view(VllmConfig), stops, engine_size(config, footprint), world)
+        return VllmSampler(config.view(VllmConfig), stops, engine_size(config, footprint), world, pictures)
     sharded = config.engine.zero_stage == 3 and not config.mode.eval_only
+    loader = replace(loader, make_tower=None)  # the learner's serves the replica too
     replica = loader.frozen(config.model.pretrain, "sampler's model", with_lora=True) if sharded else None
     return TorchSampler(stops, cache_bytes(config), replica, graphs=bool(config.model.compile))
 
 
 def engine_size(config: Config, footprint: Footprint) -> EngineSize:
-    return EngineSize(footprint.longest_sample(config), cache_bytes(config), footprint.vllm(config).limits)
+    return EngineSize(
+        footprint.longest_sample(config), cache_bytes(config), footprint.vllm(config).limits, footprint.pictures
+    )
 
 
 def model_to_evaluate(config: Config, loader: ModelLoader) -> Policy:

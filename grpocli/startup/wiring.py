@@ -10,6 +10,7 @@ from grpocli.cluster.replicas import Replicas
 from grpocli.cluster.world import World
 from grpocli.config.config import Config
 from grpocli.config.memory.footprint import Footprint
+from grpocli.config.memory.sizes import cached_picture_tokens
 from grpocli.config.values import source_shares, unescape
 from grpocli.config.views import LearnerConfig
 from grpocli.inference.sampler import Sampler, SamplingParams
@@ -17,6 +18,7 @@ from grpocli.learner.learner import Learner
 from grpocli.learner.models import Models
 from grpocli.model.loading import ModelLoader
 from grpocli.model.reward_model import RewardModel
+from grpocli.model.vision.tower import Tower
 from grpocli.model.weights import Weights
 from grpocli.prompts.history import History
 from grpocli.prompts.stream import Pool, PromptStream
@@ -33,7 +35,9 @@ from grpocli.tools.transcript import transcribe
 
 
 def model_loader(config: Config, inputs: Inputs, world: World) -> ModelLoader:
-    return ModelLoader(config.model, getattr(torch, config.dtype_name), world.device, inputs.context)
+    loader = ModelLoader(config.model, getattr(torch, config.dtype_name), world.device, inputs.context)
+    make_tower = partial(Tower, processor=inputs.pictures, cached_tokens=cached_picture_tokens(config, world.size))
+    return replace(loader, make_tower=make_tower) if inputs.picture_sizes else loader
 
 
 def build_learner(config: Config, inputs: Inputs, world: World) -> Learner:
@@ -72,7 +76,7 @@ def build_sampler(config: Config, inputs: Inputs, footprint: Footprint, world: W
     stops = inputs.chat_format
     if inputs.partners:
         stops = replace(stops, stop_strings=stops.stop_strings + inputs.partners.turn_format.reader.pauses)
-    return start_sampler(config, footprint, stops, model_loader(config, inputs, world), world)
+    return start_sampler(config, footprint, stops, model_loader(config, inputs, world), inputs.pictures, world)
 
 
 def build_scheduler(config: Config, inputs: Inputs, labeller: Labeller, world: World) -> Scheduler:

@@ -42,8 +42,11 @@ class RunStore:
         parts: Sequence[Stateful],
         large_parts: Sequence[HoldsArrays],
         chat_format: ChatFormat,
+        model_files: dict[str, str],
         world: World,
     ) -> None:
+        """`model_files` are the names and texts of those that differ from the starting model's."""
+        self._model_files = model_files
         self._config, self._claim, self._learner, self._parts = config.output, claim, learner, parts
         self._chat_format, self._world, self._large_parts = chat_format, world, large_parts
         self._prunes_models = "max_save_num" in config.given
@@ -116,7 +119,9 @@ class RunStore:
 
     def _export(self, path: Path, further_files: dict[str, str]) -> None:
         models = self._learner.models
-        export_model(path, models.weights, models.adapters, self._chat_format, self._world, further_files)
+        export_model(
+            path, models.weights, models.adapters, self._chat_format, self._world, self._model_files | further_files
+        )
 
     def save_checkpoint(self) -> None:
         self._write_checkpoint(rolling=False)

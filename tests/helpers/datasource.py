@@ -1,10 +1,12 @@
 """Load data as a run would, with the character tokenizer and no model."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 from tiny import ROOT, make_tokenizer
 
 from grpocli.config.resolve import resolve
+from grpocli.model.vision.processor import PictureProcessor
 from grpocli.prompts.arrow import HubDatasets
 from grpocli.prompts.chat_format import read_chat_format
 from grpocli.prompts.encoder import PromptEncoder
@@ -19,7 +21,8 @@ def loader(tokenizer=TOKENIZER, opener=None, **flags):
     model = {"pretrain": str(ROOT / "tests" / "format_v1" / "model"), "prompt_data": "unused", "prompt_template": "no"}
     config = resolve(model | flags)
     model_config = SimpleNamespace(model_type="llama", get_text_config=SimpleNamespace)
-    encoder = PromptEncoder(config, read_chat_format(config, model_config, tokenizer))
+    pictures = PictureProcessor(config.data, model_config, Path(config.model.pretrain), tokenizer)
+    encoder = PromptEncoder(config, read_chat_format(config, model_config, tokenizer), pictures)
     tasks = TaskResolver(config, Rewards(config.reward), encoder)
     return DataLoader(config, encoder, tasks, HubDatasets(), opener)
 

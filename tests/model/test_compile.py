@@ -99,7 +99,7 @@ def test_fusing_one_model_leaves_others_alone(world, models, eagerly, monkeypatc
 def test_a_cpu_decodes_plainly(world, models, eagerly, monkeypatch):
     policy = make_learner(world, pretrain=models(), compile=True, beta=0)[1].models.policy
     with torch.no_grad():
-        (prompt,) = prefill(policy, [np.arange(5, 9, dtype=np.int32)])
+        (prompt,) = prefill(policy, [ModelInput(np.arange(5, 9, dtype=np.int32))])
         cache = KVCache(policy, prompt, rows=2, width=8)
         cache.load(slice(0, 2), prompt)
         calls = []

@@ -114,7 +114,7 @@ def test_masked_attention_gets_what_the_memory_efficient_kernel_needs(monkeypatc
     with Device():
         train_one_pack(policy, random_group(5, [9, 7], 40_000))
         with torch.no_grad():
-            (prompt,) = prefill(policy, [random_group(5, [1], 40_000)[0].prompt.token_ids])
+            (prompt,) = prefill(policy, [random_group(5, [1], 40_000)[0].prompt.input])
             cache = KVCache(policy, prompt, rows=3, width=40)
             cache.load(slice(0, 3), prompt)
             cache.move([2], [0], 5)

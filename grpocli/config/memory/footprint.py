@@ -5,7 +5,15 @@ from dataclasses import dataclass
 
 from grpocli.config.config import Config
 from grpocli.config.memory.learner import LearnerMemory
-from grpocli.config.memory.sizes import GIB, MODEL_FILE_BYTES, ModelShape, bytes_per_value, longest_sample
+from grpocli.config.memory.sizes import (
+    GIB,
+    MODEL_FILE_BYTES,
+    ModelShape,
+    PictureSizes,
+    bytes_per_value,
+    cached_picture_tokens,
+    longest_sample,
+)
 from grpocli.config.memory.vllm import VllmMemory, sleep_level
 
 ROWS_TO_FILL_A_GPU = 256  # up to here, a decoding step takes hardly longer with more
@@ -28,6 +36,7 @@ class Footprint:
     context: int = 0  # the longest sequence that the run's data can make; 0 where no data has been read
     host_capacity: float = math.inf  # of a node with GPUs, for each of its ranks
     nodes: int = 1
+    pictures: PictureSizes | None = None
 
     @property
     def usable(self) -> float:
@@ -38,12 +47,14 @@ class Footprint:
         return self.ranks // self.nodes
 
     def learner(self, config: Config) -> LearnerMemory:
-        return LearnerMemory(self.shape, config, self.ranks, self.teacher_parameters, self.activation_factor)
+        return LearnerMemory(
+            self.shape, config, self.ranks, self.teacher_parameters, self.activation_factor, self.pictures
+        )
 
     def vllm(self, config: Config) -> VllmMemory:
         share = (config.sampler.vllm_gpu_ratio or 0) * self.capacity
         rows = max(self.responses_per_replica(config), ROWS_TO_FILL_A_GPU * config.evaluates)
-        return VllmMemory(self.shape, config, share, rows, self.longest_sample(config))
+        return VllmMemory(self.shape, config, share, rows, self.longest_sample(config), self.pictures)
 
     def by_phase(self, config: Config) -> dict[str, dict[str, float]]:
         """Bytes by phase and by part. A teacher counts under the reference."""
@@ -63,6 +74,9 @@ class Footprint:
         """Bytes on rank 0's node, if every response is of full length."""
         engine, learner, local_ranks = config.engine, self.learner(config), self.local_ranks
         parts: dict[str, float] = {"processes": local_ranks * _PROCESS_BYTES}
+        if self.pictures:
+            features = cached_picture_tokens(config, self.ranks) * self.shape.feature_width
+            parts["pictures' features"] = local_ranks * features * bytes_per_value(config)
         if config.mode.eval_only:
             return parts | {"weights": local_ranks * self._model(config) * uses_vllm_on_gpu(config)}
         tokens = config.responses_per_step * config.rollout.generate_max_length

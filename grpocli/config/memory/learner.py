@@ -3,7 +3,15 @@
 from dataclasses import dataclass
 
 from grpocli.config.config import Config
-from grpocli.config.memory.sizes import EXPERTS, GIB, ModelShape, bytes_per_value, largest_pack, longest_sequence
+from grpocli.config.memory.sizes import (
+    EXPERTS,
+    GIB,
+    ModelShape,
+    PictureSizes,
+    bytes_per_value,
+    largest_pack,
+    longest_sequence,
+)
 
 # Where shared prefixes make more keys than this, attention is computed again in backward and they are not kept.
 KEPT_KEYS_PER_TOKEN = 1.25
@@ -34,6 +42,7 @@ class LearnerMemory:
     ranks: int
     teacher_parameters: float = 0
     activation_factor: float = 1.0  # how far a rehearsal's activations have exceeded this model's
+    pictures: PictureSizes | None = None
 
     def while_generating(self) -> dict[str, float]:
         config, engine = self.config, self.config.engine
@@ -115,6 +124,10 @@ class LearnerMemory:
             {"activations": kept + self._layer_workspace(tokens), "gradients": held_head + reducing(in_a_layer)},
             {"activations": self._one_layer(tokens) + self._layer_workspace(tokens), "gradients": at_the_end},
             {"gradients": in_the_step},
+            {
+                "reference": scoring,
+                "activations": width * shape.tower_width * (self.pictures.tokens if self.pictures else 0),
+            },
         ]
 
     def kept_bytes(self, tokens: int) -> float:
@@ -126,6 +139,8 @@ class LearnerMemory:
         inputs = (recomputed + 3) * shape.hidden * self._width * tokens  # with those of the last norm and the head
         logit_bytes = self._width if config.model.compile else 4
         keeps_logits = config.recompute.keeps_logits and not shape.holds_all_logits
+        if self.pictures:  # a pack's features, as a table and in their slots
+            inputs += 2 * shape.feature_width * self._width * tokens
         return whole + inputs + keeps_logits * tokens * shape.vocabulary * logit_bytes
 
     def _mean_layer(self, tokens: int) -> float:
@@ -187,7 +202,9 @@ class LearnerMemory:
     def _weights(self) -> float:
         config, shape = self.config, self.shape
         adapters = config.model.lora_rank * sum(shape.adapted_widths(config).values())
-        return self._width * (shape.parameters * (1 + config.objective.has_critic) + adapters) / self._shards
+        whole_tower = shape.tower_parameters if self.pictures and config.engine.zero_stage == 3 else 0
+        sharded = shape.parameters * (1 + config.objective.has_critic) + adapters
+        return self._width * (sharded / self._shards + whole_tower)
 
     @property
     def _gathered(self) -> float:

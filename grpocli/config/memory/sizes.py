@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from grpocli.config.config import Config
 from grpocli.config.values import comma_list
@@ -10,6 +11,13 @@ from grpocli.config.values import comma_list
 GIB = 2**30
 MODEL_FILE_BYTES = 5 * 10**9  # the host holds one file of a model as it is saved
 EXPERTS = "experts"  # the name under which a mixture's stacked weights are LoRA's targets
+
+
+class PictureSizes(NamedTuple):
+    """The largest that a run's pictures get."""
+
+    in_a_prompt: int
+    tokens: int  # of one
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +36,8 @@ class ModelShape:
     largest_in_a_layer: int  # the values in that weight
     ties_head: bool = False  # the head is the embedding matrix
     tower_parameters: float = 0  # of the parts that text never reaches, which are frozen
+    tower_width: int = 0  # what a layer of the vision tower holds at once, for each of a picture's tokens
+    feature_width: int = 0  # what the tower gives for one
     adapter_widths: Mapping[str, int] = field(default_factory=dict)  # LoRA's parameters for each rank, by target
 
     routed_experts: int = 0  # how many get a copy of each token
@@ -125,3 +135,8 @@ def largest_pack(config: Config) -> int:
 
 def _with_a_prompt(config: Config, response: int) -> int:
     return min(config.data.prompt_max_length + response, config.sampler.max_model_len or 2**62)
+
+
+def cached_picture_tokens(config: Config, ranks: int) -> int:
+    """Whose features a rank keeps: all of a small data set's, and otherwise its share of two steps' prompts."""
+    return max(2**16, 2 * config.rollout.rollout_batch_size * config.data.prompt_max_length // ranks)

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from grpocli.config.config import Config
-from grpocli.config.memory.sizes import GIB, ModelShape, bytes_per_value
+from grpocli.config.memory.sizes import GIB, ModelShape, PictureSizes, bytes_per_value
 from grpocli.config.sections import SamplerConfig
 from grpocli.config.values import vllm_arguments
 
@@ -48,6 +48,7 @@ class VllmMemory:
     share: float
     rows: int
     context: int
+    pictures: PictureSizes | None = None
 
     @cached_property
     def limits(self) -> EngineLimits:
@@ -69,7 +70,8 @@ class VllmMemory:
         shape, gpus = self.shape, self._gpus
         copied_keys = 2 * shape.attention_layers * shape.hidden * (self._key_width - shape.key_width / gpus)
         adapter = self._adapter_rank * (sum(shape.adapter_widths.values()) + 2 * shape.vocabulary)
-        return self._width * (shape.text_parameters / gpus + copied_keys + adapter)
+        tower = shape.tower_parameters if self.pictures else 0  # Not every family's is split over the GPUs.
+        return self._width * (shape.text_parameters / gpus + copied_keys + adapter + tower)
 
     @property
     def sequences_cached(self) -> float:
@@ -135,7 +137,12 @@ class VllmMemory:
         shape = self.shape
         attention = 3 * shape.query_width + 4 * shape.key_width
         widest = max(3 * shape.intermediate, attention, 12 * shape.recurrent_width) / self._gpus
-        return tokens * self._width * (5 * shape.hidden + widest) + self._experts_workspace(tokens)
+        text = tokens * self._width * (5 * shape.hidden + widest) + self._experts_workspace(tokens)
+        if not self.pictures:
+            return text
+        # It encodes a batch's worth of pictures at once, before the text, and keeps their features beside it.
+        encoded = max(tokens, self.pictures.tokens) * self._width
+        return max(text, encoded * shape.tower_width) + 3 * encoded * shape.feature_width
 
     def _experts_workspace(self, tokens: int) -> float:
         """Two buffers, each with a row for every token and expert that it is routed to."""
@@ -198,7 +205,8 @@ class VllmMemory:
         """The most that one request may need in one batch."""
         if self._arguments.get("enable_chunked_prefill") is False:
             return self.context
-        return self._block_tokens if self.shape.recurrent_layers else 1
+        picture = self.pictures.tokens if self.pictures else 1
+        return max(picture, self._block_tokens) if self.shape.recurrent_layers else picture
 
     @property
     def _graphs(self) -> float:

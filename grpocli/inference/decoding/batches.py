@@ -4,6 +4,7 @@ import inspect
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from grpocli.inference.decoding.kv_cache import KVCache, Prefill, extend, prefil
 from grpocli.inference.decoding.picking import Picker
 from grpocli.inference.sampler import Usage
 from grpocli.model.decoder import Policy
+from grpocli.records import ModelInput
 from grpocli.trajectory import Status, Trajectory
 
 _MAX_ROWS = {"cpu": 128, "cuda": 512}
@@ -116,7 +118,7 @@ class PackedBatch:
         self._active.clear()
         self.close()
         rows = self._waiting
-        (shapes,) = prefill(self._policy, [rows[0].prompt.token_ids[:1]])
+        (shapes,) = prefill(self._policy, [ModelInput(rows[0].prompt.token_ids[:1])])
         self._token_bytes = sum(states[0].nbytes for states in shapes.states)
         self._width = max(map(self._longest, rows))
         if self._slots:  # longer prompts are likely to come
@@ -157,12 +159,10 @@ class PackedBatch:
         new = [row for row in batch.values() if row not in self._saved]
         if returning := [row for row in batch.values() if row in self._saved]:
             saved = [self._saved.pop(row) for row in returning]
-            extended = extend(self._policy, [row.context for row in returning], saved)
+            extended = extend(self._policy, [row.input for row in returning], saved)
             self._ready.update(zip(map(_context, returning), extended, strict=True))
         if new:
-            self._ready.update(
-                zip(map(_context, new), prefill(self._policy, [row.context for row in new]), strict=True)
-            )
+            self._ready.update(zip(map(_context, new), prefill(self._policy, [row.input for row in new]), strict=True))
 
 
 class StockBatch:
@@ -184,13 +184,13 @@ class StockBatch:
         while self._waiting:
             rows = self._waiting.popleft()
             inputs = torch.stack([self._policy.tensor(row.context) for row in rows])
-            cache = None
+            cache, position = None, _position(rows[0])
             while live := [index for index, row in enumerate(rows) if row.status is Status.RUNNING]:
                 if stop():
                     return
-                past = {self._cache_name: cache}
-                output = self._policy.model(input_ids=inputs, use_cache=True, logits_to_keep=1, **past)
-                self._picker.extend([rows[index] for index in live], output.logits[live, -1])
+                output, logits = self._forward(rows, inputs, cache, position)
+                self._picker.extend([rows[index] for index in live], logits[live])
+                position += 1
                 self.usage.count(len(live))
                 newest = torch.tensor([[row.token_ids[-1]] for row in rows], device=inputs.device)
                 cache = getattr(output, self._cache_name, None)
@@ -199,3 +199,15 @@ class StockBatch:
 
     def close(self) -> None:
         self._waiting.clear()
+
+    def _forward(self, rows: list[Trajectory], inputs: Tensor, cache: Any, position: int) -> tuple[Any, Tensor]:
+        """The model's output, and the logits that follow the token at `position`."""
+        policy, prompt = self._policy, rows[0].prompt.input
+        if prompt.pictures and cache is None:
+            output, _ = policy.run_padded([row.input for row in rows], use_cache=True)
+            return output, policy.model.get_output_embeddings()(output.last_hidden_state[:, -1])
+        arguments = {self._cache_name: cache}
+        if prompt.pictures:
+            arguments["position_ids"] = torch.full_like(inputs, position + prompt.position_shift)
+        output = policy.model(input_ids=inputs, use_cache=True, logits_to_keep=1, **arguments)
+        return output, output.logits[:, -1]

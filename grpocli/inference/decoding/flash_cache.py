@@ -17,7 +17,7 @@ class FlashCache(KVCache):
 
     def __init__(self, policy: Policy, like: Prefill, rows: int, width: int, *, graphs: bool) -> None:
         super().__init__(policy, like, rows, width)
-        self._inputs = like.slots.new_zeros(2, rows)  # tokens and positions
+        self._inputs = like.slots.new_zeros(3, rows)  # tokens, their places in the cache, and rotary positions
         self._graphs = Graphs() if graphs else None
 
     @staticmethod
@@ -26,15 +26,15 @@ class FlashCache(KVCache):
 
     def decode(self, newest: np.ndarray) -> Tensor:
         """The next call may overwrite the result."""
-        count = newest.shape[1]
+        count, inputs = newest.shape[1], self._with_rotary_positions(newest)
         size = min(_rounded_up(count), self._inputs.shape[1])
         # The rows that pad it are free, so what they write is never read.
-        self._inputs[:, :size] = torch.from_numpy(np.pad(newest, [(0, 0), (0, size - count)]))
+        self._inputs[:, :size] = torch.from_numpy(np.pad(inputs, [(0, 0), (0, size - count)]))
         hidden = self._graphs(self._step, size) if self._graphs else self._step(size)
         return hidden[:count]
 
     def _step(self, size: int) -> Tensor:
-        token_ids, at = self._inputs[:, :size]
+        token_ids, at, positions = self._inputs[:, :size]
         write = self._writer(at)
         attention = FlashAttention(at)
 
@@ -44,7 +44,7 @@ class FlashCache(KVCache):
             keys, values = write(layer, key, value)
             return attention(query, keys[:size].flatten(2, 3), values[:size].flatten(2, 3), scale, window)
 
-        return self._policy.run_packed(token_ids, at, attend)
+        return self._policy.run_packed(token_ids, positions, attend)
 
 
 def _rounded_up(rows: int) -> int:

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from grpocli.inference.decoding.decode_attention import BLOCK, kernel_for
-from grpocli.model.attention import SegmentAttention, causal_mask
+from grpocli.model.attention import Attend, SegmentAttention, causal_mask
 from grpocli.model.decoder import Policy
-from grpocli.model.layout import Layout, Segment, lay_out
-from grpocli.records import Prompt, TokenIds
+from grpocli.model.layout import Layout, Segment
+from grpocli.records import ModelInput, Prompt
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,37 +25,50 @@ class Prefill:
     slots: Tensor  # this prompt's tokens among those
 
 
-def prefill(policy: Policy, prompts: Sequence[TokenIds]) -> list[Prefill]:
-    return _run(policy, lay_out(prompts), [])
+def prefill(policy: Policy, contexts: Sequence[ModelInput]) -> list[Prefill]:
+    recorder = _Recorder([])
+    return recorder.prefills(policy, *policy.run_shared(contexts, recorder.around))
 
 
-def extend(policy: Policy, contexts: Sequence[TokenIds], saved: Sequence[list[Tensor]]) -> list[Prefill]:
+def extend(policy: Policy, contexts: Sequence[ModelInput], saved: Sequence[list[Tensor]]) -> list[Prefill]:
     """As `prefill`, for contexts whose first tokens have their keys and values in `saved`, from `KVCache.save`."""
     known = [len(states[0]) for states in saved]
-    fresh = [context[count:] for context, count in zip(contexts, known, strict=True)]
+    fresh = [context.token_ids[count:] for context, count in zip(contexts, known, strict=True)]
     # The keys are laid out as all the saved ones, followed by all the new ones.
     old_slots = np.split(np.arange(sum(known)), np.cumsum(known)[:-1])
     new_slots = np.split(sum(known) + np.arange(sum(map(len, fresh))), np.cumsum([len(each) for each in fresh])[:-1])
     paths = [np.concatenate(pair) for pair in zip(old_slots, new_slots, strict=True)]
-    positions = np.concatenate([np.arange(count, len(path)) for count, path in zip(known, paths, strict=True)])
+    starts = (count + context.position_shift for count, context in zip(known, contexts, strict=True))
+    positions = np.concatenate([start + np.arange(len(each)) for start, each in zip(starts, fresh, strict=True)])
     segments = [Segment(path, len(each)) for path, each in zip(paths, fresh, strict=True)]
-    return _run(policy, Layout(np.concatenate(fresh), positions, segments, paths), saved)
+    layout, recorder = Layout(np.concatenate(fresh), positions, segments, paths), _Recorder(saved)
+    attend = recorder.around(SegmentAttention(layout, policy.model.device, flash=policy.path.flash))
+    hidden = policy.run_packed(policy.tensor(layout.token_ids), policy.tensor(positions), attend)
+    return recorder.prefills(policy, hidden, layout)
 
 
-def _run(policy: Policy, layout: Layout, saved: Sequence[list[Tensor]]) -> list[Prefill]:
-    attention = SegmentAttention(layout, policy.model.device, flash=policy.path.flash)
-    states: list[Tensor] = []
+class _Recorder:
+    """Keeps the keys and values of one packed pass, after those that are `saved`."""
 
-    def attend(
-        layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
-    ) -> Tensor:
-        for new in (key, value):
-            states.append(torch.cat([*(each[len(states)] for each in saved), new]) if saved else new)
-        return attention(layer, query, states[-2], states[-1], scale, window)
+    def __init__(self, saved: Sequence[list[Tensor]]) -> None:
+        self._saved = saved
+        self._states: list[Tensor] = []
 
-    hidden = policy.run_packed(policy.tensor(layout.token_ids), policy.tensor(layout.positions), attend)
-    first_new = len(states[0]) - len(hidden)
-    return [Prefill(hidden[path[-1] - first_new], states, policy.tensor(path)) for path in layout.paths]
+    def around(self, attention: Attend) -> Attend:
+        saved, states = self._saved, self._states
+
+        def attend(
+            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+        ) -> Tensor:
+            for new in (key, value):
+                states.append(torch.cat([*(each[len(states)] for each in saved), new]) if saved else new)
+            return attention(layer, query, states[-2], states[-1], scale, window)
+
+        return attend
+
+    def prefills(self, policy: Policy, hidden: Tensor, layout: Layout) -> list[Prefill]:
+        first_new = len(self._states[0]) - len(hidden)
+        return [Prefill(hidden[path[-1] - first_new], self._states, policy.tensor(path)) for path in layout.paths]
 
 
 def _blocks(length: int) -> int:
@@ -92,6 +105,7 @@ class KVCache:
         self._stores[::2] = map(self._kernel.key_store, self._stores[::2])
         self._prompt_numbers: dict[Prompt | None, int] = {}
         self._prompts = np.zeros((rows, 2), np.int64)  # each row's prompt by its number, and the blocks that it fills
+        self._position_shifts = np.zeros(rows, np.int64)
 
     @staticmethod
     def row_bytes(like: Prefill, width: int) -> int:
@@ -101,6 +115,7 @@ class KVCache:
         """Rows that open with the same `Prompt` read its blocks from one of them."""
         number = self._prompt_numbers.setdefault(opens_with, len(self._prompt_numbers))
         self._prompts[rows] = number, len(opens_with.token_ids) // BLOCK if opens_with else 0
+        self._position_shifts[rows] = opens_with.input.position_shift if opens_with else 0
         blocks = _blocks(len(prompt.slots))
         slots = F.pad(prompt.slots, (0, -len(prompt.slots) % BLOCK))  # what pads the last block stays masked
         for store, states in zip(self._stores, prompt.states, strict=True):
@@ -113,6 +128,7 @@ class KVCache:
 
     def move(self, sources: list[int], destinations: list[int], length: int) -> None:
         self._prompts[destinations] = self._prompts[sources]
+        self._position_shifts[destinations] = self._position_shifts[sources]
         from_rows, to_rows = torch.tensor([sources, destinations], device=self._stores[0].device)
         for store in self._stores:
             store[to_rows, :, : _blocks(length)] = store[from_rows, :, : _blocks(length)]
@@ -124,7 +140,7 @@ class KVCache:
         """
         count = newest.shape[1]
         length = _blocks(int(newest[1].max()) + 1) * BLOCK
-        token_ids, at = self._policy.tensor(newest)
+        token_ids, at, positions = self._policy.tensor(self._with_rotary_positions(newest))
         write = self._writer(at)
         attention = self._kernel(self._sources(count, length // BLOCK))
         masks: dict[int | None, Tensor] = {}
@@ -140,7 +156,10 @@ class KVCache:
 
         compiler = self._policy.compiler
         with compiler.paused() if compiler and at.is_cpu else nullcontext():
-            return self._policy.run_packed(token_ids, at, attend)
+            return self._policy.run_packed(token_ids, positions, attend)
+
+    def _with_rotary_positions(self, newest: np.ndarray) -> np.ndarray:
+        return np.vstack([newest, newest[1] + self._position_shifts[: newest.shape[1]]])
 
     def _writer(self, at: Tensor) -> Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]:
         """It stores a layer's new key and value at these positions of the first rows, and gives that layer's stores."""

@@ -43,7 +43,8 @@ def taking_shortcuts(policy: Policy) -> Iterator[None]:
 def _shortcuts(policy: Policy) -> Forwards:
     forwards: Forwards = {}
     rotation = _Rotation()
-    for module in policy.modules():  # a parent comes before its children
+    # A vision tower is left as it is, so that a picture's features are the same in the sampler and the learner.
+    for module in (*policy.backbone.modules(), *policy.model.get_output_embeddings().modules()):  # parents come first
         if module in forwards:
             continue
         if _is_tuned_linear(module):

@@ -1,0 +1,1 @@
+"""Pictures as a model reads them: their tokens, their features, and their place in a forward pass."""

@@ -1,0 +1,132 @@
+"""Pictures: checked and put in one form for every reader, and kept on disk until one is needed."""
+
+import hashlib
+import io
+import tempfile
+import warnings
+import weakref
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import IO, NamedTuple
+
+from PIL import Image, ImageOps
+
+from grpocli.errors import RunError, first_line
+from grpocli.records import Picture
+
+MARK = "<image>"  # where a picture stands in a question
+MOST_PIXELS = 50_000_000
+MOST_ELONGATION = 100  # the longer side over the shorter
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow reads some others by running a program
+
+
+class UnusablePicture(ValueError):
+    """No model can be shown this picture; the message says why."""
+
+
+def decoded(data: bytes) -> Image.Image:
+    """In RGB, turned upright and put on white. Dropping the alpha instead would make a clear background black."""
+    with warnings.catch_warnings(action="ignore"):  # of sizes and of odd metadata, which are judged here
+        try:
+            image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            _check_size(*image.size)
+            image = ImageOps.exif_transpose(image)
+        except Image.UnidentifiedImageError:
+            raise UnusablePicture(f"a picture that is none of {', '.join(_FORMATS)}") from None
+        except Image.DecompressionBombError:
+            raise UnusablePicture(f"a picture of over {MOST_PIXELS:,} pixels") from None
+        except UnusablePicture:
+            raise
+        except Exception as error:  # each decoder has errors of its own
+            raise UnusablePicture(f"a damaged picture: {first_line(error)}") from error
+    if image.mode.startswith("I;16"):  # converting would clip its levels
+        image = image.convert("I").point(lambda level: level / 257).convert("L")
+    if not image.has_transparency_data:
+        on_white = image.convert("RGB")
+    else:
+        on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+    on_white.info.clear()  # so that no later reader turns it again
+    return on_white
+
+
+def _check_size(width: int, height: int) -> None:
+    if width * height > MOST_PIXELS:
+        raise UnusablePicture(f"a picture of {width} × {height}, which is over {MOST_PIXELS:,} pixels")
+    if max(width, height) > MOST_ELONGATION * min(width, height):
+        raise UnusablePicture(f"a picture of {width} × {height}, which is over {MOST_ELONGATION} times as long as wide")
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()
+
+
+class _Stored(NamedTuple):
+    """A picture, and the way to its bytes."""
+
+    picture: Picture
+    read: Callable[[], bytes]
+    path: Path | None
+
+
+class PictureStore:
+    """The pictures of one process's data. Those that have no file of their own go into a temporary one."""
+
+    def __init__(self) -> None:
+        self._stored: dict[str, _Stored] = {}
+
+    def add(self, source: bytes | Path) -> Picture:
+        """Raises UnusablePicture, or OSError for a file that cannot be read."""
+        data = source.read_bytes() if isinstance(source, Path) else source
+        if (digest := _digest(data)) not in self._stored:
+            picture = Picture(digest, *decoded(data).size)
+            if isinstance(source, Path):
+                self._stored[digest] = _Stored(picture, source.read_bytes, source.absolute())
+            else:
+                self._stored[digest] = _Stored(picture, self._spooled(data), None)
+        return self._stored[digest].picture
+
+    def open(self, picture: Picture) -> Image.Image:
+        return decoded(self._read(picture))
+
+    def paths(self, pictures: Sequence[Picture], folder: Path) -> list[str]:
+        """Their own files. One that has none gets a file in `folder`."""
+        return [str(self._path(each, folder)) for each in pictures]
+
+    def _path(self, picture: Picture, folder: Path) -> Path:
+        if own := self._stored[picture.digest].path:
+            return own
+        data = self._read(picture)
+        kind = Image.open(io.BytesIO(data), formats=_FORMATS).format
+        path = folder.absolute() / f"{picture.digest}.{str(kind).lower()}"
+        if not (path.exists() and path.stat().st_size == len(data)):
+            folder.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+        return path
+
+    def _read(self, picture: Picture) -> bytes:
+        _, read, path = self._stored[picture.digest]
+        try:
+            data = read()
+        except OSError as error:
+            raise RunError(f"Cannot read the picture {path} any more ({first_line(error)}). Restore it.") from error
+        if _digest(data) != picture.digest:
+            raise RunError(f"The picture {path} has changed since the run began. Restore it, or start a new run.")
+        return data
+
+    def _spooled(self, data: bytes) -> Callable[[], bytes]:
+        offset = self._spool.seek(0, io.SEEK_END)
+        self._spool.write(data)
+        self._spool.flush()
+        return partial(_read_part, self._spool, offset, len(data))
+
+    @cached_property
+    def _spool(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+
+def _read_part(file: IO[bytes], offset: int, size: int) -> bytes:
+    file.seek(offset)
+    return file.read(size)

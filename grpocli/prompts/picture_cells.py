@@ -1,0 +1,89 @@
+"""Read a picture from a cell as data sets publish it: bytes, a path, a data URL or base64."""
+
+import ast
+import base64
+import binascii
+import re
+import zipfile
+import zlib
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
+from typing import Any
+from urllib.parse import unquote, urlparse
+
+from grpocli.errors import UserError, first_line
+from grpocli.pictures import UnusablePicture
+
+_ENTRIES = ("bytes", "image", "image_url", "url", "path", "base64")  # of a cell or a content part, best first
+_EMPTY = ("", "[]", "{}", "none", "null", "nan")
+_BASE64 = re.compile(r"data:[^,]*;base64,|(?=iVBORw0KGg|/9j/|R0lGOD|UklGR)")  # how PNG, JPEG, GIF and WebP begin
+_URL = re.compile(r"(?!file:)[a-z][a-z0-9+]+://", re.IGNORECASE)
+_LARGEST_FILE = 2**28
+
+
+def listed(cell: Any) -> list[str | bytes]:
+    """Each picture of a cell, or of a content part, that is still to be read."""
+    if isinstance(cell, dict):
+        return next(filter(None, (listed(cell.get(name)) for name in _ENTRIES)), [])
+    if isinstance(cell, list | tuple):
+        return [picture for each in cell for picture in listed(each)]
+    if isinstance(cell, bytes):
+        return [cell] if cell else []
+    if not isinstance(cell, str) or cell.strip().lower() in _EMPTY:
+        return []
+    if re.fullmatch(r"""\s*\[\s*["'].*["']\s*\]\s*""", cell, re.DOTALL):  # a table holds a list as text
+        try:
+            return listed(ast.literal_eval(cell.strip()))
+        except (SyntaxError, ValueError):
+            raise UnusablePicture("a list of pictures that cannot be read") from None
+    return [cell.strip()]
+
+
+def bytes_or_file(picture: str | bytes, folders: Sequence[Path], where: str) -> bytes | Path:
+    """A relative path is looked for in `folders`, in their order."""
+    if isinstance(picture, bytes):
+        return picture
+    if opening := _BASE64.match(picture):
+        try:
+            return base64.b64decode(picture[opening.end() :])
+        except (binascii.Error, ValueError):
+            raise UnusablePicture("a picture that is not valid base64") from None
+    if _URL.match(picture):
+        raise UserError(
+            f"{where}: the picture is at a URL, and nothing is fetched for a row. Download the pictures, and give"
+            " their paths relative to the data file."
+        )
+    name = unquote(urlparse(picture).path) if picture.startswith("file:") else picture.replace("\\", "/")
+    try:
+        found = next(filter(None, (_within(folder, name) for folder in folders or [Path("/")])), None)
+    except (OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise UnusablePicture(f"cannot read {picture[:80]!r}: {first_line(error)}") from error
+    if found is None:
+        place = f" in {folders[0]}" if folders and not name.startswith(("/", "~")) else ""
+        raise UnusablePicture(f"no file {picture[:80]!r}{place}")
+    return found
+
+
+def _within(folder: Path, name: str) -> bytes | Path | None:
+    """images/1.png may also lie in images.zip, as it does in ViRL39K."""
+    path, inner = folder / (Path(name).expanduser() if name.startswith("~/") else name), PurePosixPath(name)
+    if path.is_file():
+        _check_size(path.stat().st_size)
+        return path
+    if len(inner.parts) > 1 and (packed := folder / f"{inner.parts[0]}.zip").is_file():
+        archive = _archive(packed, packed.stat().st_mtime_ns)
+        if entry := archive.NameToInfo.get(str(inner)) or archive.NameToInfo.get("/".join(inner.parts[1:])):
+            _check_size(entry.file_size)
+            return archive.read(entry)
+    return None
+
+
+@lru_cache(1)
+def _archive(path: Path, modified: int) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
+
+
+def _check_size(size: int) -> None:
+    if size > _LARGEST_FILE:
+        raise ValueError(f"it is over {_LARGEST_FILE >> 20} MiB")

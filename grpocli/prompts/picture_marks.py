@@ -1,0 +1,173 @@
+"""Find a row's pictures, and give each one mark in its question."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from grpocli.errors import UserError, first_line
+from grpocli.model.vision.processor import PictureProcessor
+from grpocli.pictures import MARK, UnusablePicture
+from grpocli.prompts.columns import ColumnSpec, Row, cell, fold, folders_of
+from grpocli.prompts.picture_cells import bytes_or_file, listed
+from grpocli.prompts.turns import Question, UnusableQuestion, as_messages, question_text
+from grpocli.records import Picture
+
+_COLUMN = re.compile(r"(?:decoded_|question_)?(?:image|img|picture)s?(?:_?(?:(?P<number>\d+)|url|path|file|bytes)s?)?")
+_PREFERRED = ("decoded_image", "images", "image")  # beside one of these, another column names the same picture again
+_PART_TYPES = ("image", "image_url", "input_image")
+_ANY_MARK = re.compile(
+    r"""<image(?:[\ _]?(?P<number>\d{1,3}))?>  # <image>, <image1>, <image 1>
+    |(?:<\|vision_start\|>)?<\|image_pad\|>(?:<\|vision_end\|>)?|<start_of_image>  # as Qwen and Gemma write one""",
+    re.VERBOSE,
+)
+
+
+class PictureReader:
+    """Reads one source's pictures. `examples` are its first rows, and `given` is --image_key."""
+
+    def __init__(self, processor: PictureProcessor, given: str | None, examples: Sequence[Row], source: str) -> None:
+        self._processor, self._source = processor, source
+        # Of several sources, some may lack the column. Their rows then have no pictures.
+        self._path = ColumnSpec("", None, (fold(given),)).find(examples, source) if given else None
+
+    def is_column(self, name: str) -> bool:
+        return name in (self._path or ())[:1] or name in _usual_columns((name,))
+
+    def with_parts_marked(self, turns: Any) -> tuple[Any, list[Any]]:
+        """The question's cell with a mark for each content part that is a picture, and those parts."""
+        if not isinstance(turns, list):
+            return turns, []
+        parts = [part for turn in turns for part in _parts(turn) if _is_picture(part)]
+        return ([with_parts_as_text(turn) for turn in turns] if parts else turns), parts
+
+    def attach(
+        self, number: int, row: Row, question: Question, parts: list[Any]
+    ) -> tuple[Question, tuple[Picture, ...]]:
+        """The question with one plain mark for each picture, and the pictures in the order of those marks."""
+        try:
+            in_columns, in_parts = self._in_columns(row), list(map(listed, parts))
+            if not (in_columns or parts or _ANY_MARK.search(question_text(question))):
+                return question, ()
+            where = f"{self._source}, row {number}"
+            if not (in_columns or any(in_parts)):
+                raise self._without_pictures(row, where)
+            self._processor.require_support(where)
+            pictures = [self._read(each, row, where) for each in in_columns]
+            if parts:
+                own = [self._read(each[0], row, where) if each else None for each in in_parts]
+                pictures = _filled(own, [each for each in pictures if each not in own])
+        except UnusablePicture as error:
+            raise UnusableQuestion(str(error)) from error
+        question, order = with_plain_marks(question, len(pictures))
+        return question, tuple(pictures[index] for index in order)
+
+    def _in_columns(self, row: Row) -> list[str | bytes]:
+        if self._path:
+            return listed(cell(row, self._path))
+        names = _usual_columns(tuple(row))
+        whole = (listed(row[name]) for name, number in names.items() if number is None)
+        numbered = sorted((number, name) for name, number in names.items() if number is not None)
+        return next(filter(None, whole), []) or listed([row[name] for _, name in numbered])
+
+    def _read(self, picture: str | bytes, row: Row, where: str) -> Picture:
+        try:
+            return self._processor.store.add(bytes_or_file(picture, folders_of(row), where))
+        except OSError as error:
+            if isinstance(picture, bytes):  # the temporary folder is full
+                raise UserError(
+                    f"Cannot keep the pictures ({first_line(error)}). Set TMPDIR to a larger disk."
+                ) from error
+            raise UnusablePicture(f"cannot read {picture[:80]!r}: {first_line(error)}") from error
+
+    def _without_pictures(self, row: Row, where: str) -> Exception:
+        if self._path or _usual_columns(tuple(row)):
+            return UnusablePicture("the mark of a picture, and no picture")
+        return UserError(
+            f"{where}: the question has the mark of a picture, and no column holds one. Name the column with"
+            " --image_key, or remove the marks if the questions do not need them."
+        )
+
+
+def holds_pictures(name: str, value: Any) -> bool:
+    """Whether a column has a usual name for them, or its cell holds bytes or a content part that is a picture."""
+    if _usual_columns((name,)) or isinstance(value, bytes):
+        return True
+    if isinstance(value, dict):
+        return value.get("type") in _PART_TYPES or holds_pictures("", list(value.values()))
+    return isinstance(value, list) and any(holds_pictures("", each) for each in value)
+
+
+@lru_cache(256)
+def _usual_columns(names: tuple[str, ...]) -> dict[str, int | None]:
+    """Best first, each with its number if it has one, as MMMU's image_1 does."""
+    found = {name: match["number"] for name in names if (match := _COLUMN.fullmatch(fold(name)))}
+    ranks = {name: rank for rank, name in enumerate(_PREFERRED)}
+    order = sorted(found, key=lambda name: (ranks.get(fold(name), len(ranks)), "url" in fold(name)))
+    return {name: int(found[name]) if found[name] else None for name in order}
+
+
+def _parts(turn: Any) -> list[Any]:
+    is_asked = isinstance(turn, dict) and turn.get("role") != "assistant" and isinstance(turn.get("content"), list)
+    return turn["content"] if is_asked else []
+
+
+def _is_picture(part: Any) -> bool:
+    return isinstance(part, dict) and (part.get("type") in _PART_TYPES or bool(not part.get("type") and listed(part)))
+
+
+def with_parts_as_text(turn: Any) -> Any:
+    """Only the parts say where the pictures stand, so a mark in their text is left out."""
+    if not isinstance(turn, dict) or turn.get("role") == "assistant":
+        return turn
+    text, follows_text = "", False
+    for part in _parts(turn) or [turn.get("content")]:
+        words = part.get("text") if isinstance(part, dict) else part
+        if _is_picture(part):
+            text += MARK
+        elif isinstance(words, str):
+            text += "\n" * follows_text + _ANY_MARK.sub(_in_words, words)
+        else:
+            return turn  # It is refused as it is.
+        follows_text = not _is_picture(part)
+    return turn | {"content": text}
+
+
+def _in_words(mark: re.Match[str]) -> str:
+    return f"image {mark['number']}" if mark["number"] else ""
+
+
+def _filled(own: list[Picture | None], from_columns: list[Picture]) -> list[Picture]:
+    """Parts without a picture of their own take the columns' last ones, and the columns' others go first."""
+    spare = len(from_columns) - own.count(None)
+    if spare < 0:
+        raise UnusablePicture(f"{len(own)} places for {len(own) + spare} picture(s)")
+    taken = iter(from_columns[spare:])
+    return from_columns[:spare] + [each or next(taken) for each in own]
+
+
+def with_plain_marks(question: Question, count: int) -> tuple[Question, list[int]]:
+    """Also returns which picture each mark stands for. Those that the question does not mark go first.
+
+    A numbered mark stands for its picture the first time. If it recurs or has no picture, it becomes "image 2".
+    """
+    marks = list(_ANY_MARK.finditer(question_text(question)))
+    numbers = [int(each["number"]) for each in marks if each["number"]]
+    first_number = 0 if 0 in numbers else 1
+    free = [index for index in range(count) if index + first_number not in numbers]
+    unmarked = len(free) - (len(marks) - len(numbers))
+    if unmarked < 0:
+        raise UnusableQuestion(f"{count - unmarked} marks for {count} picture(s)")
+    order, for_plain_marks = free[:unmarked], iter(free[unmarked:])
+
+    def plain(mark: re.Match[str]) -> str:
+        index = int(mark["number"]) - first_number if mark["number"] else next(for_plain_marks)
+        if index in order or index >= count:
+            return _in_words(mark)
+        order.append(index)
+        return MARK
+
+    messages = [each | {"content": _ANY_MARK.sub(plain, each["content"])} for each in as_messages(question)]
+    first = next((each for each in messages if each["role"] == "user"), messages[0])
+    first["content"] = MARK * unmarked + first["content"]
+    return (first["content"] if isinstance(question, str) else messages), order
