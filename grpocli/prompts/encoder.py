@@ -9,7 +9,7 @@ from grpocli.config.config import Config
 from grpocli.model.vision.processor import PictureProcessor
 from grpocli.pictures import MARK
 from grpocli.prompts.chat_format import ChatFormat
-from grpocli.prompts.instructions import INSTRUCTIONS, formats_asked_for
+from grpocli.prompts.instructions import INSTRUCTIONS, formats_asked_for, needs_instruction
 from grpocli.prompts.templates import SLOT, Template
 from grpocli.prompts.turns import Messages, Question, as_messages, question_text, templated_turns, with_suffix
 from grpocli.records import ModelInput, Picture, TokenIds
@@ -62,7 +62,7 @@ class PromptEncoder:
         text = self._wrap(question, "", template)
         takes_instruction = template.takes_instruction or _uses_chat(question, template)
         additions = [self._format.tool_note] if takes_instruction and self._format.tool_note else []
-        if answer_format and takes_instruction and not formats_asked_for(text):
+        if answer_format and takes_instruction and needs_instruction(text, answer_format):
             additions.append(INSTRUCTIONS[answer_format])
         if suffix := "".join(f"\n{each}" for each in additions):
             text, question = self._wrap(question, suffix, template), with_suffix(question, suffix)

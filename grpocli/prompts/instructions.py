@@ -23,7 +23,13 @@ _REQUESTS = {
     "hashes": re.compile(rf"(?:{_QUOTE}|\b(?:after|with|by|format:?) )####|#### ?[<\[{{]"),
     "answer_line": re.compile(rf"{_QUOTE}Answer:|\bAnswer: ?(?:\$Answer|<[a-z ]*answer|[\[{{][a-z ]*answer)", re.I),
 }
+_BARE_NUMBER = re.compile(r"\banswer with (?:just |only )?(?:a|one|the) (?:single )?number\b", re.IGNORECASE)
 
 
 def formats_asked_for(prompt: str) -> set[str]:
     return {name for name, request in _REQUESTS.items() if request.search(prompt)}
+
+
+def needs_instruction(prompt: str, answer_format: str) -> bool:
+    """A request for a bare number does not choose the format. But where that is the format, it says enough."""
+    return not (formats_asked_for(prompt) or (answer_format == "last_number" and _BARE_NUMBER.search(prompt)))

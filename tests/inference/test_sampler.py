@@ -102,7 +102,8 @@ def test_each_prompt_is_prefilled_once_and_the_cache_is_bounded(models, monkeypa
     monkeypatch.setattr(batches, "prefill", lambda policy, ids: prefilled.extend(ids) or prefill(policy, ids))
     monkeypatch.setattr(batches, "KVCache", Recorded)
     sample(models(), SamplingParams(4, 20), cache_bytes=6e4)
-    assert [len(ids) for ids in prefilled if len(ids) > 1] == [len(prompt.token_ids) for prompt in PROMPTS]
+    lengths = [len(each.token_ids) for each in prefilled]
+    assert [length for length in lengths if length > 1] == [len(prompt.token_ids) for prompt in PROMPTS]
     assert 3e4 < sum(store.nbytes for store in sizes[0]._stores) <= 6e4
 
 

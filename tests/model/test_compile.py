@@ -20,6 +20,7 @@ from tiny import make_groups
 
 from grpocli.inference.decoding.kv_cache import KVCache, prefill
 from grpocli.model import compiler, fusion, head
+from grpocli.records import ModelInput
 
 EVERY_KERNEL = {"norm", "rotary_embedding", "gated_activation", "head_sums", "head_gradient"}
 

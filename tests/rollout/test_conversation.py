@@ -90,7 +90,7 @@ def test_a_waiting_response_keeps_its_cache(world, flags, monkeypatch):
     monkeypatch.setattr(batches, "prefill", lambda policy, ids: prefilled.extend(ids) or prefill(policy, ids))
     train(world, flags, max_steps=1)
     (metrics,) = metrics_of(flags["run_dir"])
-    assert max(map(len, prefilled)) < 8
+    assert max(len(each.token_ids) for each in prefilled) < 8
     assert (metrics["tool/calls"] > 1, metrics["train/sampler_learner_logprob_gap_max"] < 1e-4) == (True, True)
 
 
