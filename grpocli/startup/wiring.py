@@ -36,7 +36,8 @@ from grpocli.tools.transcript import transcribe
 
 def model_loader(config: Config, inputs: Inputs, world: World) -> ModelLoader:
     loader = ModelLoader(config.model, getattr(torch, config.dtype_name), world.device, inputs.context)
-    make_tower = partial(Tower, processor=inputs.pictures, cached_tokens=cached_picture_tokens(config, world.size))
+    cached = cached_picture_tokens(config, world.size)
+    make_tower = partial(Tower, processor=inputs.pictures, cached_tokens=cached, beat=world.heartbeat.beat)
     return replace(loader, make_tower=make_tower) if inputs.picture_sizes else loader
 
 

@@ -177,7 +177,7 @@ def test_a_benchmark_takes_the_training_rows_instruction_and_not_their_marks(rea
 
 def test_pictures_shrink_to_fit_and_a_row_that_still_does_not_is_dropped_whole(read, seeing, tmp_path):
     noise(0, 640, 480).save(tmp_path / "large.png")
-    rows = [{"problem": "x" * words, "images": ["large.png"] * count} for words, count in ((1, 1), (1, 2), (250, 1))]
+    rows = [{"problem": "x" * words, "images": ["large.png"] * count} for words, count in ((1, 1), (1, 2), (280, 1))]
     qwen = {"pretrain": seeing("qwen3_vl"), "prompt_max_length": 400}
 
     def slots(**changes):

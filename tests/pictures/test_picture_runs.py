@@ -40,7 +40,7 @@ def with_turns(flags, tmp_path):
     """Any letter or digit ends a turn, so that a random model takes several."""
     (tmp_path / "game.py").write_text(TURNS)
     stops = json.dumps(list("abcdefghijklmnopqrstuvwxyz0123456789"))
-    return flags | {"env": f"{tmp_path}/game.py:Game", "max_turns": 3, "stop": stops, "generate_max_length": 24}
+    return flags | {"env": f"{tmp_path}/game.py:Game", "max_turns": 3, "stop": stops, "generate_max_length": 200}
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_what_a_run_writes_holds_its_pictures_and_a_changed_one_is_noticed(world
     noise(2).save(tmp_path / "a.png")
     with pytest.raises(RunError, match=r"a\.png has changed"):
         inputs.pictures.store.open(inputs.problems[0].pictures[0])
-    with pytest.raises(UserError, match="prompt_data"):
+    with pytest.raises(UserError, match="the training data has changed"):
         claim(world, flags, max_steps=2)
 
 

@@ -17,7 +17,7 @@ from grpocli.model.vision.families import NAMES, Family, family_of
 from grpocli.pictures import PictureStore
 from grpocli.records import ModelInput, Picture, ShownPicture, TokenIds
 
-_FEWEST_SLOTS = 64  # To make room for a long question, no picture shrinks below this.
+_FEWEST_SLOTS = 64  # To make room for a long question, the limit for a picture falls no lower than this.
 _LARGE_PICTURE = Picture("", 4096, 4096)
 
 

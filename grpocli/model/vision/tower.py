@@ -1,6 +1,6 @@
 """The frozen vision tower. It runs outside DeepSpeed's engine, so ranks need not agree on who has a picture."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,10 +19,13 @@ class Tower:
     A picture always runs alone, so its features do not depend on the batch, the rank or a restart.
     """
 
-    def __init__(self, model: Any, processor: PictureProcessor, cached_tokens: int) -> None:
-        """`model` is the whole wrapper, of which only the parts that text never reaches are used."""
+    def __init__(self, model: Any, processor: PictureProcessor, cached_tokens: int, beat: Callable[[], None]) -> None:
+        """`model` is the whole wrapper, of which only the parts that text never reaches are used.
+
+        `beat` is called after each picture, which may take seconds on a CPU.
+        """
         self.attends_both_ways = processor.family.attends_both_ways
-        self._model, self._processor = model, processor
+        self._model, self._processor, self._beat = model, processor, beat
         self._weight = next(weight for part in towers(model).values() for weight in part.parameters())
         self._cache = LRUCache[tuple[str, int], Tensor](cached_tokens, getsizeof=lambda features: features.shape[1])
 
@@ -31,6 +34,7 @@ class Tower:
         features = self._cache.get(shown.key)
         if features is None:
             features = self._encode(shown)
+            self._beat()
             if features.shape[1] <= self._cache.maxsize:
                 self._cache[shown.key] = features
         return features
