@@ -4,6 +4,7 @@ import io
 import json
 import re
 import sys
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +13,7 @@ from unittest import mock
 import numpy as np
 import torch
 import transformers
-from families import EXPERTS, HEADS, MROPE, QWEN3_5, QWEN_TOWER, TEXT, VIT
+from families import EXPERTS, HEADS, MROPE, QWEN3_5, QWEN_TOWER, TEXT, VIT, rewrite_weights
 from PIL import Image
 from reciters import byte_tokenizer, real_template
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForImageTextToText
@@ -34,6 +35,8 @@ _TOWER = VIT | {"initializer_range": 0.08}
 
 def _qwen(template, processor, text, patch, **tower):
     side = 2 * patch
+    if template != "qwen2_5_vl":  # as the real configs say; transformers assumes it, and vLLM reads it
+        text = text | {"rope_parameters": text["rope_parameters"] | {"mrope_interleaved": True}}
     size = {"shortest_edge": 2 * side**2, "longest_edge": 200 * side**2}
     return {
         "template": template,
@@ -142,6 +145,9 @@ def write_seeing(path, family, seed=0):
         if "mm_input_projection" in name:  # Gemma's starts at 0, where no picture would matter.
             torch.nn.init.normal_(weight, std=0.1)
     model.save_pretrained(path)
+    if family in ("gemma3", "llava"):  # as the published checkpoints name them, which is how vLLM reads them
+        published = partial(re.sub, r"^vision_tower\.(?!vision_model)", "vision_tower.vision_model.")
+        rewrite_weights(path, lambda weights: {published(name): each for name, each in weights.items()})
     (path / "preprocessor_config.json").write_text(json.dumps(parts["images"]))
     (path / "processor_config.json").write_text(json.dumps(parts["processor"]))
     return str(path)

@@ -75,9 +75,9 @@ def test_and_on_two_ranks_with_an_evaluation_and_a_reference_of_its_own(flags, s
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
-        ("idefics3", {"lora_rank": 2}),
         ("qwen3_vl", FAST),
-        *(pytest.param(each, {}, marks=pytest.mark.sweep) for each in ("idefics3", "qwen2_5_vl", "llava", "mistral3")),
+        pytest.param("idefics3", {"lora_rank": 2}, marks=pytest.mark.sweep),
+        *(pytest.param(each, {}, marks=pytest.mark.sweep) for each in ("gemma3", "qwen2_5_vl", "llava", "mistral3")),
     ],
 )
 def test_vllm_agrees_with_the_learner_though_pictures_recur(flags, seeing, tmp_path, family, changes):
