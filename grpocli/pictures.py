@@ -16,6 +16,7 @@ from grpocli.errors import RunError, first_line
 from grpocli.records import Picture
 
 MARK = "<image>"  # where a picture stands in a question
+PICTURE_FOLDER = "images"  # of a run, for the pictures that have no file of their own
 MOST_PIXELS = 50_000_000
 MOST_ELONGATION = 100  # the longer side over the shorter
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow reads some others by running a program

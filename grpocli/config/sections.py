@@ -374,7 +374,9 @@ class EvalConfig:
     )
     eval_input_key: str | None = flag(None, "Question column; detected if unset or absent.")
     eval_output_key: str | None = flag(None, "Answer column; detected if unset or absent.")
-    max_eval: int | None = flag(None, "Use the first N rows of each benchmark.", at_least=1)
+    max_eval: int | None = flag(
+        None, "Use the first N rows of each benchmark, and N of the held-out problems.", at_least=1
+    )
     debug: bool = flag(False, "Skip the evaluation before the first step.")
 
 

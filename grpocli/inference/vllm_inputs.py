@@ -48,6 +48,8 @@ def engine_arguments(config: VllmConfig, size: EngineSize, rank: int) -> dict[st
     if size.pictures:
         arguments["limit_mm_per_prompt"] = {"image": size.pictures.in_a_prompt, "video": 0}
         arguments["mm_processor_cache_gb"] = 0  # each prompt is processed once anyway
+        # Its own way keeps the constants among the model's tensors, where no checkpoint of ours brings them back.
+        arguments["mm_device_do_normalize"] = False
     if config.cluster.device == "cpu":
         # Splitting a seeded request's prefill makes vLLM rewind its generator, which only CUDA's can do.
         arguments |= {

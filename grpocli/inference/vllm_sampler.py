@@ -95,11 +95,8 @@ def _arguments_for_model(config: VllmConfig, arguments: dict[str, Any]) -> dict[
         _note_merging("it has no LoRA support for this model")
     elif rank:
         found |= {"enable_lora": True, "max_lora_rank": min(each for each in LORA_RANKS if each >= rank)}
-    # The first wake replaces every weight, so reading them would be wasted. But made-up weights would also replace the
-    # constants with which a vision tower normalises pixels, and no checkpoint brings those back.
-    is_replaced = not found.get("enable_lora") and sleep_level(config.sampler) == 2 and arguments["language_model_only"]
-    if is_replaced and arguments["load_format"] == "hf":
-        found["load_format"] = "dummy"
+    if not found.get("enable_lora") and sleep_level(config.sampler) == 2 and arguments["load_format"] == "hf":
+        found["load_format"] = "dummy"  # the first wake replaces every weight, so reading them would be wasted
     if "enable_extensible_kv_cache" in inspect.signature(EngineArgs).parameters:
         found["enable_extensible_kv_cache"] = False  # it would cap torch's allocator for the learner too
     return found

@@ -15,10 +15,11 @@ from urllib.parse import unquote, urlparse
 from grpocli.errors import UserError, first_line
 from grpocli.pictures import UnusablePicture
 
-_ENTRIES = ("bytes", "image", "image_url", "url", "path", "base64")  # of a cell or a content part, best first
+_ENTRIES = ("bytes", "image", "image_url", "url", "src", "path", "base64")  # of a cell or a content part, best first
 _EMPTY = ("", "[]", "{}", "none", "null", "nan")
 _BASE64 = re.compile(r"data:[^,]*;base64,|(?=iVBORw0KGg|/9j/|R0lGOD|UklGR)")  # how PNG, JPEG, GIF and WebP begin
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+]+://", re.IGNORECASE)
+_FILE_NAME = re.compile(r"\S+\.(?:png|jpe?g|webp|gif|bmp|tiff?)", re.IGNORECASE)
 _LARGEST_FILE = 2**28
 
 
@@ -38,6 +39,23 @@ def listed(cell: Any) -> list[str | bytes]:
         except (SyntaxError, ValueError):
             raise UnusablePicture("a list of pictures that cannot be read") from None
     return [cell.strip()]
+
+
+def is_filled(cell: Any) -> bool:
+    """Whether it holds text, bytes or a list of numbers, in whatever form."""
+    if isinstance(cell, dict):
+        return any(map(is_filled, cell.values()))
+    if isinstance(cell, list | tuple):
+        return any(isinstance(each, int | float) or is_filled(each) for each in cell)
+    return isinstance(cell, str | bytes) and bool(listed(cell))
+
+
+def looks_like_a_picture(cell: Any) -> bool:
+    first = cell[0] if isinstance(cell, list) and cell else cell
+    first = (first.get("bytes") or first.get("path")) if isinstance(first, dict) else first
+    if isinstance(first, bytes):
+        first = base64.b64encode(first[:9]).decode()
+    return isinstance(first, str) and bool(_BASE64.match(first) or _FILE_NAME.fullmatch(first))
 
 
 def bytes_or_file(picture: str | bytes, folders: Sequence[Path], where: str) -> bytes | Path:

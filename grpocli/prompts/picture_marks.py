@@ -1,5 +1,6 @@
 """Find a row's pictures, and give each one mark in its question."""
 
+import logging
 import re
 from collections.abc import Sequence
 from functools import lru_cache
@@ -9,9 +10,11 @@ from grpocli.errors import UserError, first_line
 from grpocli.model.vision.processor import PictureProcessor
 from grpocli.pictures import MARK, UnusablePicture
 from grpocli.prompts.columns import ColumnSpec, Row, cell, fold, folders_of
-from grpocli.prompts.picture_cells import bytes_or_file, listed
+from grpocli.prompts.picture_cells import bytes_or_file, is_filled, listed, looks_like_a_picture
 from grpocli.prompts.turns import Question, UnusableQuestion, as_messages, question_text
 from grpocli.records import Picture
+
+log = logging.getLogger(__name__)
 
 _COLUMN = re.compile(r"(?:decoded_|question_)?(?:image|img|picture)s?(?:_?(?:(?P<number>\d+)|url|path|file|bytes)s?)?")
 _PREFERRED = ("decoded_image", "images", "image")  # beside one of these, another column names the same picture again
@@ -30,6 +33,11 @@ class PictureReader:
         self._processor, self._source = processor, source
         # Of several sources, some may lack the column. Their rows then have no pictures.
         self._path = ColumnSpec("", None, (fold(given),)).find(examples, source) if given else None
+        for name in dict.fromkeys(name for row in examples for name, each in row.items() if looks_like_a_picture(each)):
+            if not (given or any(any(map(self.is_column, row)) for row in examples)):
+                log.warning(
+                    f"{source}: the pictures in the column {name!r} are left out. --image_key {name} shows them."
+                )
 
     def is_column(self, name: str) -> bool:
         return name in (self._path or ())[:1] or name in _usual_columns((name,))
@@ -50,9 +58,9 @@ class PictureReader:
             if not (in_columns or parts or _ANY_MARK.search(question_text(question))):
                 return question, ()
             where = f"{self._source}, row {number}"
+            self._processor.require_support(where)
             if not (in_columns or any(in_parts)):
                 raise self._without_pictures(row, where)
-            self._processor.require_support(where)
             pictures = [self._read(each, row, where) for each in in_columns]
             if parts:
                 own = [self._read(each[0], row, where) if each else None for each in in_parts]
@@ -64,11 +72,15 @@ class PictureReader:
 
     def _in_columns(self, row: Row) -> list[str | bytes]:
         if self._path:
-            return listed(cell(row, self._path))
-        names = _usual_columns(tuple(row))
-        whole = (listed(row[name]) for name, number in names.items() if number is None)
-        numbered = sorted((number, name) for name, number in names.items() if number is not None)
-        return next(filter(None, whole), []) or listed([row[name] for _, name in numbered])
+            cells = [cell(row, self._path)]
+        elif names := _usual_columns(tuple(row)):
+            numbered = sorted((number, name) for name, number in names.items() if number is not None)
+            cells = [*(row[name] for name in names if names[name] is None), [row[name] for _, name in numbered]]
+        else:
+            return []
+        if not (found := next(filter(None, map(listed, cells)), [])) and any(map(is_filled, cells)):
+            raise UnusablePicture("a picture that is no bytes, path or data URL")
+        return found
 
     def _read(self, picture: str | bytes, row: Row, where: str) -> Picture:
         try:
@@ -89,13 +101,18 @@ class PictureReader:
         )
 
 
-def holds_pictures(name: str, value: Any) -> bool:
+def without_pictures(row: Row) -> Row:
+    """Without the cells that may hold them, for a file that names them by their paths."""
+    return {name: value for name, value in row.items() if not _holds_pictures(name, value)}
+
+
+def _holds_pictures(name: str, value: Any) -> bool:
     """Whether a column has a usual name for them, or its cell holds bytes or a content part that is a picture."""
     if _usual_columns((name,)) or isinstance(value, bytes):
         return True
     if isinstance(value, dict):
-        return value.get("type") in _PART_TYPES or holds_pictures("", list(value.values()))
-    return isinstance(value, list) and any(holds_pictures("", each) for each in value)
+        return value.get("type") in _PART_TYPES or _holds_pictures("", list(value.values()))
+    return isinstance(value, list) and any(_holds_pictures("", each) for each in value)
 
 
 @lru_cache(256)

@@ -66,6 +66,9 @@ class RowReader:
         self._use = solution_use
         self._closing_turns = 0
         self.question_path = self._question_column(columns[0])
+        self._is_alpaca = self.question_path == ("input",) and self._has_alpacas_columns(config)
+        if self._is_alpaca:
+            self.question_path = ("instruction",)
         self.answer_path = self._answer_column(columns[1], needs_answer)
         self._gold_is_last_turn = needs_answer and self.answer_path is None
         self._solutions = SolutionReader(config.solution_key, examples, source, self.question_path, self.answer_path)
@@ -97,6 +100,8 @@ class RowReader:
             if self._use is Use.IMITATION and not (last.get("ground_truth") or states_an_answer(answer)):
                 answer = None
         question = self._question(asked)
+        if self._is_alpaca and (details := _text(row, ("input",))):
+            question = with_suffix(question, f"\n\n{details}")
         instruction, system = _text(row, self._instruction), _text(row, self._system)
         listing = options.shown_after(question_text(question), answer) if options else ""
         if isinstance(question, str) and (instruction or system or listing):
@@ -144,6 +149,11 @@ class RowReader:
             for row in self._examples
         )
         return ("query",) if is_within_query and _text(self._examples[0], path) else path
+
+    def _has_alpacas_columns(self, config: DataConfig) -> bool:
+        """There the question is the `instruction`, followed by any `input`."""
+        is_chosen = config.input_key or config.instruction_key
+        return not is_chosen and all(_text(row, ("instruction",)) and "output" in row for row in self._examples)
 
     def _answer_column(self, spec: ColumnSpec, is_needed: bool) -> ColumnPath | None:
         """None where there is no gold, or where each conversation's last turn gives it."""

@@ -10,15 +10,18 @@ from grpocli.config.config import Config
 from grpocli.config.identity import same_path
 from grpocli.config.runs import StoredRun, run_that_saved, stored_run
 from grpocli.config.values import source_list
-from grpocli.errors import UserError
+from grpocli.errors import UserError, first_line
+from grpocli.pictures import PICTURE_FOLDER, PictureStore, UnusablePicture
 from grpocli.prompts.columns import Row
 from grpocli.prompts.loading import DataLoader
 from grpocli.prompts.naming import name_of_file, name_of_row
+from grpocli.prompts.picture_marks import without_pictures
 from grpocli.prompts.problem import Problem, RowCounts
 from grpocli.prompts.problems import Problems
 from grpocli.prompts.questions import Example
 from grpocli.prompts.row_source import make_problem
 from grpocli.prompts.textfiles import exact_json, read_exact_json
+from grpocli.records import Picture, PicturePaths
 from grpocli.task import SourceName
 
 log = logging.getLogger(__name__)
@@ -80,23 +83,33 @@ def _as_the_run_began(config: Config, problems: Problems, chosen: list[int]) -> 
     run = stored_run(config.continued) if config.continued else None
     if not (run and _has_same_data(run, config) and (run.path / VALIDATION_FILE).exists()):
         return chosen
-    stored = {exact_json(each["row"]) for each in _read_stored(run)}
-    if stored == {exact_json(problems[index].columns) for index in chosen}:
+    stored = {exact_json([each["row"], each.get("image_digests", [])]) for each in _read_stored(run)}
+    if stored == {_as_stored(problems[index]) for index in chosen}:
         return chosen
     places: dict[str, int] = {}
     for index in range(len(problems)):
-        if (row := exact_json(problems[index].columns)) in stored:
+        if (row := _as_stored(problems[index])) in stored:
             places.setdefault(row, index)
     return list(places.values()) or chosen
 
 
-def validation_text(problems: Problems) -> str:
+def _as_stored(problem: Problem) -> str:
+    return exact_json([_stored_row(problem), [each.digest for each in problem.pictures]])
+
+
+def _stored_row(problem: Problem) -> Row:
+    return without_pictures(problem.columns) if problem.pictures else problem.columns
+
+
+def validation_text(problems: Problems, paths: PicturePaths) -> str:
     """All that was read of each problem, as JSON lines."""
-    rows = (
-        {"problem": each.question, "answer": each.gold_cell, "source": each.source, "row": each.columns}
-        for each in map(problems.__getitem__, range(len(problems)))
-    )
-    return "".join(exact_json(row) + "\n" for row in rows)
+    lines = []
+    for problem in map(problems.__getitem__, range(len(problems))):
+        row = {"problem": problem.question, "answer": problem.gold_cell, "source": problem.source}
+        if problem.pictures:
+            row |= {"images": paths(problem.pictures), "image_digests": [each.digest for each in problem.pictures]}
+        lines.append(exact_json(row | {"row": _stored_row(problem)}) + "\n")
+    return "".join(lines)
 
 
 def held_out_from_model(config: Config, loader: DataLoader, load_data: Callable[[], Problems]) -> Problems:
@@ -128,7 +141,8 @@ class _StoredSource:
         tasks = {name: loader.tasks.for_benchmark(name, asked) for name, asked in questions.items()}
         self._problems = []
         for name, each in zip(names, stored, strict=True):
-            example = Example(each["problem"], each["answer"], each["answer"])
+            pictures = _stored_pictures(run, each, loader.encoder.pictures.store)
+            example = Example(each["problem"], each["answer"], each["answer"], pictures=pictures)
             self._problems.append(make_problem(each["row"], example, tasks[name], each["source"], may_lack_gold=True))
 
     def scan(self, counts: RowCounts) -> Iterator[tuple[int, Problem]]:
@@ -137,6 +151,21 @@ class _StoredSource:
 
     def problem_at(self, position: int) -> Problem:
         return self._problems[position]
+
+
+def _stored_pictures(run: StoredRun, stored: Row, store: PictureStore) -> tuple[Picture, ...]:
+    pictures = []
+    for name, digest in zip(stored.get("images", ()), stored.get("image_digests", ()), strict=True):
+        within_run = run.path / PICTURE_FOLDER / Path(name).name  # the run may have moved
+        try:
+            pictures.append(store.add(within_run if within_run.is_file() else Path(name)))
+        except (OSError, UnusablePicture) as error:
+            raise UserError(
+                f"Cannot read {name}, which {run.path} held out ({first_line(error)}). Restore it."
+            ) from error
+        if pictures[-1].digest != digest:
+            raise UserError(f"The picture {name} has changed since {run.path} held it out. Restore it.")
+    return tuple(pictures)
 
 
 def _has_same_data(run: StoredRun, config: Config) -> bool:

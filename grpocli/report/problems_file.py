@@ -7,7 +7,7 @@ from typing import Any
 
 from grpocli.prompts.columns import DATA_SOURCE, Row
 from grpocli.prompts.history import History
-from grpocli.prompts.picture_marks import holds_pictures
+from grpocli.prompts.picture_marks import without_pictures
 from grpocli.prompts.problem import Problem, data_source
 from grpocli.prompts.problems import Problems
 from grpocli.prompts.textfiles import exact_json
@@ -48,8 +48,9 @@ class ProblemsFile:
             seen.add(problem)
             stored = self._problems[index]
             row = as_row(stored, names_source=self._has_several_sources)
-            if stored.pictures:
-                row = _with_picture_paths(row, stored, self._picture_paths(stored.pictures))
+            if stored.pictures:  # The row's own question may mark them in another order.
+                paths = self._picture_paths(stored.pictures)
+                row = without_pictures(row) | {"problem": stored.question, "images": paths}
             visits = self._history[problem]
             record = {
                 "problem_id": f"{problem:016x}",
@@ -60,12 +61,6 @@ class ProblemsFile:
             }
             displaced = {f"original_{name}": row[name] for name in record if name in row}
             yield displaced | row | record
-
-
-def _with_picture_paths(row: Row, problem: Problem, paths: list[str]) -> Row:
-    """The question is the one whose marks follow `paths`. Cells that may hold the pictures themselves are left out."""
-    kept = {name: cell for name, cell in row.items() if not holds_pictures(name, cell)}
-    return kept | {"problem": problem.question, "images": paths}
 
 
 def as_row(problem: Problem, *, names_source: bool) -> Row:

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from grpocli.config.sections import OutputConfig
 from grpocli.errors import RunError, first_line
-from grpocli.pictures import PictureStore
+from grpocli.pictures import PICTURE_FOLDER, PictureStore
 from grpocli.prompts.validation import held_out_name
 from grpocli.records import Metrics
 from grpocli.report.console import Console, accuracies, is_logging_step
@@ -47,7 +47,7 @@ class Reporter:
     def __init__(
         self, output: OutputConfig, claim: ClaimedFolder, console: Console, plan: Plan, pictures: PictureStore
     ) -> None:
-        self.picture_paths = partial(pictures.paths, folder=claim.path / "images")
+        self.picture_paths = partial(pictures.paths, folder=claim.path / PICTURE_FOLDER)
         self._folder, self._console, self._output = claim.path, console, output
         self.model_name = claim.record["flags"]["pretrain"]
         self._record, self._total_steps = claim.record, claim.record["total_steps"]

@@ -33,6 +33,8 @@ def check_pictures(config: Config, data: Data, processor: PictureProcessor, poli
             log.info("No effect: --max_image_tokens (the data has no picture).")
         return None
     _check_other_models(config, policy)
+    if processor.family.attends_both_ways and (config.sampler.sampler, config.cluster.device) == ("vllm", "cpu"):
+        raise UserError("On a CPU vLLM lacks this model's two-way attention within a picture. Use --sampler torch.")
     return PictureSizes(most, max(processor.most_slots, *(slots for slots, _ in _counts(data))))
 
 

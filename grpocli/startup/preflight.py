@@ -16,13 +16,14 @@ from grpocli.config.notes import notes
 from grpocli.config.views import VllmConfig
 from grpocli.inference.vllm_sampler import check_vllm
 from grpocli.model.source import locate
+from grpocli.pictures import PICTURE_FOLDER
 from grpocli.prompts.validation import VALIDATION_FILE, validation_text
 from grpocli.report.sft_file import check_destination
 from grpocli.startup.contents import content_digests
 from grpocli.startup.inputs import Inputs, load_inputs
 from grpocli.startup.memory import plan_run, recorded_plan
 from grpocli.startup.models import find_models, model_names
-from grpocli.storage.files import write_text
+from grpocli.storage.files import reporting_failure, write_text
 from grpocli.storage.folder import ClaimedFolder, RunFolder
 from grpocli.storage.record import new_record
 from grpocli.storage.upgrade import has_same_prompts, is_upgrade
@@ -81,7 +82,10 @@ def _claim(folder: RunFolder, inputs: Inputs, planned: Config, mapper: Mapper) -
     held_out = inputs.data.held_out.ids if inputs.data.held_out else ()
     claim = folder.claim(config, new_record(config, inputs.total_steps, findings), mapper, held_out)
     if problems and inputs.data.held_out:
-        write_text(claim.path / VALIDATION_FILE, validation_text(inputs.data.held_out))
+        paths = partial(inputs.pictures.store.paths, folder=claim.path / PICTURE_FOLDER)
+        with reporting_failure(claim.path / PICTURE_FOLDER):
+            held_out_text = validation_text(inputs.data.held_out, paths)
+        write_text(claim.path / VALIDATION_FILE, held_out_text)
     if problems and claim.checkpoint and is_upgrade(claim.checkpoint.manifest["run"], claim.record):
         claim = replace(claim, has_same_prompts=has_same_prompts(claim.checkpoint, claim.record, problems))
     return claim

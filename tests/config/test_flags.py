@@ -183,6 +183,11 @@ def test_recipes_parse_and_end_in_the_users_flags(name, tmp_path):
     assert config.updates_per_step == {"gspo.sh": 4, "dapo.sh": 16}.get(name, 8)
 
 
+def test_the_recipe_for_pictures_parses(tmp_path):
+    config = parse(*script_words("geometry.sh", tmp_path))
+    assert (config.optimiser.max_steps, config.data.max_image_tokens, config.objective.preset) == (7, 1024, "drgrpo")
+
+
 @pytest.mark.skipif(not SHARED_DATA.exists(), reason="oat's command line is not beside the checkout")
 def test_math_rl_carries_oats_flags(tmp_path):
     for folder in ("data/train/math_12k", "data/evaluation_suite"):

@@ -101,6 +101,12 @@ def test_a_path_is_relative_to_its_own_file_and_may_lead_into_an_archive(flags, 
         inputs_of(flags | {"image_key": "figur"})
 
 
+def test_pictures_under_another_name_or_in_another_form_do_not_go_unnoticed(read, caplog):
+    read({"problem": "Q", "diagram": A})
+    read({"problem": "Q", "image": [[0, 255], [255, 0]]}, {"problem": "R"})
+    assert "--image_key diagram shows them" in caplog.text and "row 1 (a picture that is no bytes" in caplog.text
+
+
 def test_every_picture_gets_exactly_one_mark():
     rng = random.Random(0)
     for _ in range(500):

@@ -6,6 +6,8 @@ import re
 import shutil
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from families import load_original_class
 from harness import Command, assert_same_run, claim, metrics_of, on_two_ranks, read_jsonl, train, train_each
@@ -77,7 +79,7 @@ def test_and_on_two_ranks_with_an_evaluation_and_a_reference_of_its_own(flags, s
     [
         ("qwen3_vl", FAST),
         pytest.param("idefics3", {"lora_rank": 2}, marks=pytest.mark.sweep),
-        *(pytest.param(each, {}, marks=pytest.mark.sweep) for each in ("gemma3", "qwen2_5_vl", "llava", "mistral3")),
+        *(pytest.param(each, {}, marks=pytest.mark.sweep) for each in ("qwen2_5_vl", "llava", "mistral3")),
     ],
 )
 def test_vllm_agrees_with_the_learner_though_pictures_recur(flags, seeing, tmp_path, family, changes):
@@ -150,6 +152,28 @@ def test_a_supervised_start_reads_pictures_in_parts_and_the_saved_model_answers_
         question = talk(tmp_path / name, "")["messages"][:1]
         (reply,) = answer(text=question, max_new_tokens=4, return_full_text=False)
         assert reply["generated_text"].strip() == expected
+
+
+@pytest.mark.slow
+def test_held_out_pictures_are_evaluated_again_after_the_run_has_moved(world, flags, tmp_path):
+    rows = [{"problem": "Count.", "image": encoded(noise(seed)), "answer": "7"} for seed in range(6)]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "rows.parquet")
+    train(world, flags, prompt_data=str(tmp_path / "rows.parquet"), val_size=2, max_steps=1)
+    run = shutil.move(flags["run_dir"], tmp_path / "moved")
+    again = {"eval_only": True, "pretrain": str(run / "saved_models" / "step_00001"), "run_dir": tmp_path / "again"}
+    again |= {name: flags[name] for name in ("device", "reward_fn", "eval_generate_max_length", "prompt_template")}
+    again |= {"val_size": 2, "prompt_data": str(tmp_path / "rows.parquet")}
+    train(world, again)
+    first, second = (json.loads(max(each.glob("eval_results/*")).read_text()) for each in (run, tmp_path / "again"))
+    assert [(row["problem_id"], row["output"]) for row in first] == [
+        (row["problem_id"], row["output"]) for row in second
+    ]
+    assert all(Path(row["images"][0]).is_relative_to(run) for row in second)
+
+
+def test_gemmas_pictures_are_refused_under_vllm_on_a_cpu(flags, seeing):
+    with pytest.raises(UserError, match="two-way attention"):
+        inputs_of(flags | VLLM | {"pretrain": seeing("gemma3"), "device": "cpu"})
 
 
 def test_a_reference_of_another_family_is_refused(flags, seeing):

@@ -292,7 +292,7 @@ def test_text_parts_are_joined_and_an_image_is_refused(tmp_path):
     row = {"messages": [{"role": "user", "content": parts}]}
     assert prompt_of(tmp_path, row) == "<s>[user]Double 3.\nBox it.[assistant]"
     parts.append({"type": "image", "url": "figure.png"})
-    with pytest.raises(UserError, match="row 1: a message has a part of type 'image'"):
+    with pytest.raises(UserError, match="row 1 has a picture"):
         prompt_of(tmp_path, row)
 
 

@@ -53,16 +53,16 @@ def test_an_index_becomes_its_letter_or_is_refused(tmp_path_factory, places, fir
 @pytest.mark.parametrize(
     ("extra", "named"),
     [
-        ({"image": "figure.png"}, "'image'"),
-        ({"images": [{"path": "figure.png"}]}, "'images'"),
+        ({"image": "figure.png"}, "has a picture"),
+        ({"images": [{"path": "figure.png"}]}, "has a picture"),
         ({"tools": [{"name": "add"}]}, "'tools'"),
-        ({"problem": "<image>Find x."}, "<image>"),
+        ({"problem": "<image>Find x."}, "has a picture"),
     ],
 )
-def test_what_a_prompt_cannot_hold_is_refused(tmp_path, extra, named):
+def test_what_a_text_model_cannot_be_shown_is_refused(tmp_path, extra, named):
     plain = {"problem": "Find x.", "answer": 1, "image": None, "images": [], "tools": ""}
     assert len(load(rows_file(tmp_path, [plain]))) == 1
-    with pytest.raises(UserError, match=f"row 151: .*{named}"):
+    with pytest.raises(UserError, match=f"row 151.*{named}"):
         load(rows_file(tmp_path, [plain] * 150 + [plain | extra]))
 
 
@@ -189,3 +189,8 @@ def test_the_format_that_the_user_asks_for_outranks_the_system_messages(tmp_path
     data = loader(prompt_data=str(rows_file(tmp_path, [row])), prompt_template="auto")
     data.training(room=2000)
     assert data.tasks.answer_format == "answer_line"
+
+
+def test_alpacas_question_is_its_instruction_and_any_input(tmp_path):
+    rows = [{"instruction": "Add.", "input": details, "output": "3", "answer": 3} for details in ("1, 2", "")]
+    assert [question for question, _ in contents(load(rows_file(tmp_path, rows)))] == ["Add.\n\n1, 2", "Add."]
