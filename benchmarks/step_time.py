@@ -61,6 +61,8 @@ def time_ours(job: Job, reward: str = "hashed", label: str = "grpo-train") -> Re
         } | job.get("flags", {})
         if job.get("tool"):
             flags |= {"prompt_template": "chat", "tool": f"{HERE / 'slow_tool.py'}:look_up", "max_turns": 3}
+        if job.get("pictures"):
+            flags |= {"prompt_template": "chat", "max_image_tokens": 64, "num_prompt_epoch": 1}
         run(["-m", "grpocli", *(f"--{name}={value}" for name, value in flags.items()), *job.get("switches", [])])
         metrics = json.loads((Path(folder) / "metrics.jsonl").read_text().splitlines()[-1])
     result = {
@@ -123,7 +125,7 @@ def compare(job: Job, options: argparse.Namespace) -> None:
     print(f"  Speed-up: {median(ratios):.2f}× (median of {', '.join(f'{ratio:.2f}' for ratio in ratios)})")
     print(f"  Per response token: {median(per_token):.2f}×")
     print(f"  Peak memory: {ours['memory']:.2f} GiB against {median(theirs['memory'] for _, theirs in pairs):.2f} GiB")
-    if job.get("tool"):
+    if job.get("tool") or job.get("pictures"):
         return
     limit, rate = machine_limit(job, ours["tokens"])
     print(f"  Machine limit: {limit:.1f} s at {rate / 1e9:.0f} GFLOP/s; a step takes {ours['step'] / limit:.2f}× that")
@@ -173,6 +175,9 @@ def main() -> None:
                 slow_tool.write_model(job["model"], taught := Path(folder) / "taught")
                 job["model"], questions = str(taught), [slow_tool.question(10 + n) for n in range(job["prompts"])]
             workload.write_prompts(data, questions)
+            if name == "pictures":
+                job["pictures"] = True
+                workload.write_picture_prompts(data, 2 * job["prompts"])
             (scale if options.scaling else alone if options.alone else compare)(job, options)
 
 

@@ -8,13 +8,15 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from PIL import Image
 from running_sums import LIMIT
 from slow_tool import look_up
-from transformers import AutoTokenizer, TrainerCallback
+from transformers import AutoProcessor, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 from workload import hashed
 
 from grpocli.cluster.resources import peak_resident_bytes
+from grpocli.model.parts import freeze_towers
 from grpocli.prompts.templates import TEMPLATES
 
 
@@ -47,6 +49,12 @@ def time_a_step(job: dict[str, Any]) -> None:
     prompts = [{"prompt": TEMPLATES["qwen_math"].replace("{question}", row["problem"])} for row in rows]
     if job.get("tool"):
         prompts = [{"prompt": [{"role": "user", "content": row["problem"]}]} for row in rows]
+    processor = None
+    if job.get("pictures"):  # one tile each, as under --max_image_tokens 64
+        prompts = [
+            {"prompt": [{"role": "user", "content": row["problem"]}], "image": Image.open(row["image"])} for row in rows
+        ]
+        processor = AutoProcessor.from_pretrained(job["model"], do_image_splitting=False, size={"longest_edge": 512})
     responses, on_gpu = job["prompts"] * job["samples"], job["device"] == "cuda"
     config = GRPOConfig(
         output_dir=job["folder"],
@@ -73,9 +81,11 @@ def time_a_step(job: dict[str, Any]) -> None:
         report_to="none",
         disable_tqdm=True,
     )
+    tools = [look_up] if job.get("tool") else None
     trainer = TimedTrainer(
-        job["model"], hashed, config, Dataset.from_list(prompts), tools=[look_up] if job.get("tool") else None
+        job["model"], hashed, config, Dataset.from_list(prompts), processing_class=processor, tools=tools
     )
+    freeze_towers(trainer.model)
     trainer.add_callback(clock := Clock())
     trainer.train()
     length = [entry for entry in trainer.state.log_history if "completions/mean_length" in entry][-1]

@@ -10,6 +10,7 @@ CASES = {
     "short": {"prompts": 8, "samples": 8, "tokens": 32},
     "long": {"prompts": 2, "samples": 8, "tokens": 256},
     "tool": {"prompts": 2, "samples": 8, "tokens": 160, "tool": True},
+    "pictures": {"prompts": 2, "samples": 8, "tokens": 32, "model": "HuggingFaceTB/SmolVLM-256M-Instruct"},
 }
 RANDOM_MODEL = "random-1.5b"
 
@@ -45,6 +46,17 @@ def questions(count: int, data: str | None) -> list[str]:
 
 def write_prompts(path: Path, texts: list[str]) -> None:
     path.write_text("".join(json.dumps({"problem": text}) + "\n" for text in texts))
+
+
+def write_picture_prompts(path: Path, count: int) -> None:
+    """The demo's circles. Each step gets new ones, so that no feature is left over from the step before."""
+    from grpocli.prompts.demo_pictures import splits
+
+    rows = []
+    for number, row in enumerate(splits()["train"][:count]):
+        (picture := path.with_name(f"{number}.png")).write_bytes(row["image"])
+        rows.append({"problem": "Describe each circle: its colour, and where it is.", "image": str(picture)})
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def hashed(completions: list[Any], **_: Any) -> list[float]:

@@ -98,7 +98,7 @@ def _within(folder: Path, name: str) -> bytes | Path | None:
 
 
 @lru_cache(1)
-def _archive(path: Path, modified: int) -> zipfile.ZipFile:
+def _archive(path: Path, _modified: int) -> zipfile.ZipFile:
     return zipfile.ZipFile(path)
 
 
