@@ -37,6 +37,7 @@ def names(used):
     )
     by_templates = used.x_ticks, used.y_ticks
     as_strings = (
+        used.demo_task,
         used.run_tests,
         used.steps_per_generation,
         used.train_batch_size_per_device,

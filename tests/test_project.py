@@ -41,7 +41,7 @@ def test_every_imported_package_is_declared():
     lines = (setup["options"]["install_requires"] + extras["vllm"] + extras["judge"]).split()
     declared = {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in lines}
     imported = {name.split(".")[0] for path in SOURCES for name in imports(path)}
-    assert imported - sys.stdlib_module_names - declared == {"grpocli"}
+    assert imported - sys.stdlib_module_names - declared == {"grpocli", "PIL"} and "pillow" in declared
 
 
 def test_the_generated_pages_are_current():
