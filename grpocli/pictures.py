@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import math
 import tempfile
 import warnings
 import weakref
@@ -10,6 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import numpy as np
 from PIL import Image, ImageOps
 
 from grpocli.errors import RunError, first_line
@@ -19,6 +21,7 @@ MARK = "<image>"  # where a picture stands in a question
 PICTURE_FOLDER = "images"  # of a run, for the pictures that have no file of their own
 MOST_PIXELS = 50_000_000
 MOST_ELONGATION = 100  # the longer side over the shorter
+_PALE = 224  # of 255, in every channel
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Pillow reads some others by running a program
 
 
@@ -27,7 +30,9 @@ class UnusablePicture(ValueError):
 
 
 def decoded(data: bytes) -> Image.Image:
-    """In RGB, turned upright and put on white. Dropping the alpha instead would make a clear background black."""
+    """In RGB, turned upright and with no clear parts."""
+    if data.startswith(b"version https://git-lfs"):
+        raise UnusablePicture("a Git LFS pointer in place of the picture; run git lfs pull")
     with warnings.catch_warnings(action="ignore"):  # of sizes and of odd metadata, which are judged here
         try:
             image: Image.Image = Image.open(io.BytesIO(data), formats=_FORMATS)
@@ -41,14 +46,29 @@ def decoded(data: bytes) -> Image.Image:
             raise
         except Exception as error:  # each decoder has errors of its own
             raise UnusablePicture(f"a damaged picture: {first_line(error)}") from error
-    if image.mode.startswith("I;16"):  # converting would clip its levels
-        image = image.convert("I").point(lambda level: level / 257).convert("L")
-    if not image.has_transparency_data:
-        on_white = image.convert("RGB")
-    else:
-        on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
-    on_white.info.clear()  # so that no later reader turns it again
-    return on_white
+    if image.mode.startswith(("I", "F")):
+        image = _in_eight_bits(image)
+    opaque = _on_a_background(image.convert("RGBA")) if image.has_transparency_data else image.convert("RGB")
+    opaque.info.clear()  # so that no later reader turns it again
+    return opaque
+
+
+def _in_eight_bits(grey: Image.Image) -> Image.Image:
+    """Converting would clip its levels. A scan may use 12 of its 16 bits, and floats may end at 1."""
+    levels = np.nan_to_num(np.asarray(grey, np.float32), posinf=0).clip(min=0)
+    top = float(levels.max())
+    white = 1 if grey.mode == "F" and top <= 1 else 2 ** max(8, math.ceil(top).bit_length()) - 1
+    return Image.fromarray((levels * (255 / white)).round().astype(np.uint8))
+
+
+def _on_a_background(image: Image.Image) -> Image.Image:
+    """White, or black for a drawing that white would hide. Dropping the alpha would hide a black one."""
+
+    def on(colour: str) -> Image.Image:
+        return Image.alpha_composite(Image.new("RGBA", image.size, colour), image).convert("RGB")
+
+    on_white = on("white")
+    return on_white if np.asarray(on_white).min() < _PALE else on("black")
 
 
 def _check_size(width: int, height: int) -> None:

@@ -63,7 +63,7 @@ class DataLoader:
         _report_unreliable_golds("Training data", problems.counts.unreliable_golds, fix)
         if not problems:
             is_overlong = problems.counts.dropped["overlong"]
-            fix = "Raise --prompt_max_length" if is_overlong else "Check --input_key and --output_key"
+            fix = "Raise --prompt_max_length" if is_overlong else "Mend them, or check --input_key and --output_key"
             raise UserError(f"No usable training rows: {problems.summary()}. {fix}.")
         if len(set(problems.keys)) < 0.9 * len(problems) and not self.opener:
             log.info("Many questions repeat; --dedup keeps the first of each.")

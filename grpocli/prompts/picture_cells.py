@@ -3,10 +3,12 @@
 import ast
 import base64
 import binascii
+import json
 import re
 import zipfile
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -21,6 +23,14 @@ _BASE64 = re.compile(r"data:[^,]*;base64,|(?=iVBORw0KGg|/9j/|R0lGOD|UklGR)")  # 
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+]+://", re.IGNORECASE)
 _FILE_NAME = re.compile(r"\S+\.(?:png|jpe?g|webp|gif|bmp|tiff?)", re.IGNORECASE)
 _LARGEST_FILE = 2**28
+_UNREADABLE = (OSError, ValueError, zipfile.BadZipFile, zlib.error)
+_CELL_AS_TEXT = re.compile(r"""\[\s*(?:b?["']|\{).*\]|\{\s*["'].*\}""", re.DOTALL)  # a list or a dict in a table
+_QUOTED = r"""b?"(?:[^"\\]|\\.)*+"|b?'(?:[^'\\]|\\.)*+'"""
+_LACKS_A_COMMA = re.compile(rf"""({_QUOTED}|\}})(\s+(?=b?["']|\{{))?""")
+
+
+class MissingPicture(UnusablePicture):
+    """No file has this path."""
 
 
 def listed(cell: Any) -> list[str | bytes]:
@@ -33,12 +43,17 @@ def listed(cell: Any) -> list[str | bytes]:
         return [cell] if cell else []
     if not isinstance(cell, str) or cell.strip().lower() in _EMPTY:
         return []
-    if re.fullmatch(r"""\s*\[\s*["'].*["']\s*\]\s*""", cell, re.DOTALL):  # a table holds a list as text
-        try:
-            return listed(ast.literal_eval(cell.strip()))
-        except (SyntaxError, ValueError):
-            raise UnusablePicture("a list of pictures that cannot be read") from None
-    return [cell.strip()]
+    return listed(_from_text(cell.strip())) if _CELL_AS_TEXT.fullmatch(cell.strip()) else [cell.strip()]
+
+
+def _from_text(cell: str) -> Any:
+    """As JSON or Python writes it, or as pandas writes an array: with no commas."""
+    with suppress(ValueError):
+        return json.loads(cell)
+    try:
+        return ast.literal_eval(_LACKS_A_COMMA.sub(lambda item: item[1] + "," * bool(item[2]), cell))
+    except (SyntaxError, ValueError, TypeError, MemoryError):
+        raise UnusablePicture("a list of pictures that cannot be read") from None
 
 
 def is_filled(cell: Any) -> bool:
@@ -47,6 +62,8 @@ def is_filled(cell: Any) -> bool:
         return any(map(is_filled, cell.values()))
     if isinstance(cell, list | tuple):
         return any(isinstance(each, int | float) or is_filled(each) for each in cell)
+    if isinstance(cell, str) and _CELL_AS_TEXT.fullmatch(cell.strip()):
+        return is_filled(_from_text(cell.strip()))
     return isinstance(cell, str | bytes) and bool(listed(cell))
 
 
@@ -67,20 +84,42 @@ def bytes_or_file(picture: str | bytes, folders: Sequence[Path], where: str) -> 
             return base64.b64decode(picture[opening.end() :])
         except (binascii.Error, ValueError):
             raise UnusablePicture("a picture that is not valid base64") from None
-    if _URL.match(picture):
+    if is_url(picture):
         raise UserError(
             f"{where}: the picture is at a URL, and nothing is fetched for a row. Download the pictures, and give"
             " their paths relative to the data file."
         )
-    name = unquote(urlparse(picture).path) if picture.startswith("file:") else picture.replace("\\", "/")
+    name = _path_in(picture)
     try:
-        found = next(filter(None, (_within(folder, name) for folder in folders or [Path("/")])), None)
-    except (OSError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise UnusablePicture(f"cannot read {picture[:80]!r}: {first_line(error)}") from error
+        found = next(filter(None, (_within(folder, name) for folder in folders)), None)
+    except _UNREADABLE as error:
+        raise UnusablePicture(f"cannot read {picture[:80]!r}: {first_line(error)[:160]}") from error
     if found is None:
-        place = f" in {folders[0]}" if folders and not name.startswith(("/", "~")) else ""
-        raise UnusablePicture(f"no file {picture[:80]!r}{place}")
+        place = f" in {folders[0]}" if relative_path(picture) else ""
+        raise MissingPicture(f"no file {picture[:200]!r}{place}")
     return found
+
+
+def is_url(picture: str | bytes) -> bool:
+    return isinstance(picture, str) and bool(_URL.match(picture))
+
+
+def relative_path(picture: str | bytes) -> str | None:
+    """None for a picture that is given in any other way."""
+    if isinstance(picture, bytes) or _BASE64.match(picture) or is_url(picture):
+        return None
+    return None if (name := _path_in(picture)).startswith(("/", "~/")) else name
+
+
+def is_within(folder: Path, name: str) -> bool:
+    try:
+        return _within(folder, name) is not None
+    except _UNREADABLE:  # reading its row reports that
+        return False
+
+
+def _path_in(picture: str) -> str:
+    return unquote(urlparse(picture).path) if picture.startswith("file:") else picture.replace("\\", "/")
 
 
 def _within(folder: Path, name: str) -> bytes | Path | None:

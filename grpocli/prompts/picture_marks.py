@@ -2,26 +2,34 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from grpocli.errors import UserError, first_line
 from grpocli.model.vision.processor import PictureProcessor
 from grpocli.pictures import MARK, UnusablePicture
-from grpocli.prompts.columns import ColumnSpec, Row, cell, fold, folders_of
-from grpocli.prompts.picture_cells import bytes_or_file, is_filled, listed, looks_like_a_picture
+from grpocli.prompts.columns import ColumnPath, ColumnSpec, Row, cell, fold, folders_of
+from grpocli.prompts.picture_cells import MissingPicture, bytes_or_file, is_filled, is_url, listed, looks_like_a_picture
+from grpocli.prompts.picture_folders import PictureFolders
 from grpocli.prompts.turns import Question, UnusableQuestion, as_messages, question_text
 from grpocli.records import Picture
 
 log = logging.getLogger(__name__)
 
 _COLUMN = re.compile(r"(?:decoded_|question_)?(?:image|img|picture)s?(?:_?(?:(?P<number>\d+)|url|path|file|bytes)s?)?")
+# These may as well hold text, or name the page that a question came from. file_name is the hub's, in a folder of images.
+_POSSIBLE_COLUMN = re.compile(
+    r"(?:(?:image|img|picture|fig|figure|diagram|chart|photo|screenshot)s?_?)?(?:(?:file_?)?name|(?:file_?)?path|file)?s?"
+)
 _PREFERRED = ("decoded_image", "images", "image")  # beside one of these, another column names the same picture again
 _PART_TYPES = ("image", "image_url", "input_image")
 _ANY_MARK = re.compile(
     r"""<image(?:[\ _]?(?P<number>\d{1,3}))?>  # <image>, <image1>, <image 1>
-    |(?:<\|vision_start\|>)?<\|image_pad\|>(?:<\|vision_end\|>)?|<start_of_image>  # as Qwen and Gemma write one""",
+    |(?:<\|vision_start\|>)?<\|image_pad\|>(?:<\|vision_end\|>)?|<start_of_image>  # as Qwen and Gemma write one
+    |<IMG_CONTEXT>|<ImageHere>  # as XTuner and MiniGPT-4 do
+    |<img>(?P<file>[^<>\n]+\.(?i:png|jpe?g|webp|gif|bmp|tiff?))</img>  # as ms-swift may, with its path""",
     re.VERBOSE,
 )
 
@@ -31,16 +39,59 @@ class PictureReader:
 
     def __init__(self, processor: PictureProcessor, given: str | None, examples: Sequence[Row], source: str) -> None:
         self._processor, self._source = processor, source
-        # Of several sources, some may lack the column. Their rows then have no pictures.
+        self._folders = PictureFolders(source)
+        self._given = tuple(given.split(".")) if given else ()
+        # Of several sources, some may lack the column. Theirs is then detected.
         self._path = ColumnSpec("", None, (fold(given),)).find(examples, source) if given else None
-        for name in dict.fromkeys(name for row in examples for name, each in row.items() if looks_like_a_picture(each)):
-            if not (given or any(any(map(self.is_column, row)) for row in examples)):
-                log.warning(
-                    f"{source}: the pictures in the column {name!r} are left out. --image_key {name} shows them."
-                )
+        self.has_given_column = self._path is not None
+        self._first_missing: MissingPicture | None = None
+        self._found_any = False
+        if not any(any(map(self.is_column, row)) for row in examples):
+            self._path = self._other_column(examples)
+        self._notice_folders(examples, self._in_columns)
 
     def is_column(self, name: str) -> bool:
-        return name in (self._path or ())[:1] or name in _usual_columns((name,))
+        return name in (self._path or self._given)[:1] or name in _usual_columns((name,))
+
+    def require_any_found(self) -> None:
+        """Where every file is missing, the paths are wrong, and not some rows."""
+        if self._first_missing and not self._found_any:
+            raise UserError(
+                f"{self._source}: none of its pictures was found: there is {self._first_missing}. Download or unpack"
+                " them, and put or link them where the paths lead from the data file."
+            )
+
+    def _notice_folders(self, examples: Sequence[Row], pictures_of: Callable[[Row], list[str | bytes]]) -> None:
+        for row in examples:
+            with suppress(UnusablePicture, RecursionError):  # reading the row in its turn reports that
+                for picture in pictures_of(row):
+                    self._folders.notice(folders_of(row), picture)
+
+    def _other_column(self, examples: Sequence[Row]) -> ColumnPath | None:
+        """The one under a less certain name, if it proves to hold pictures and the model takes them."""
+        names = dict.fromkeys(name for row in examples for name in row)
+        possible = [name for name in names if self._processor.takes_pictures and _POSSIBLE_COLUMN.fullmatch(fold(name))]
+        self._notice_folders(examples, lambda row: [each for name in possible for each in _likely(row.get(name))])
+        proven = [name for name in possible if any(self._holds_a_picture(row, name) for row in examples)]
+        if len(proven) > 1:
+            raise UserError(
+                f"{self._source}: both {proven[0]!r} and {proven[1]!r} hold pictures. Name the question's with"
+                " --image_key."
+            )
+        if proven:
+            return (proven[0],)
+        for name in names:
+            if any(looks_like_a_picture(row.get(name)) for row in examples):
+                log.warning(
+                    f"{self._source}: the pictures in the column {name!r} are left out. --image_key {name} shows them."
+                )
+        return None
+
+    def _holds_a_picture(self, row: Row, name: str) -> bool:
+        try:
+            return any(self._stored(each, row, self._source) for each in _likely(row.get(name)))
+        except (UnusablePicture, RecursionError):
+            return False
 
     def with_parts_marked(self, turns: Any) -> tuple[Any, list[Any]]:
         """The question's cell with a mark for each content part that is a picture, and those parts."""
@@ -55,8 +106,10 @@ class PictureReader:
         """The question with one plain mark for each picture, and the pictures in the order of those marks."""
         try:
             in_columns, in_parts = self._in_columns(row), list(map(listed, parts))
-            if not (in_columns or parts or _ANY_MARK.search(question_text(question))):
+            marks = list(_ANY_MARK.finditer(question_text(question)))
+            if not (in_columns or parts or marks):
                 return question, ()
+            in_columns = in_columns or [each["file"] for each in marks if each["file"]]
             where = f"{self._source}, row {number}"
             self._processor.require_support(where)
             if not (in_columns or any(in_parts)):
@@ -73,6 +126,8 @@ class PictureReader:
     def _in_columns(self, row: Row) -> list[str | bytes]:
         if self._path:
             cells = [cell(row, self._path)]
+        elif self._given and (named := cell(row, self._given)) is not None:  # the first rows lacked it
+            cells, self.has_given_column = [named], True
         elif names := _usual_columns(tuple(row)):
             numbered = sorted((number, name) for name, number in names.items() if number is not None)
             cells = [*(row[name] for name in names if names[name] is None), [row[name] for _, name in numbered]]
@@ -84,7 +139,16 @@ class PictureReader:
 
     def _read(self, picture: str | bytes, row: Row, where: str) -> Picture:
         try:
-            return self._processor.store.add(bytes_or_file(picture, folders_of(row), where))
+            stored = self._stored(picture, row, where)
+        except MissingPicture as error:
+            self._first_missing = self._first_missing or error
+            raise
+        self._found_any = True
+        return stored
+
+    def _stored(self, picture: str | bytes, row: Row, where: str) -> Picture:
+        try:
+            return self._processor.store.add(bytes_or_file(picture, self._folders.of(folders_of(row), picture), where))
         except OSError as error:
             if isinstance(picture, bytes):  # the temporary folder is full
                 raise UserError(
@@ -99,6 +163,12 @@ class PictureReader:
             f"{where}: the question has the mark of a picture, and no column holds one. Name the column with"
             " --image_key, or remove the marks if the questions do not need them."
         )
+
+
+def _likely(value: Any) -> list[str | bytes]:
+    """Those of a cell's entries that begin or are named as pictures are, and need no fetching."""
+    entries = (each for each in listed(value) if not is_url(each))
+    return [each for each in entries if looks_like_a_picture(each.split()[-1] if isinstance(each, str) else each)]
 
 
 def without_pictures(row: Row) -> Row:

@@ -79,6 +79,11 @@ class RowSource:
         """The question's and the answer's, for each part."""
         return [(part.reader.question_path, part.reader.answer_path) for part in self._parts.values()]
 
+    @property
+    def has_image_key(self) -> bool:
+        """Whether a row has the column that --image_key names."""
+        return any(part.reader.pictures.has_given_column for part in self._parts.values())
+
     def problem_at(self, position: int) -> Problem:
         return self._spool.read(position)
 
@@ -109,6 +114,7 @@ class RowSource:
             if goldless[name] == rows[name] and is_graded_besides(self._rules.reward, part.called):
                 advice = advice_without_gold(self._rules.reward, part.called)
                 raise UserError(f"{self._described(name)} has no gold that the built-in grader can read. {advice}")
+            part.reader.pictures.require_any_found()
             part.reader.report()
         if dropped:
             more = ", ..." if dropped > len(named) else ""

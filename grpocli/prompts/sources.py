@@ -153,13 +153,15 @@ def _splits_of_file(path: Path, reading: Reading) -> Splits:
 
 def _parquet_rows(path: Path) -> NumberedRows:
     """Opened at its first row, since a folder may hold more shards than a process may have open."""
+    from pyarrow import default_memory_pool
     from pyarrow.parquet import ParquetFile
 
     with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         if sum(group.total_byte_size for group in groups) > MAX_FILE_BYTES:
             raise UserError(f"{path} expands beyond the limit of 16 GiB for one file. Split it.")
-        yield from arrow_rows(file.iter_batches(batch_rows(file.schema_arrow)))
+        yield from arrow_rows(file.iter_batches(batch_rows(file.schema_arrow), use_threads=False))
+    default_memory_pool().release_unused()  # A page of pictures may have taken hundreds of MB.
 
 
 def _folder(path: Path, reading: Reading) -> Splits:

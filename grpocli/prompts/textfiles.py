@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from grpocli.errors import UserError, first_line
-from grpocli.prompts.columns import ColumnSpec, Row, fold
+from grpocli.prompts.columns import QUESTION_NAMES, ColumnSpec, Row, fold
 from grpocli.prompts.text import UNREADABLE, TextFile
 from grpocli.prompts.turns import is_turn
 
@@ -194,7 +194,15 @@ def _row_lists(document: Any) -> dict[str, list[Any]]:
     are_columns = all(isinstance(column, list) and not _is_conversation(column) for column in columns)
     if are_columns and len(set(map(len, columns))) == 1:
         return {"": [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]}
-    return {"": [document]}
+    return {"": list(document.values()) if _is_keyed_by_id(document) else [document]}
+
+
+def _is_keyed_by_id(document: Row) -> bool:
+    """As MathVista and ScienceQA are: each value is a row, and they have columns in common."""
+    rows = list(document.values())
+    if len(rows) < 2 or not all(isinstance(row, dict) for row in rows):
+        return False
+    return len(set(rows[0]).intersection(*rows)) > 1 and not any(fold(name) in QUESTION_NAMES for name in document)
 
 
 def _is_conversation(value: Any) -> bool:

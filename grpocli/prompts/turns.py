@@ -70,11 +70,20 @@ def is_turn(value: Any) -> bool:
 
 
 def with_role_and_content(turn: Any) -> Any:
-    """A ShareGPT turn under the usual names. Anything else comes back as it is."""
-    if not is_turn(turn) or turn.get("role"):
+    """A turn of ShareGPT's or LLaMA-Factory's under the usual names. Anything else comes back as it is."""
+    if not is_turn(turn):
         return turn
+    if turn.get("role"):
+        parts = turn.get("content")
+        return turn | {"content": list(map(_named_by_type, parts))} if isinstance(parts, list) else turn
     role = _role(str(turn.get("from")))
     return turn | {"role": role, "content": turn.get("value") or turn.get("content") or ""}
+
+
+def _named_by_type(part: Any) -> Any:
+    """LLaMA-Factory gives every content part a `value`, where others give it a `text` or an `image_url`."""
+    has_value = isinstance(part, dict) and part.get("type") in ("text", "image_url") and part.get("value") is not None
+    return part | {part["type"]: part["value"]} if has_value else part
 
 
 def templated_turns(text: str) -> Messages | None:

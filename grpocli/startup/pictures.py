@@ -10,6 +10,7 @@ from grpocli.config.memory.sizes import PictureSizes
 from grpocli.errors import UserError
 from grpocli.model.metadata import load_config
 from grpocli.model.vision.processor import PictureProcessor
+from grpocli.prompts.row_source import RowSource
 from grpocli.startup.data import Data
 from grpocli.startup.models import model_names
 
@@ -24,11 +25,10 @@ _LAYOUT = """
 
 def check_pictures(config: Config, data: Data, processor: PictureProcessor, policy: Any) -> PictureSizes | None:
     """None if no problem has a picture. `policy` is the config of --pretrain."""
-    if not (most := max((each.most_pictures for each in data.sets.values()), default=0)):
-        if config.data.image_key and data.sets:
-            raise UserError(
-                f"No row has a picture in a column {config.data.image_key!r}. Correct or remove --image_key."
-            )
+    most = max((each.most_pictures for each in data.sets.values()), default=0)
+    if config.data.image_key and data.sets and (not most or ("image_key" in config.given and _all_lack_the_key(data))):
+        raise UserError(f"No row has a picture in a column {config.data.image_key!r}. Correct or remove --image_key.")
+    if not most:
         if "max_image_tokens" in config.given and data.sets:
             log.info("No effect: --max_image_tokens (the data has no picture).")
         return None
@@ -36,6 +36,12 @@ def check_pictures(config: Config, data: Data, processor: PictureProcessor, poli
     if processor.family.attends_both_ways and (config.sampler.sampler, config.cluster.device) == ("vllm", "cpu"):
         raise UserError("On a CPU vLLM lacks this model's two-way attention within a picture. Use --sampler torch.")
     return PictureSizes(most, max(processor.most_slots, *(slots for slots, _ in _counts(data))))
+
+
+def _all_lack_the_key(data: Data) -> bool:
+    """A source without that column has used a usual one, which would hide a misspelt flag."""
+    sources = [source for rows in data.sets.values() for source in rows.sources]
+    return all(isinstance(each, RowSource) and not each.has_image_key for each in sources)
 
 
 def _check_other_models(config: Config, policy: Any) -> None:

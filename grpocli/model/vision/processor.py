@@ -29,8 +29,12 @@ class PictureProcessor:
         self._flags, self._config, self._folder, self._tokenizer = flags, model_config, folder, tokenizer
         self._length = lru_cache(4096)(lambda text: len(tokenizer(text, add_special_tokens=False).input_ids))
 
+    @property
+    def takes_pictures(self) -> bool:
+        return family_of(self._config) is not None
+
     def require_support(self, where: str) -> None:
-        if family_of(self._config) is None:
+        if not self.takes_pictures:
             raise UserError(
                 f"{where} has a picture, which cannot be shown to a {self._config.model_type} model. Choose one of"
                 f" {NAMES}, or remove the pictures if the questions do not need them."
@@ -48,6 +52,7 @@ class PictureProcessor:
 
     @cached_property
     def highest_resolution(self) -> int:
+        """At which a square picture keeps to the limit."""
         return self.family.resolution_within(self._flags.max_image_tokens or self._flags.prompt_max_length)
 
     @property
@@ -102,18 +107,22 @@ class PictureProcessor:
 
     def _resolution(self, pictures: Sequence[Picture], words: int) -> int:
         """The highest that keeps to --max_image_tokens, or without it to --prompt_max_length."""
-        family, limit = self.family, self._flags.max_image_tokens
+        family, limit, longest = self.family, self._flags.max_image_tokens, self._flags.prompt_max_length
+        # A wide picture may fit at a resolution at which a square one does not.
+        highest = self.highest_resolution if limit else min(family.own_resolution, longest)
 
         def is_too_high(resolution: int) -> bool:
             spellings = [family.spell(each, resolution) for each in pictures]
             if limit:
                 return any(each.slots > limit for each in spellings)
-            return words + sum(self._length(each.text) for each in spellings) > self._flags.prompt_max_length
+            if words + sum(each.slots for each in spellings) > longest:  # which is known without the tokenizer
+                return True
+            return words + sum(self._length(each.text) for each in spellings) > longest
 
-        if not is_too_high(self.highest_resolution):
-            return self.highest_resolution
+        if not is_too_high(highest):
+            return highest
         lowest = 1 if limit else min(self.highest_resolution, family.resolution_within(_FEWEST_SLOTS))
-        return lowest + bisect_left(range(lowest + 1, self.highest_resolution), True, key=is_too_high)
+        return lowest + bisect_left(range(lowest + 1, highest), True, key=is_too_high)
 
     @cached_property
     def _images(self) -> Any:

@@ -42,12 +42,14 @@ class Tower:
     @torch.no_grad()
     def _encode(self, shown: ShownPicture) -> Tensor:
         device, dtype = self._weight.device, self._weight.dtype
+        copies = 2 if len(shown.slots) == 1 else 1  # Mistral 3 squeezes a lone token's dimension away, and fails
         inputs = {
-            name: each.to(device, dtype if each.is_floating_point() else None)
+            name: torch.cat([each] * copies).to(device, dtype if each.is_floating_point() else None)
             for name, each in self._processor.pixels(shown).items()
         }
         output = self._model.base_model.get_image_features(**inputs, return_dict=True)
         features = torch.stack([_rows(each) for each in (output.pooler_output, *output.get("deepstack_features", ()))])
+        features = features[:, : features.shape[1] // copies]
         if features.shape[1] != len(shown.slots):
             raise RunError(
                 f"The vision tower gave {features.shape[1]} features for the {len(shown.slots)} tokens of a picture of"
