@@ -78,7 +78,7 @@ def _check_size(width: int, height: int) -> None:
         raise UnusablePicture(f"a picture of {width} × {height}, which is over {MOST_ELONGATION} times as long as wide")
 
 
-def _digest(data: bytes) -> str:
+def digest_of(data: bytes) -> str:
     return hashlib.blake2b(data, digest_size=16).hexdigest()
 
 
@@ -99,7 +99,7 @@ class PictureStore:
     def add(self, source: bytes | Path) -> Picture:
         """Raises UnusablePicture, or OSError for a file that cannot be read."""
         data = source.read_bytes() if isinstance(source, Path) else source
-        if (digest := _digest(data)) not in self._stored:
+        if (digest := digest_of(data)) not in self._stored:
             picture = Picture(digest, *decoded(data).size)
             if isinstance(source, Path):
                 self._stored[digest] = _Stored(picture, source.read_bytes, source.absolute())
@@ -108,7 +108,7 @@ class PictureStore:
         return self._stored[digest].picture
 
     def open(self, picture: Picture) -> Image.Image:
-        return decoded(self._read(picture))
+        return decoded(self.read(picture))
 
     def paths(self, pictures: Sequence[Picture], folder: Path) -> list[str]:
         """Their own files. One that has none gets a file in `folder`."""
@@ -117,7 +117,7 @@ class PictureStore:
     def _path(self, picture: Picture, folder: Path) -> Path:
         if own := self._stored[picture.digest].path:
             return own
-        data = self._read(picture)
+        data = self.read(picture)
         kind = Image.open(io.BytesIO(data), formats=_FORMATS).format
         path = folder.absolute() / f"{picture.digest}.{str(kind).lower()}"
         if not (path.exists() and path.stat().st_size == len(data)):
@@ -125,13 +125,13 @@ class PictureStore:
             path.write_bytes(data)
         return path
 
-    def _read(self, picture: Picture) -> bytes:
+    def read(self, picture: Picture) -> bytes:
         _, read, path = self._stored[picture.digest]
         try:
             data = read()
         except OSError as error:
             raise RunError(f"Cannot read the picture {path} any more ({first_line(error)}). Restore it.") from error
-        if _digest(data) != picture.digest:
+        if digest_of(data) != picture.digest:
             raise RunError(f"The picture {path} has changed since the run began. Restore it, or start a new run.")
         return data
 

@@ -4,14 +4,16 @@ import json
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from grpocli.config.config import Config
 from grpocli.config.identity import same_path
 from grpocli.config.runs import StoredRun, run_that_saved, stored_run
 from grpocli.config.values import source_list
 from grpocli.errors import UserError, first_line
-from grpocli.pictures import PICTURE_FOLDER, PictureStore, UnusablePicture
+from grpocli.pictures import PICTURE_FOLDER, PictureStore, UnusablePicture, digest_of
 from grpocli.prompts.columns import Row
 from grpocli.prompts.loading import DataLoader
 from grpocli.prompts.naming import name_of_file, name_of_row
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 
 VALIDATION = "validation"
 VALIDATION_FILE = "validation.jsonl"
+_BYTES_OF = "bytes_of_picture"  # with a digest, it stands for those bytes in a stored cell
 
 
 def held_out_name(val_size: float | None) -> str | None:
@@ -108,8 +111,27 @@ def validation_text(problems: Problems, paths: PicturePaths) -> str:
         row = {"problem": problem.question, "answer": problem.gold_cell, "source": problem.source}
         if problem.pictures:
             row |= {"images": paths(problem.pictures), "image_digests": [each.digest for each in problem.pictures]}
+            cells = {name: cell for name, cell in problem.columns.items() if name not in _stored_row(problem)}
+            row["picture_cells"] = _without_bytes(cells)
         lines.append(exact_json(row | {"row": _stored_row(problem)}) + "\n")
     return "".join(lines)
+
+
+def _without_bytes(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return {_BYTES_OF: digest_of(value)}
+    if isinstance(value, dict):
+        return {name: _without_bytes(each) for name, each in value.items()}
+    return list(map(_without_bytes, value)) if isinstance(value, list) else value
+
+
+def _with_bytes(value: Any, pictures: dict[str, bytes]) -> Any:
+    """Bytes that are none of the problem's pictures were not kept, and become None."""
+    if isinstance(value, dict) and _BYTES_OF in value:
+        return pictures.get(value[_BYTES_OF])
+    if isinstance(value, dict):
+        return {name: _with_bytes(each, pictures) for name, each in value.items()}
+    return [_with_bytes(each, pictures) for each in value] if isinstance(value, list) else value
 
 
 def held_out_from_model(config: Config, loader: DataLoader, load_data: Callable[[], Problems]) -> Problems:
@@ -139,18 +161,22 @@ class _StoredSource:
         for name, each in zip(names, stored, strict=True):
             questions[name].append(each["problem"])
         tasks = {name: loader.tasks.for_benchmark(name, asked) for name, asked in questions.items()}
-        self._problems = []
+        self._problems, self._store = [], loader.encoder.pictures.store
         for name, each in zip(names, stored, strict=True):
-            pictures = _stored_pictures(run, each, loader.encoder.pictures.store)
+            pictures = _stored_pictures(run, each, self._store)
             example = Example(each["problem"], each["answer"], each["answer"], pictures=pictures)
-            self._problems.append(make_problem(each["row"], example, tasks[name], each["source"], may_lack_gold=True))
+            row = each["row"] | each.get("picture_cells", {})
+            self._problems.append(make_problem(row, example, tasks[name], each["source"], may_lack_gold=True))
 
     def scan(self, counts: RowCounts) -> Iterator[tuple[int, Problem]]:
         counts.total += len(self._problems)
         return enumerate(self._problems)
 
     def problem_at(self, position: int) -> Problem:
-        return self._problems[position]
+        """With its pictures' cells as the data had them, which a reward may read."""
+        problem = self._problems[position]
+        pictures = {each.digest: self._store.read(each) for each in problem.pictures}
+        return replace(problem, columns=_with_bytes(problem.columns, pictures)) if pictures else problem
 
 
 def _stored_pictures(run: StoredRun, stored: Row, store: PictureStore) -> tuple[Picture, ...]:

@@ -4,6 +4,8 @@ import base64
 import json
 import random
 import zipfile
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +17,9 @@ from seeing import encoded, inputs_of, noise
 
 from grpocli import pictures
 from grpocli.errors import UserError
+from grpocli.prompts import validation
+from grpocli.prompts.picture_cells import listed
+from grpocli.prompts.picture_folders import PictureFolders
 from grpocli.prompts.picture_marks import with_plain_marks
 from grpocli.prompts.turns import UnusableQuestion
 
@@ -77,6 +82,15 @@ LAYOUTS = {
     "TRL": (asking("Q", {"type": "image"}, "R", "S") | {"images": ["A.png", "B.png"]}, "<image>Q<image>R\nS", "AB"),
     "OpenAI": (asking({"type": "image_url", "image_url": {"url": "B.png"}}, "<image>Q"), "<image>Q", "B"),
     "a part and its copy": (asking({"type": "image", "image": "A.png"}, "Q") | {"image": "A.png"}, "<image>Q", "A"),
+    "the hub's folder of images": ({"question": "Q", "file_name": "A.png"}, "<image>Q", "A"),
+    "ChartQA": ({"query": "Q", "imgname": "B.png"}, "<image>Q", "B"),
+    "a name that is no picture's": ({"question": "Q", "file_name": "gone.png", "path": "rows.jsonl"}, "Q", ""),
+    "XTuner": (asking({"type": "image_url", "image_url": {"url": "B.png"}}, "<IMG_CONTEXT>Q"), "<image>Q", "B"),
+    "ms-swift's tags": ({"query": "<img>B.png</img> or <img>A.png</img>?"}, "<image> or <image>?", "BA"),
+    "LLaMA-Factory": (asking({"type": "text", "value": "Q"}, {"type": "image_url", "value": "B.png"}), "Q<image>", "B"),
+    "pandas' array": ({"question": "Q", "images": "['B.png'\n 'A.png']"}, "<image><image>Q", "BA"),
+    "JSON as text": ({"question": "Q", "image": '{"bytes": null, "path": "A.png"}'}, "<image>Q", "A"),
+    "an empty cell as text": ({"question": "Q", "image": "{'bytes': None, 'path': None}"}, "Q", ""),
 }
 
 
@@ -101,10 +115,54 @@ def test_a_path_is_relative_to_its_own_file_and_may_lead_into_an_archive(flags, 
         inputs_of(flags | {"image_key": "figur"})
 
 
+def test_a_table_may_hold_the_bytes_as_pandas_writes_them():
+    cells = [{"bytes": each, "path": None} for each in (A, b"' \"} {", B)]
+    assert listed(str(cells[0])) == [A]
+    assert listed(str(np.array(cells))) == listed(str(cells)) == [A, b"' \"} {", B]
+
+
+def test_a_misspelt_image_key_is_refused_also_beside_a_usual_column(read):
+    with pytest.raises(UserError, match="No row has a picture in a column 'imgs'"):
+        read({"problem": "Q", "image": "A.png"}, image_key="imgs")
+
+
+def test_the_named_column_may_begin_after_many_rows_of_text(read):
+    inputs = read(*[{"problem": "R"}] * 100, {"problem": "Q", "scan": "B.png"}, image_key="scan")
+    assert shown(inputs, 100) == ("<image>Q", "B")
+
+
+@pytest.mark.parametrize("folder", ["set", "set/data/png", "set/images", "working"])
+def test_paths_may_start_near_the_data_file(tmp_path, monkeypatch, folder):
+    for each in ("set/data", "working", folder):
+        (tmp_path / each).mkdir(parents=True, exist_ok=True)
+    monkeypatch.chdir(tmp_path / "working")
+    (tmp_path / folder / "1.png").write_bytes(A)
+    assert PictureFolders("rows").of((tmp_path / "set/data",), "1.png") == (tmp_path / folder,)
+
+
+def test_a_missing_picture_is_not_replaced_by_a_namesake(read, tmp_path, caplog):
+    for folder in ("images", "png"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "images" / "1.png").write_bytes(B)
+    inputs = read({"problem": "Q", "image": "1.png"}, {"problem": "R", "image": "A.png"})
+    assert len(inputs.problems) == 1 and "row 1 (no file '1.png'" in caplog.text
+    (tmp_path / "png" / "1.png").write_bytes(A)
+    with pytest.raises(UserError, match=r"'1\.png' is in both"):
+        read({"problem": "Q", "image": "1.png"})
+
+
+def test_rows_may_be_keyed_by_their_ids(flags, tmp_path):
+    (tmp_path / "A.png").write_bytes(A)
+    rows = {name: {"question": name, "image": "A.png", "answer": "7"} for name in "12"}
+    (path := tmp_path / "testmini.json").write_text(json.dumps(rows, indent=2))
+    inputs = inputs_of(flags | {"prompt_data": str(path), "rollout_batch_size": 1})
+    assert [shown(inputs, index) for index in (0, 1)] == [("<image>1", "A"), ("<image>2", "A")]
+
+
 def test_pictures_under_another_name_or_in_another_form_do_not_go_unnoticed(read, caplog):
-    read({"problem": "Q", "diagram": A})
+    read({"problem": "Q", "scan": A})
     read({"problem": "Q", "image": [[0, 255], [255, 0]]}, {"problem": "R"})
-    assert "--image_key diagram shows them" in caplog.text and "row 1 (a picture that is no bytes" in caplog.text
+    assert "--image_key scan shows them" in caplog.text and "row 1 (a picture that is no bytes" in caplog.text
 
 
 def test_every_picture_gets_exactly_one_mark():
@@ -132,6 +190,14 @@ def test_a_picture_is_turned_upright_and_put_on_white():
     assert pictures.decoded(encoded(Image.new("I;16", (1, 1), 128 * 257))).getpixel((0, 0)) == (128,) * 3
 
 
+def test_no_drawing_vanishes_into_its_background_or_its_range():
+    chalk = Image.new("RGBA", (2, 1))
+    chalk.putpixel((0, 0), (255, 255, 255, 255))
+    assert np.asarray(pictures.decoded(encoded(chalk))).tolist() == [[[255] * 3, [0] * 3]]
+    for levels in (np.uint16([[0, 819, 4095]]), np.int32([[0, 13107, 65535]]), np.float32([[0, 0.2, 1]])):
+        assert np.asarray(pictures.decoded(encoded(Image.fromarray(levels), "TIFF")))[0, :, 0].tolist() == [0, 51, 255]
+
+
 def test_rows_whose_pictures_cannot_be_shown_are_dropped_and_named(read, tmp_path, caplog):
     faulty = {
         "damaged": A[:-200],
@@ -139,12 +205,13 @@ def test_rows_whose_pictures_cannot_be_shown_are_dropped_and_named(read, tmp_pat
         "over 50,000,000 pixels": encoded(Image.new("1", (8000, 8000))),
         "over 100 times as long": encoded(Image.new("1", (404, 2))),
     }
+    faulty["run git lfs pull"] = b"version https://git-lfs.github.com/spec/v1\n"
     for number, data in enumerate(faulty.values()):
         (tmp_path / f"{number}.png").write_bytes(data)
-    rows = [{"problem": "Q", "image": name} for name in ("0.png", "1.png", "2.png", "3.png", "4.png", "A.png")]
+    rows = [{"problem": "Q", "image": name} for name in ("0.png", "1.png", "2.png", "3.png", "4.png", "5.png", "A.png")]
     rows += [{"problem": "<image><image>", "image": "A.png"}, {"problem": "<image>", "image": None}]
     assert len(read(*rows).problems) == 1
-    reasons = [*faulty, f"no file '4.png' in {tmp_path}", "2 marks for 1", "and no picture"]
+    reasons = [*faulty, f"no file '5.png' in {tmp_path}", "2 marks for 1", "and no picture"]
     assert [each for each in reasons if each not in caplog.text] == []
 
 
@@ -152,7 +219,9 @@ def test_rows_whose_pictures_cannot_be_shown_are_dropped_and_named(read, tmp_pat
     ("row", "message"),
     [
         ({"problem": "Q", "image": "https://pictures.test/1.png"}, "nothing is fetched.*Download"),
-        ({"problem": "<image>Q", "figure": "A.png"}, "Name the column with --image_key"),
+        ({"problem": "<image>Q", "scan": "A.png"}, "Name the column with --image_key"),
+        ({"problem": "Q", "figure": "A.png", "chart": "B.png"}, "both 'figure' and 'chart'.*--image_key"),
+        ({"problem": "Q", "image": "gone.png"}, "none of its pictures was found.*'gone.png'"),
         ({"problem": "Q", "video": "A.mp4"}, "would never see"),
     ],
 )
@@ -179,6 +248,29 @@ def test_a_benchmark_takes_the_training_rows_instruction_and_not_their_marks(rea
     rows = [{"problem": f"<image>\nUse \\boxed{{}}.\n{words}", "image": "A.png"} for words in ("One?", "Two?")]
     (benchmark,) = read(*rows, eval_data=str(tmp_path / "test.jsonl")).data.benchmarks.values()
     assert benchmark.prompt(0, 0).messages[0]["content"] == "\nUse \\boxed{}.\nBare?"
+
+
+@pytest.mark.parametrize("family", ["idefics3", "mistral3"])
+def test_a_wide_picture_that_fits_is_not_shrunk(read, seeing, tmp_path, family):
+    noise(0, 800, 40).save(tmp_path / "wide.png")
+
+    def prompt(limit):
+        changes = {"pretrain": seeing(family), "max_image_tokens": None, "prompt_max_length": limit}
+        return read({"problem": "Q", "image": "wide.png"}, **changes).problems.prompt(0, 0).token_ids.tolist()
+
+    whole = prompt(900)
+    assert prompt(len(whole)) == whole
+
+
+def test_held_out_rows_keep_their_pictures_cells_for_a_reward(read, tmp_path):
+    cells = [[{"bytes": each, "path": "0.png"}] for each in (A, B)]
+    inputs = read(*({"problem": "Q", "images": each} for each in cells))
+    paths = partial(inputs.pictures.store.paths, folder=tmp_path / "images")
+    (tmp_path / validation.VALIDATION_FILE).write_text(validation.validation_text(inputs.problems, paths))
+    run = SimpleNamespace(path=tmp_path, flags={"prompt_data": inputs.config.data.prompt_data})
+    tasks = SimpleNamespace(for_benchmark=lambda *_: inputs.problems[0].task)
+    stored = validation._StoredSource(run, SimpleNamespace(tasks=tasks, encoder=inputs.encoder))
+    assert [stored.problem_at(index).columns["images"] for index in (0, 1)] == cells
 
 
 def test_pictures_shrink_to_fit_and_a_row_that_still_does_not_is_dropped_whole(read, seeing, tmp_path):

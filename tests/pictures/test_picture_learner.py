@@ -109,6 +109,15 @@ def test_a_sampled_placeholder_is_read_like_any_token(world, flags, seeing, fami
     assert torch.equal(with_it[1:], without[1:])
 
 
+@torch.no_grad()
+def test_a_picture_may_take_a_single_token(world, flags, seeing):
+    inputs = inputs_of(flags | {"pretrain": seeing("mistral3"), "device": "cpu", "bf16": False})
+    tower = wiring.model_loader(inputs.config, inputs, world).frozen(seeing("mistral3"), "model").tower
+    dot = inputs.pictures.store.add(encoded(Image.new("RGB", (5, 5), "red")))
+    (shown,) = inputs.encoder.encode(inputs.pictures.family.mark, [dot]).pictures
+    assert len(shown.slots) == tower.features(shown).shape[1] == 1
+
+
 def test_each_picture_is_encoded_once_for_sampler_learner_reference_and_every_step(world, flags, monkeypatch):
     seen, encode = [], Tower._encode
     monkeypatch.setattr(Tower, "_encode", lambda tower, shown: seen.append(shown.key) or encode(tower, shown))
