@@ -52,8 +52,9 @@ class PictureProcessor:
 
     @cached_property
     def highest_resolution(self) -> int:
-        """At which a square picture keeps to the limit."""
-        return self.family.resolution_within(self._flags.max_image_tokens or self._flags.prompt_max_length)
+        """Of any prompt. Without --max_image_tokens, a wide picture may fit at one at which a square one does not."""
+        family, limit = self.family, self._flags.max_image_tokens
+        return family.resolution_within(limit) if limit else min(family.own_resolution, self._flags.prompt_max_length)
 
     @property
     def most_slots(self) -> int:
@@ -108,8 +109,7 @@ class PictureProcessor:
     def _resolution(self, pictures: Sequence[Picture], words: int) -> int:
         """The highest that keeps to --max_image_tokens, or without it to --prompt_max_length."""
         family, limit, longest = self.family, self._flags.max_image_tokens, self._flags.prompt_max_length
-        # A wide picture may fit at a resolution at which a square one does not.
-        highest = self.highest_resolution if limit else min(family.own_resolution, longest)
+        highest = self.highest_resolution
 
         def is_too_high(resolution: int) -> bool:
             spellings = [family.spell(each, resolution) for each in pictures]
@@ -121,7 +121,7 @@ class PictureProcessor:
 
         if not is_too_high(highest):
             return highest
-        lowest = 1 if limit else min(self.highest_resolution, family.resolution_within(_FEWEST_SLOTS))
+        lowest = 1 if limit else family.resolution_within(min(_FEWEST_SLOTS, longest))
         return lowest + bisect_left(range(lowest + 1, highest), True, key=is_too_high)
 
     @cached_property
