@@ -68,12 +68,22 @@ def _prompt_lines(inputs: Inputs) -> Iterator[tuple[str, str]]:
     distinct: dict[str, tuple[Problems, int]] = {}
     for rows, index in examples:
         distinct.setdefault(rows.prompt_format(index), (rows, index))
-    first, *others = (rows.prompt(index, 0) for rows, index in distinct.values())
+    first, *others = (_prompt(inputs, rows, index) for rows, index in distinct.values())
     yield "First prompt", _quoted(first, chat_format)
     for prompt in others[:_MOST_OTHER_PROMPTS]:
         yield "Other prompt", f"{prompt.task.name}: {_quoted(prompt, chat_format)}"
     if rest := others[_MOST_OTHER_PROMPTS:]:
         yield "Other prompt", f"those of {', '.join(dict.fromkeys(each.task.name for each in rest))} differ too"
+
+
+def _prompt(inputs: Inputs, rows: Problems, index: int) -> Prompt:
+    """Under --preset sft, a training row's prompt has its own tools, and ends before the assistant's first turn."""
+    prompt = rows.prompt(index, 0)
+    return (
+        inputs.demonstrations.of(rows[index], prompt).prompt
+        if inputs.demonstrations and rows is inputs.problems
+        else prompt
+    )
 
 
 def _quoted(prompt: Prompt, chat_format: ChatFormat) -> str:

@@ -1,5 +1,6 @@
 """Each family's tokens, log-probs and gradient are those of transformers' own processor and forward pass."""
 
+import pickle
 import random
 from array import array
 from dataclasses import replace
@@ -124,3 +125,17 @@ def test_each_picture_is_encoded_once_for_sampler_learner_reference_and_every_st
     with open_run(resolve(flags | {"beta": 0.1, "eval_data": flags["prompt_data"]}), world) as run:
         run.execute()
     assert len(seen) == len(set(seen)) == 3
+
+
+def test_prompts_hold_no_pixels_and_the_features_that_are_kept_are_bounded(flags):
+    inputs = inputs_of(flags)
+    prompts = [inputs.problems.prompt(index, index) for index in range(3)]
+    assert (
+        max(len(pickle.dumps(each)) for each in prompts) < len(inputs.pictures.store.read(prompts[0].pictures[0])) / 4
+    )
+    first, second = (each.input.pictures[0] for each in prompts[:2])
+    encoded_so_far = []
+    model = load_original_class(flags["pretrain"])
+    tower = Tower(model, inputs.pictures, cached_tokens=len(first.slots), beat=lambda: encoded_so_far.append(1))
+    features = [tower.features(each) for each in (first, first, second, first)]
+    assert len(encoded_so_far) == 3 and torch.equal(features[0], features[3])

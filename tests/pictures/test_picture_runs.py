@@ -63,6 +63,13 @@ def test_so_it_does_with_carried_responses_lora_and_a_critic(world, flags, seein
         assert_agreement(f"{flags['run_dir']}-{name}")
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("family", SEEING)
+def test_the_guard_lets_half_precision_pass(world, flags, seeing, family):
+    train(world, flags, pretrain=seeing(family), bf16=True, beta=0.1, ref_offload=True)
+    assert max(each["train/sampler_learner_logprob_gap"] for each in metrics_of(flags["run_dir"])) < 0.02
+
+
 @pytest.mark.slow
 def test_and_on_two_ranks_with_an_evaluation_and_a_reference_of_its_own(flags, seeing):
     flags |= {"eval_data": flags["prompt_data"], "beta": 0.1, "ref_pretrain": seeing(seed=1)}
