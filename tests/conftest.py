@@ -1,3 +1,4 @@
+import gc
 import os
 import random
 import tempfile
@@ -15,6 +16,7 @@ os.environ["DS_ACCELERATOR"] = DEVICE  # DeepSpeed chooses on import
 os.environ["HF_MODULES_CACHE"] = os.path.join(tempfile.gettempdir(), f"grpo-train-tests-{os.getuid()}")
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
+gc.set_threshold(50_000)  # imports and models make many objects and little garbage
 
 
 def pytest_addoption(parser):
@@ -27,6 +29,18 @@ def pytest_collection_modifyitems(config, items):
     if count := config.getoption("sample"):
         chosen = random.Random(config.getoption("sample_seed")).sample(items, min(count, len(items)))
         items[:] = [item for item in items if item in chosen]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection visits the modules and the tests again
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unsynced_files():
+    """Waiting for the disk takes a fifth of a tiny run, and matters only in a power cut. A `Command` still waits."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda _: None)
+        yield
 
 
 @pytest.fixture(scope="session")

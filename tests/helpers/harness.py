@@ -96,14 +96,17 @@ def watch_rollouts(run):
 
 def with_sampler_logprobs(groups, pretrain, temperature):
     """As from a sampler that is a little off, so that the correction and its cap both act."""
-    model, rng = naive.load(pretrain), np.random.default_rng(0)
+    model, rng = naive.shared(pretrain), np.random.default_rng(0)
 
-    def filled(prompt, response):
-        exact = naive.logprobs(model, prompt.token_ids.tolist(), response.trajectory.token_ids.tolist(), temperature)
-        noisy = (exact.detach().numpy() + rng.normal(0, 0.5, len(exact))).astype(np.float32)
+    def filled(response, exact):
+        noisy = (exact.numpy() + rng.normal(0, 0.5, len(exact))).astype(np.float32)
         return replace(response, trajectory=replace(response.trajectory, logprobs=array("f", noisy)))
 
-    return [replace(group, responses=tuple(filled(group.prompt, each) for each in group.responses)) for group in groups]
+    @torch.no_grad()
+    def responses(group):
+        return tuple(map(filled, group.responses, naive.logprobs_of_each(model, naive.pairs_of(group), temperature)))
+
+    return [replace(group, responses=responses(group)) for group in groups]
 
 
 def relative_error(ours, expected, role="policy"):

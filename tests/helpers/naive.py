@@ -11,8 +11,13 @@ from transformers import AutoModelForCausalLM
 
 
 def load(path):
-    """A copy of its own for each caller. The folder is read again only if it has changed."""
-    return copy.deepcopy(_load(str(path), tuple(each.stat().st_mtime_ns for each in Path(path).glob("*"))))
+    """A copy of its own for each caller."""
+    return copy.deepcopy(shared(path))
+
+
+def shared(path):
+    """For callers that leave the model as it is. The folder is read again only if it has changed."""
+    return _load(str(path), tuple(each.stat().st_mtime_ns for each in Path(path).glob("*")))
 
 
 @lru_cache(16)
@@ -20,26 +25,51 @@ def _load(path, _modification_times):
     return AutoModelForCausalLM.from_pretrained(path, attn_implementation="eager").eval()
 
 
-def _padded(prompt, response):
-    ids = torch.tensor([[*prompt, *response, 0, 0]])
-    return {"input_ids": ids, "attention_mask": (torch.arange(ids.shape[1]) < len(prompt) + len(response))[None].long()}
+def _padded(pairs):
+    """A row for each prompt and its response, with at least two tokens of padding."""
+    rows = [[*prompt, *response] for prompt, response in pairs]
+    width = max(map(len, rows)) + 2
+    return {
+        "input_ids": torch.tensor([row + [0] * (width - len(row)) for row in rows]),
+        "attention_mask": torch.tensor([[1] * len(row) + [0] * (width - len(row)) for row in rows]),
+    }
 
 
-def tables(model, prompt, response, temperature, kept=None):
+def _before_each_token(outputs, pairs):
+    return [row[len(prompt) - 1 :][: len(response)] for row, (prompt, response) in zip(outputs, pairs, strict=True)]
+
+
+def _logits(model, pairs):
+    return _before_each_token(model(**_padded(pairs)).logits, pairs)
+
+
+def _table(logits, temperature, kept=None):
     """Every token's log-prob at each position of the response; with `kept`, normalised over those."""
-    logits = model(**_padded(prompt, response)).logits[0, len(prompt) - 1 :][: len(response)] / temperature
+    logits = logits / temperature
     return (logits if kept is None else logits.masked_fill(~kept, -1e9)).log_softmax(-1)
 
 
-def logprobs(model, prompt, response, temperature, kept=None):
-    table = tables(model, prompt, response, temperature, kept)
-    return torch.stack([table[t, token] for t, token in enumerate(response)])
+def _chosen(table, response):
+    return table[range(len(response)), list(response)]
 
 
-def kept_tokens(flags, model, prompt, response):
+def tables(model, prompt, response, temperature):
+    return _table(*_logits(model, [(prompt, response)]), temperature)
+
+
+def logprobs_of_each(model, pairs, temperature):
+    logits = _logits(model, pairs)
+    return [_chosen(_table(each, temperature), response) for each, (_, response) in zip(logits, pairs, strict=True)]
+
+
+def logprobs(model, prompt, response, temperature):
+    return logprobs_of_each(model, [(prompt, response)], temperature)[0]
+
+
+def _kept_tokens(flags, logits, response):
     if not flags["renormalise"]:
         return None
-    probabilities = tables(model, prompt, response, flags["temperature"]).detach().exp()
+    probabilities = _table(logits, flags["temperature"]).exp()
     kept = torch.zeros_like(probabilities, dtype=torch.bool)
     for t, row in enumerate(probabilities.tolist()):
         ranked = sorted(range(len(row)), key=lambda token: -row[token])[: flags["top_k"]]
@@ -51,10 +81,9 @@ def kept_tokens(flags, model, prompt, response):
     return kept
 
 
-def values(critic, prompt, response):
+def _values(critic, pairs):
     backbone, head = critic
-    hidden = backbone(**_padded(prompt, response)).last_hidden_state[0]
-    return head(hidden)[len(prompt) - 1 : len(prompt) - 1 + len(response), 0]
+    return _before_each_token(head(backbone(**_padded(pairs)).last_hidden_state)[..., 0], pairs)
 
 
 def pass_at_k_advantages(passed, k):
@@ -90,15 +119,15 @@ def gae(rewards, state_values, gamma, lam):
     return [sum((gamma * lam) ** k * error for k, error in enumerate(errors[t:])) for t in range(len(errors))]
 
 
-def _row(flags, prompt, response, old_model, frozen):
-    """Its lists are over the sampled tokens, whose places are `trained`."""
+def _row(flags, pair, response, logits):
+    """Its lists are over the sampled tokens, whose places are `trained`.
+
+    `logits` are those of the old policy, the reference and the teacher.
+    """
     trajectory = response.trajectory
-    pair = prompt.token_ids.tolist(), trajectory.token_ids.tolist()
     trained = [t for t in range(len(pair[1])) if trajectory.loss_mask[t]]
-    kept = kept_tokens(flags, old_model, *pair)
-    old, ref, teacher = (
-        logprobs(each, *pair, flags["temperature"], kept).detach()[trained] for each in (old_model, *frozen)
-    )
+    kept = _kept_tokens(flags, logits[0], pair[1])
+    old, ref, teacher = (_chosen(_table(each, flags["temperature"], kept), pair[1])[trained] for each in logits)
     rewards = (-flags["kl_penalty_coef"] * (old - ref)).tolist()
     rewards[-1] += response.score.reward
     q = [
@@ -116,10 +145,17 @@ def _outcome(flags, row):
     return score.reason == "correct" if flags["advantage"] == "pass_at_k" else sum(row["rewards"])
 
 
+def pairs_of(group):
+    return [(group.prompt.token_ids.tolist(), each.trajectory.token_ids.tolist()) for each in group.responses]
+
+
+@torch.no_grad()
 def _rows(flags, groups, old_model, frozen, critic):
     rows = []
     for group in groups:
-        members = [_row(flags, group.prompt, response, old_model, frozen) for response in group.responses]
+        pairs = pairs_of(group)
+        logits = zip(*(_logits(model, pairs) for model in (old_model, *frozen)), strict=True)
+        members = [_row(flags, *each) for each in zip(pairs, group.responses, logits, strict=True)]
         outcomes = group_advantages([_outcome(flags, row) for row in members], flags["advantage"], flags["pass_k"])
         steps = [step for response in group.responses for step in response.score.steps]
         step_scores = iter(group_advantages([step.reward for step in steps], "standardised") if steps else ())
@@ -127,7 +163,7 @@ def _rows(flags, groups, old_model, frozen, critic):
             row["group_tokens"] = sum(len(each["old"]) for each in members)
             row["outcome"] = [outcome] * len(row["old"])
             if flags["advantage"] == "gae":
-                row["values"] = values(critic, *row["pair"])[row["trained"]].tolist()
+                row["values"] = _values(critic, [row["pair"]])[0][row["trained"]].tolist()
                 row["outcome"] = gae(row["rewards"], row["values"], flags["gamma"], flags["lam"])
                 if not row["response"].score.is_scored:
                     row["outcome"] = [0.0] * len(row["old"])
@@ -184,7 +220,9 @@ def _objective(flags, ratio, logprob, advantage, q):
 def _losses(flags, rows, model, critic):
     policy_loss, value_loss, clipped = 0.0, 0.0, 0
     low, high = 1 - flags["epsilon"], 1 + (flags["epsilon_high"] or flags["epsilon"])
-    for row in rows:
+    pairs = [row["pair"] for row in rows]
+    values = _values(critic, pairs) if flags["advantage"] == "gae" else [None] * len(rows)
+    for row, logits, row_values in zip(rows, _logits(model, pairs), values, strict=True):
         if flags["ignore_no_eos"] and row["response"].truncated:
             continue
         weight = {
@@ -193,9 +231,10 @@ def _losses(flags, rows, model, critic):
             "token": 1 / sum(len(each["old"]) for each in rows),
             "prompt": 1 / (len(rows) / flags["num_samples"] * row["group_tokens"]),
         }[flags["loss_aggregation"]]
-        table = tables(model, *row["pair"], flags["temperature"], row["kept"])[row["trained"]]
-        current = torch.stack([table[t, row["pair"][1][place]] for t, place in enumerate(row["trained"])])
-        estimates = values(critic, *row["pair"])[row["trained"]] if "values" in row else None
+        table = _table(logits, flags["temperature"], row["kept"])
+        current = _chosen(table, row["pair"][1])[row["trained"]]
+        entropies = -(table.exp() * table).sum(-1)[row["trained"]]
+        estimates = None if row_values is None else row_values[row["trained"]]
         for t, correction in enumerate(_corrections(flags, row)):
             advantage = flags["outcome_weight"] * row["outcome"][t] + flags["process_reward_weight"] * row["process"][t]
             if flags["teacher"]:
@@ -207,10 +246,13 @@ def _losses(flags, rows, model, critic):
                 ratio = ratio.detach() * current[t].exp() / current[t].exp().detach()
             objective = _objective(flags, ratio, current[t], advantage, row["q"][t])
             clipped += (advantage > 0 and ratio > high) or (advantage < 0 and ratio < low)
-            gap = row["ref"][t] - current[t]
-            kl = (gap.exp() - gap - 1) * (ratio if flags["kl_estimator"] == "k3_ratio" else 1)
-            entropy = -(table[t].exp() * table[t]).sum()
-            policy_loss += weight * (-correction * objective + flags["beta"] * kl - flags["entropy_coef"] * entropy)
+            policy_loss += -weight * correction * objective
+            if flags["beta"]:
+                gap = row["ref"][t] - current[t]
+                kl = (gap.exp() - gap - 1) * (ratio if flags["kl_estimator"] == "k3_ratio" else 1)
+                policy_loss += weight * flags["beta"] * kl
+            if flags["entropy_coef"]:
+                policy_loss -= weight * flags["entropy_coef"] * entropies[t]
             if estimates is not None:
                 old, target, room = row["values"][t], row["returns"][t], flags["cliprange_value"]
                 worst = max((estimates[t] - target) ** 2, (estimates[t].clamp(old - room, old + room) - target) ** 2)
@@ -220,10 +262,11 @@ def _losses(flags, rows, model, critic):
 
 def gradients(flags, groups, updates, snapshots):
     """For each update (its responses' places, and the weights it started from), the gradients and the clip count."""
-    model, *frozen = (load(flags[name] or flags["pretrain"]) for name in ("pretrain", "ref_pretrain", "teacher"))
-    critic = (copy.deepcopy(model.base_model), torch.nn.Linear(model.config.hidden_size, 1))
+    model, critic = load(flags["pretrain"]), None
+    frozen = [shared(flags[name] or flags["pretrain"]) for name in ("ref_pretrain", "teacher")]
     named = {f"policy/model.{name}": each for name, each in model.named_parameters()}
     if flags["advantage"] == "gae":
+        critic = (copy.deepcopy(model.base_model), torch.nn.Linear(model.config.hidden_size, 1))
         named |= {f"critic/model.{name}": each for name, each in critic[0].named_parameters()}
         named |= {f"critic/value_head.{name}": each for name, each in critic[1].named_parameters()}
     results, rows = [], None
