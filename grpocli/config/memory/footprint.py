@@ -58,17 +58,11 @@ class Footprint:
 
     def by_phase(self, config: Config) -> dict[str, dict[str, float]]:
         """Bytes by phase and by part. A teacher counts under the reference."""
-        awake, asleep = self._sampler(config)
-        if config.mode.eval_only:
-            return {"generate": {"weights": 0 if uses_vllm_on_gpu(config) else self._model(config), "sampler": awake}}
-        learner = self.learner(config)
-        return {
-            "generate": learner.while_generating() | {"sampler": awake},
-            "train": learner.while_training() | {"sampler": asleep},
-        }
+        phases = ("generate",) if config.mode.eval_only else ("generate", "train")
+        return {phase: self._parts(config, phase) for phase in phases}
 
     def total(self, config: Config, phase: str) -> float:
-        return sum(self.by_phase(config)[phase].values())
+        return sum(self._parts(config, phase).values())
 
     def on_the_host(self, config: Config) -> dict[str, float]:
         """Bytes on rank 0's node, if every response is of full length."""
@@ -120,14 +114,23 @@ class Footprint:
             return self.vllm(config).sequences_cached * self.longest_sample(config)
         return cache_bytes(config) * config.sampler.num_gpus_per_actor / self.cache_bytes_per_token(config)
 
-    def _sampler(self, config: Config) -> tuple[float, float]:
-        """While it generates, and while the learner trains."""
+    def _parts(self, config: Config, phase: str) -> dict[str, float]:
+        sampler = {"sampler": self._sampler(config, generates=phase == "generate")}
+        if config.mode.eval_only:
+            return {"weights": 0 if uses_vllm_on_gpu(config) else self._model(config)} | sampler
+        learner = self.learner(config)
+        return (learner.while_generating() if phase == "generate" else learner.while_training()) | sampler
+
+    def _sampler(self, config: Config, generates: bool) -> float:
+        """While it generates, or while the learner trains."""
         if uses_vllm_on_gpu(config):
             vllm = self.vllm(config)
-            return vllm.share + vllm.beyond_its_share, vllm.asleep if config.sampler.vllm_sleep else vllm.share
+            if generates:
+                return vllm.share + vllm.beyond_its_share
+            return vllm.asleep if config.sampler.vllm_sleep else vllm.share
         whole = self._model(config)
         own_copy = whole * (config.engine.zero_stage == 3 or config.sampler.sampler == "vllm")
-        return own_copy + cache_bytes(config) + whole * (config.cluster.device == "cpu"), own_copy
+        return own_copy + cache_bytes(config) + whole * (config.cluster.device == "cpu") if generates else own_copy
 
     def _model(self, config: Config) -> float:
         return self.shape.parameters * bytes_per_value(config)

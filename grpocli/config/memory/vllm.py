@@ -57,14 +57,14 @@ class VllmMemory:
         affordable = (each for each in _BATCHED_TOKENS if self._prefill(each) <= _SHARE_FOR_PREFILL * room)
         tokens = next(affordable, _BATCHED_TOKENS[-1])
         sequences = min(self.rows, _MOST_SEQUENCES)
+        short = self._sequence_bytes(min(_SHORT_SEQUENCE, self.context))
         while True:
             limits = self._with_overrides(sequences, tokens)
-            short = self._sequence_bytes(min(_SHORT_SEQUENCE, self.context))
             if sequences == 1 or sequences * short <= self._cache(limits):
                 return limits
             sequences = sequences * 7 // 8
 
-    @property
+    @cached_property
     def weights(self) -> float:
         """With the places that it keeps for an adapter."""
         shape, gpus = self.shape, self._gpus
