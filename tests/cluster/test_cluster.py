@@ -24,6 +24,7 @@ from harness import (
     wait_until,
 )
 from slurm_cluster import slurm_cluster
+from sweep import sampled
 from tiny import REWARDS, ROOT
 
 ENDLESS = {"max_steps": 400, "reward_fn": f"{REWARDS}:slow", "learning_rate": 1e-5}
@@ -34,7 +35,9 @@ def checkpoint_step(flags):
     return int(checkpoint.name.removeprefix("step_"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT])
+@pytest.mark.parametrize(
+    "number", sampled([signal.SIGTERM, signal.SIGUSR1, signal.SIGINT], signal.SIGTERM, signal.SIGINT)
+)
 def test_a_signal_saves_and_exits_75(flags, tmp_path, number):
     command = Command(flags | ENDLESS, tmp_path / "log")
     command.wait_for_step(2)

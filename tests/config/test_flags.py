@@ -123,8 +123,8 @@ def test_idle_flags_are_each_named_once():
 def test_every_flag_is_read_somewhere():
     files = [path for path in (ROOT / "grpocli").rglob("*.py") if path.name != "sections.py"]
     with_a_choice = [name for name, flag in FLAGS.items() if len(flag.choices) != 1]
-    source = "".join(path.read_text() for path in files)
-    assert [name for name in with_a_choice if not re.search(rf"\b{name}\b", source)] == []
+    words = {word for path in files for word in re.findall(r"\w+", path.read_text())}
+    assert [name for name in with_a_choice if name not in words] == []
     assert not FLAGS.keys() & {*oat.SWITCHES, *oat.VALUED}
 
 

@@ -31,7 +31,7 @@ FALLBACK = ["hybrid", "softcapped", "scaled"]
         pytest.param("drgrpo", 0, 1, marks=pytest.mark.slow),
         ("drgrpo", 0.1, 40),
         pytest.param("grpo", 0, 25, marks=pytest.mark.slow),
-        ("grpo", 0.1, 4096),
+        pytest.param("grpo", 0.1, 4096, marks=pytest.mark.slow),
     ],
 )
 def test_packed_gradient_equals_the_padded_one(world, models, kind, critic_type, beta, budget):

@@ -19,6 +19,7 @@ from harness import (
     train,
     watch_rollouts,
 )
+from sweep import sampled
 from tiny import REWARDS, make_groups, make_tokenizer, with_loss_masks
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -125,7 +126,7 @@ def test_the_entropy_bonus_and_kept_tokens_never_hold_the_full_logits(world, mod
     assert hidden.grad.any()
 
 
-@pytest.mark.parametrize("preset", ["scalerl", "sapo", "maxrl"])
+@pytest.mark.parametrize("preset", sampled(["scalerl", "sapo", "maxrl"], "scalerl"))
 def test_each_new_preset_raises_the_reward(world, flags, preset):
     changes = {"num_samples": 8, "max_steps": 10, "learning_rate": 3e-3, "lr_warmup_steps": 4}
     train(world, flags | changes, preset=preset, reward_fn=f"{REWARDS}:has_seven")

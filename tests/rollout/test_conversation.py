@@ -68,7 +68,7 @@ def gradient_error(world, flags):
     return relative_error(gradients[-1], expected)
 
 
-@pytest.mark.parametrize(("ranks", "carries"), [(1, False), (2, True)])
+@pytest.mark.parametrize(("ranks", "carries"), [(1, False), pytest.param(2, True, marks=pytest.mark.slow)])
 def test_the_gradient_is_the_naive_masked_one(world, flags, ranks, carries):
     flags["partial_rollouts"] = carries
     assert (gradient_error(world, flags) if ranks == 1 else on_two_ranks(gradient_error, flags)) < 1e-4
@@ -179,11 +179,12 @@ def test_the_default_prompt_leaves_the_format_to_an_environment(world, flags, tm
 @pytest.mark.parametrize(("name", "message"), [("Unseeded", "two questions for one seed"), ("Broken", "from step")])
 def test_a_faulty_environment_ends_the_run_by_name(world, flags, name, message):
     with pytest.raises(RunError, match=f"{name} .*{message}"):
-        train(world, flags, env=f"{TOOLS}:{name}")
+        train(world, flags, env=f"{TOOLS}:{name}", rollout_batch_size=2)
 
 
 def test_an_edited_tool_is_another_experiment(world, flags, tmp_path):
     (file := tmp_path / "own_tools.py").write_text(TOOLS.read_text())
+    flags |= {"rollout_batch_size": 1, "num_samples": 2}
     interrupt(world, flags | {"tool": f"{file}:nap"}, 1)
     file.write_text(TOOLS.read_text().replace('"z"', '"y"'))
     with pytest.raises(UserError, match="a file in --tool has changed"):

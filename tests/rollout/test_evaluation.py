@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from harness import final_weights, largest_difference, metrics_of, read_jsonl, train
 from safetensors.torch import load_file
+from sweep import sampled
 from tiny import REWARDS, ROOT, write_problems
 
 from grpocli.config.resolve import resolve
@@ -24,7 +25,7 @@ def pass_rates(rng, shape, spread):
     return rng.beta(0.3 * spread, 0.7 * spread, shape)
 
 
-@pytest.mark.parametrize("problems", [30, 500])
+@pytest.mark.parametrize("problems", sampled([30, 500], 30))
 @pytest.mark.parametrize(("samples", "spread"), [(1, 1), (4, 0.3), (8, 1), (16, 4), (8, 1000)])
 def test_the_interval_covers_the_truth_95_times_in_100(problems, samples, spread):
     rng = np.random.default_rng(0)

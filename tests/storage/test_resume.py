@@ -62,7 +62,11 @@ def flags(flags, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "variant", [*VARIANTS, *sampled(MORE_VARIANTS, "thinking", "bf16", "stage_3_reference", marks=[pytest.mark.slow])]
+    "variant",
+    [
+        *(name if name in ("plain", "in_flight") else pytest.param(name, marks=pytest.mark.slow) for name in VARIANTS),
+        *sampled(MORE_VARIANTS, "thinking", "bf16", "stage_3_reference", marks=[pytest.mark.slow]),
+    ],
 )
 def test_a_stopped_run_resumes_exactly(world, flags, tmp_path, variant):
     flags |= (VARIANTS | MORE_VARIANTS)[variant] | {"save_ckpt": False, "save_steps": -1}
