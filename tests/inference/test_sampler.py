@@ -10,6 +10,7 @@ import pytest
 import torch
 from device import DEVICE, ON_GPU
 from harness import sample_all
+from sweep import sampled
 from tiny import BOS, END, EOS, VOCABULARY, make_prompt, make_tokenizer
 
 from grpocli.config.sections import ModelConfig
@@ -42,7 +43,7 @@ def tokens(trajectorys):
     return {key: trajectory.token_ids.tolist() for key, trajectory in trajectorys.items()}
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", sampled(KINDS, "llama", "gpt2", "sliding", "hybrid"))
 def test_greedy_output_matches_transformers(models, kind):
     _, found = sample(models(kind), SamplingParams(1, 12, temperature=0), cache_bytes=1e5)
     model = naive.load(models(kind))

@@ -266,6 +266,7 @@ def kill_after(steps):
     Phases.__call__ = entering
 
 
+@pytest.mark.slow
 def test_after_kill_9_a_new_run_prints_the_command_that_resumes_its_twin(world, flags, tmp_path, capsys):
     flags |= {"save_steps": -1, "max_steps": 4, "checkpoint_minutes": 1e-9, "save_path": tmp_path / "my runs"}
     unbroken = flags.pop("run_dir")

@@ -252,10 +252,14 @@ def test_only_the_planned_layers_are_recomputed(world, models):
     assert [layer.training and layer.gradient_checkpointing for layer in policy.backbone.layers] == [True, False]
 
 
-@pytest.mark.parametrize("changes", [{}, {"preset": "ppo", "swap_optimizer": True}, {"fp16": True}], ids=str)
-def test_rehearsing_the_largest_pack_changes_no_result(world, flags, changes, monkeypatch):
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"preset": "ppo", "swap_optimizer": True}, {"fp16": True}],
+    ids=str,
+)
+def test_rehearsing_the_largest_pack_changes_no_result(world, flags, finished, changes, monkeypatch):
     flags |= changes
-    train(world, flags, run_dir=flags["run_dir"] + "-plain")
+    plain = finished(flags)
     build = training.wiring.build_learner
 
     def rehearsed(*parts):
@@ -265,7 +269,7 @@ def test_rehearsing_the_largest_pack_changes_no_result(world, flags, changes, mo
     monkeypatch.setattr(training.wiring, "build_learner", rehearsed)
     interrupt(world, flags, 1)
     train(world, flags)
-    assert_same_run(flags["run_dir"], flags["run_dir"] + "-plain")
+    assert_same_run(flags["run_dir"], plain)
 
 
 def test_a_checkpoint_moves_to_another_size_of_device(world, flags, monkeypatch):

@@ -121,7 +121,7 @@ def test_a_large_model_is_saved_in_several_files(world, flags, tmp_path, monkeyp
     train(world, flags, pretrain=saved, run_dir=tmp_path / "again", max_steps=1)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", sampled(["llama", "qwen3_moe"], "qwen3_moe"))
 def test_training_continues_from_an_adapter_folder(world, flags, tmp_path, family):
     flags |= {"pretrain": write_family(tmp_path / "start", family)}
     train(world, flags, lora_rank=2, lora_alpha=8, run_dir=tmp_path / "first")

@@ -134,6 +134,7 @@ def test_each_new_preset_raises_the_reward(world, flags, preset):
     assert fmean(rewards[-3:]) > rewards[0] + 0.3
 
 
+@pytest.mark.slow
 def test_distilling_needs_no_golds_and_one_sample_and_passes_on_what_the_teacher_learned(world, flags, tmp_path):
     train(world, flags, max_steps=8, num_samples=8, learning_rate=3e-3, run_dir=tmp_path / "teacher")
     Path(flags["prompt_data"]).write_text("".join(f'{{"problem": "{n}+{n % 7}="}}\n' for n in range(16)))

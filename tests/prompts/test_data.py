@@ -16,6 +16,7 @@ from datasource import benchmarks, contents, encoder, load, saved
 from harness import Command, train
 from hypothesis import given
 from hypothesis import strategies as st
+from sweep import sampled
 from tiny import BOS, REWARDS, ROOT, SHARED_DATA, make_tokenizer, write_problems
 
 from grpocli.errors import UserError
@@ -248,7 +249,7 @@ def test_the_hint_for_bad_json_fits_its_cause(tmp_path, data, hint):
 
 
 @pytest.mark.parametrize("filling", [b"\n", b"\0", b" ", b"\xe9", b'{"problem": "q", "answer": 1}\n'])
-@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.gz", "a.csv.gz"])
+@pytest.mark.parametrize("name", sampled(["a.jsonl.gz", "a.json.gz", "a.csv.gz"], "a.jsonl.gz"))
 def test_a_gzip_bomb_under_the_file_limit_is_refused_early(tmp_path, name, filling):
     bomb = gzip.compress(filling * (2**22 // len(filling))) * 2**11
     with pytest.raises(UserError, match="expands beyond 200 times"):

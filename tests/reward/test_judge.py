@@ -230,6 +230,7 @@ def test_the_urls_query_is_kept_and_nothing_meant_for_openai_is_sent(server, mon
         assert "planted" not in request["headers"]
 
 
+@pytest.mark.slow
 def test_an_endpoint_that_stays_down_stops_the_run_after_minutes(server, clock):
     server.reply = lambda _: error(503, "down")
     with pytest.raises(RunError, match=r"status 503.*down"):

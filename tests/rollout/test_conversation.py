@@ -74,6 +74,7 @@ def test_the_gradient_is_the_naive_masked_one(world, flags, ranks, carries):
     assert (gradient_error(world, flags) if ranks == 1 else on_two_ranks(gradient_error, flags)) < 1e-4
 
 
+@pytest.mark.slow
 def test_variables_last_through_one_response_also_across_steps_and_no_further(world, flags):
     train(world, flags, partial_rollouts=True, max_steps=4)
     counted = [

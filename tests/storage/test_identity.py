@@ -160,6 +160,7 @@ def test_another_function_in_the_same_file_is_another_experiment(world, flags):
         train(world, flags, advantage="mine.py:g")
 
 
+@pytest.mark.slow
 def test_a_large_study_shows_every_arm_and_keeps_only_what_it_plots(world, flags, capsys):
     train(world, flags, max_steps=1)
     record = json.loads((flags["run_dir"] / "config.json").read_text())
