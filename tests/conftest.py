@@ -31,8 +31,11 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item in chosen]
 
 
-def pytest_collection_finish():
-    gc.freeze()  # so that no collection visits the modules and the tests again
+@pytest.fixture(scope="module", autouse=True)
+def frozen_imports():
+    """DeepSpeed collects garbage at every swap of the optimiser, and need not visit what earlier tests imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

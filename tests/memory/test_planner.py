@@ -252,11 +252,7 @@ def test_only_the_planned_layers_are_recomputed(world, models):
     assert [layer.training and layer.gradient_checkpointing for layer in policy.backbone.layers] == [True, False]
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [{}, {"preset": "ppo", "swap_optimizer": True}, {"fp16": True}],
-    ids=str,
-)
+@pytest.mark.parametrize("changes", [{}, {"preset": "ppo", "swap_optimizer": True}, {"fp16": True}], ids=str)
 def test_rehearsing_the_largest_pack_changes_no_result(world, flags, finished, changes, monkeypatch):
     flags |= changes
     plain = finished(flags)
