@@ -129,11 +129,13 @@ def summarise(results: dict[tuple[str, float], list[Curve]]) -> dict[str, list[C
     best = {arm: results[arm, rate] for arm, rate in sorted(results, key=lambda key: fmean(finals[key]))}
     (_, first), *_, (_, last) = mean_curve(best["plain"])
     goal = first + 0.9 * (last - first)
-    print(f"| Run | Learning rate | Final accuracy | Whole run | Reaches {goal:.1%}, nine tenths of plain's gain |")
+    goals = f"Reaches {goal:.1%}, nine tenths of plain's gain | Reaches plain's final {last:.1%}"
+    print(f"| Run | Learning rate | Final accuracy | Whole run | {goals} |")
     for (arm, rate), curves in results.items():
         ends, mean = finals[arm, rate], mean_curve(curves)
         final = f"{fmean(ends):.1%} ± {100 * stdev(ends) if len(ends) > 1 else 0:.1f}"
-        print(f"| {arm} | {rate:g} | {final} | {mean[-1][0]:.0f} s | {seconds_to(mean, goal):.1f} s |")
+        times = " | ".join(f"{seconds_to(mean, each):.1f} s" for each in (goal, last))
+        print(f"| {arm} | {rate:g} | {final} | {mean[-1][0]:.0f} s | {times} |")
     return {arm: best[arm] for arm, _ in results}
 
 
