@@ -31,6 +31,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if item in chosen]
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or vLLM's extensions report leaks at exit
+
+
 @pytest.fixture(scope="module", autouse=True)
 def frozen_imports():
     """DeepSpeed collects garbage at every swap of the optimiser, and need not visit what earlier tests imported."""
