@@ -120,10 +120,13 @@ def _with_inherited(given: Values) -> Values:
 def _correct_carried_responses(values: Values, given: Values) -> None:
     """A long response ends under newer weights than a short one, and only a weight for all of it undoes that bias.
 
-    Over many more tokens that weight would be mostly the sampler's rounding.
+    Over many more tokens that weight would be mostly the sampler's rounding. It is capped, so it fails where the
+    weights move far, and short responses fill the sampler as well when they are carried for only one step.
     """
     is_open = "sampler_correction" not in given and values["tis_c"] is not None and values["surrogate"] != "dppo"
     is_short = values["generate_max_length"] <= _LONGEST_TO_CORRECT_WHOLE
+    if values["partial_rollouts"] and is_short and "max_staleness" not in given:
+        values["max_staleness"] = 1
     if values["partial_rollouts"] and values["max_staleness"] and is_open and is_short:
         values["sampler_correction"], values["tis_c"] = "sequence_truncate", given.get("tis_c", _CAP_OF_A_RESPONSE)
 

@@ -187,7 +187,9 @@ class RolloutConfig:
     resample_cap: int = flag(3, "Most extra sampling rounds in a step.", at_least=0)
     fast: bool = flag(False, "Reach an accuracy sooner, by the best measured schedule; other flags override it.")
     partial_rollouts: bool = flag(False, "Keep the sampler full, and carry unfinished responses to the next step.")
-    max_staleness: int = flag(8, "Most steps that a group may be carried for; then it is waited for.", at_least=0)
+    max_staleness: int = flag(
+        8, "Most steps that a group is carried for; 1 with a length limit of up to 512.", at_least=0
+    )
     rollouts_in_flight: int | None = flag(
         None, "With --partial_rollouts: the responses that each replica keeps going; worked out if unset.", at_least=1
     )

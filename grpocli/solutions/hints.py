@@ -17,7 +17,7 @@ from grpocli.prompts.solutions import read_turns
 from grpocli.prompts.stream import PromptStream
 from grpocli.prompts.turns import UnusableQuestion
 from grpocli.records import Hint, Prompt
-from grpocli.solutions.spoilers import safe_cuts
+from grpocli.solutions.spoilers import answers_of, safe_cuts
 from grpocli.solutions.writing import Writer
 from grpocli.tools.dialects import FENCE
 from grpocli.trajectory import Group
@@ -40,7 +40,7 @@ class HintCutter:
     def hint(self, problem: Problem, prompt: Prompt, share: float) -> Hint | None:
         """The longest one within that share of the solution, or else the shortest. None if the problem allows none."""
         opening, working, rest = self._parts(problem, prompt)
-        if not (cuts := [cut for cut in safe_cuts(working + rest, problem.golds) if cut <= len(working)]):
+        if not (cuts := [cut for cut in safe_cuts(working + rest, answers_of(problem)) if cut <= len(working)]):
             return None
         ids = self._writer.encode(opening + working + rest, after=prompt.text)
 

@@ -69,6 +69,8 @@ def test_solutions_come_from_columns_and_conversations(tmp_path):
     rows = [question | {"solution": WORKING}, question, question | {"solution": "It is 21.\nSurely."}]
     short = inputs_for(tmp_path, model, rows, hints=True, generate_max_length=40)
     assert longest_hints(short) == ["First 2 + 3 = 5.\n", None, None]
+    choice = {"problem": "Which?", "choices": ["5", "20"], "answer": "B", "solution": WORKING}
+    assert longest_hints(inputs_for(tmp_path, model, [choice], hints=True)) == ["First 2 + 3 = 5.\n"]
     assert has_worked_solutions(short.problems)
     assert not has_worked_solutions(inputs_for(tmp_path, model, [{"problem": "What?", "solution": "21"}]).problems)
     with pytest.raises(UserError, match=r"needs worked solutions.*--solution_key"):
