@@ -358,6 +358,9 @@ def test_fast_works_with_every_preset_and_leaves_the_updates_alone(preset):
     ("words", "expected"),
     [
         ("--fast", {"partial_rollouts": True, "sampler_correction": "sequence_truncate", "tis_c": 8}),
+        ("--fast --generate_max_length 512", {"max_staleness": 1}),
+        ("--fast --generate_max_length 513", {"max_staleness": 8}),
+        ("--fast --max_staleness 8", {"max_staleness": 8}),
         (
             "--fast --prompt_selection uniform --tis_c 3",
             {"prompt_selection": "uniform", "tis_c": 3},
