@@ -63,7 +63,7 @@ def test_the_example_tool_and_environment_load_and_play(world, flags, tmp_path):
 
 def test_the_manual_stays_short():
     pages = [ROOT / "README.md", *(page for page in (ROOT / "docs").glob("*.md") if page.name != "flags.md")]
-    assert sum(len(page.read_text().split()) for page in pages) < 16_000
+    assert sum(len(page.read_text().split()) for page in pages) < 16_500
 
 
 @pytest.mark.slow

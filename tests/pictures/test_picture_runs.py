@@ -4,21 +4,30 @@ import base64
 import json
 import re
 import shutil
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 from families import load_original_class
-from harness import Command, assert_same_run, claim, metrics_of, on_two_ranks, read_jsonl, train, train_each
+from flash_kernels import flash_forward, varlen_2_11
+from harness import Command, assert_same_run, claim, metrics_of, on_two_ranks, read_jsonl, sample_all, train, train_each
 from PIL import Image
 from seeing import SEEING, encoded, inputs_of, noise, own_inputs, own_processor
+from torch.nn.attention import varlen
 from transformers import pipeline
 
 from grpocli.config.memory.footprint import Footprint
 from grpocli.config.memory.sizes import GIB, PictureSizes
 from grpocli.config.resolve import resolve
 from grpocli.errors import RunError, UserError
+from grpocli.inference.sampler import SamplingParams
+from grpocli.inference.torch_sampler import TorchSampler
+from grpocli.model.weights import Weights
+from grpocli.startup import wiring
 from grpocli.startup.memory import shape_of
 
 FAST = {"fast": True, "rollouts_in_flight": 32, "max_steps": 4}
@@ -61,6 +70,23 @@ def test_so_it_does_with_carried_responses_lora_and_a_critic(world, flags, seein
     train_each(world, flags | {"pretrain": seeing(family)}, variants)
     for name in variants:
         assert_agreement(f"{flags['run_dir']}-{name}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_the_flash_path_samples_what_the_plain_one_scores(world, flags, seeing, monkeypatch, family):
+    monkeypatch.setattr(varlen, "varlen_attn", varlen_2_11)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_forward)
+    inputs = inputs_of(flags | {"pretrain": seeing(family), "device": "cpu", "bf16": False})
+    policy = wiring.model_loader(inputs.config, inputs, world).frozen(seeing(family), "model")
+    plain, policy.path = policy.path, replace(policy.path, flash=True)
+    sampler, sampling = TorchSampler(inputs.chat_format, cache_bytes=1e8), SamplingParams(2, 6)
+    sampler.wake(Weights(policy, nullcontext))
+    finished = sample_all(sampler.open_batch(sampling), [inputs.problems.prompt(at, at) for at in range(4)], sampling)
+    sampler.sleep()
+    policy.path = plain
+    for trajectory in finished.values():
+        assert policy([trajectory], 1.0)[0].tolist() == pytest.approx(trajectory.logprobs.tolist(), abs=1e-4)
 
 
 @pytest.mark.sweep

@@ -35,7 +35,8 @@ from grpocli.run import open_run
 @pytest.fixture
 def flags(flags):
     """The tiny model ends a response at about one token in 16."""
-    return flags | {"partial_rollouts": True, "generate_max_length": 64, "max_steps": 4, "learning_rate": 1e-3}
+    carrying = {"partial_rollouts": True, "max_staleness": 8}
+    return flags | carrying | {"generate_max_length": 64, "max_steps": 4, "learning_rate": 1e-3}
 
 
 def rows_of(run_dir):
