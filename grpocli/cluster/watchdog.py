@@ -50,6 +50,8 @@ class Watchdog:
         self._closing = threading.Event()
         signal.signal(_NUDGE, self._abandon)
         faulthandler.register(signal.SIGVTALRM, file=2, chain=True)
+        self._backstop_seconds = self._timeout + _TO_UNWIND + world.cores
+        self._arm_backstop(self._backstop_seconds)  # now, since the threads below may never get a turn
         for work in (self._talk, self._watch):
             threading.Thread(target=work, daemon=True, name="watchdog").start()
 
@@ -106,7 +108,7 @@ class Watchdog:
             if time.monotonic() - ticked_at > _SUSPENDED_AFTER:
                 self._moved_at = self._heard_at = time.monotonic()
             ticked_at = time.monotonic()
-            self._arm_backstop(self._timeout + _TO_UNWIND + self._world.cores)
+            self._arm_backstop(self._backstop_seconds)
             if self._stop.poll() or self._signalled_at:
                 signalled_at = signalled_at or ticked_at
                 self._hurry(min(self._quiet_seconds(), ticked_at - signalled_at))
