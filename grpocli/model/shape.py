@@ -93,7 +93,8 @@ def _intermediate(config: Any) -> int:
         return dense
     expert = _size(config, "moe_intermediate_size") or dense
     beside = dense if _size(config, "enable_moe_block") else _size(config, "shared_expert_intermediate_size")
-    return (routed + _size(config, "n_shared_experts")) * expert + beside
+    has_dense_layers = getattr(config, "first_k_dense_replace", 0) or getattr(config, "mlp_only_layers", None)
+    return max((routed + _size(config, "n_shared_experts")) * expert + beside, dense if has_dense_layers else 0)
 
 
 def _norm_width(backbone: nn.Module, hidden: int, queries_and_keys: int) -> int:

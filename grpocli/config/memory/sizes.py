@@ -27,7 +27,7 @@ class ModelShape:
     parameters: float
     layers: int
     hidden: int
-    intermediate: int  # of a mixture of experts, the sum over those that one token passes
+    intermediate: int  # of a mixture of experts, the sum over those that one token passes, or a wider dense layer's
     vocabulary: int
     heads: int
     kv_heads: int
