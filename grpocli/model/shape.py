@@ -41,7 +41,7 @@ def measure_shape(model: Any) -> ModelShape:
         ties_head=model.get_output_embeddings().weight is embeddings,
         adapter_widths=_adapter_widths(backbone),
         routed_experts=_routed_experts(config),
-        expert_parameters=sum(each.numel() for each in _stacked_experts(backbone)) // layers,
+        expert_parameters=sum(each.numel() for each in _stacked_experts(backbone).values()) // layers,
         attention_layers=layers if heads else 0,
         sliding_layers=list(layer_types).count("sliding_attention") if window else 0,
         window=window,
@@ -104,8 +104,8 @@ def _norm_width(backbone: nn.Module, hidden: int, queries_and_keys: int) -> int:
     return (len(names) - 2 * of_heads) * hidden + of_heads * queries_and_keys
 
 
-def _stacked_experts(backbone: nn.Module) -> list[nn.Parameter]:
-    return [each for name, each in backbone.named_parameters() if each.ndim == 3 and "conv" not in name]
+def _stacked_experts(backbone: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: each for name, each in backbone.named_parameters() if each.ndim == 3 and "conv" not in name}
 
 
 def _adapter_widths(backbone: nn.Module) -> dict[str, int]:
@@ -114,8 +114,10 @@ def _adapter_widths(backbone: nn.Module) -> dict[str, int]:
     for name, module in backbone.named_modules():
         if isinstance(module, nn.Linear) or type(module).__name__ == "Conv1D":  # GPT-2's name for a linear layer
             widths[name.rpartition(".")[2]] += sum(module.weight.shape)
-    for experts, outputs, inputs in (each.shape for each in _stacked_experts(backbone)):
-        widths[EXPERTS] += experts * (outputs + inputs)
+    for name, weight in _stacked_experts(backbone).items():
+        experts, outputs, inputs = weight.shape
+        fused = 2 if name.endswith("gate_up_proj") else 1  # peft gives each of the two the whole rank
+        widths[EXPERTS] += fused * experts * (outputs + inputs)
     return dict(widths)
 
 
