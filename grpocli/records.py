@@ -1,7 +1,7 @@
 """Prompts, scores, and the types that all parts share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, NamedTuple, Protocol
 
@@ -73,6 +73,9 @@ class ModelInput:
     token_ids: TokenIds
     pictures: tuple[ShownPicture, ...] = ()
     unexpanded_ids: TokenIds | None = None  # of a prompt with pictures: the same, with one placeholder for each
+
+    def followed_by(self, token_ids: Sequence[int]) -> "ModelInput":
+        return replace(self, token_ids=np.concatenate([self.token_ids, np.array(token_ids, np.int32)]))
 
     @property
     def position_shift(self) -> int:

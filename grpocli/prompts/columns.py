@@ -13,6 +13,7 @@ Row = dict[str, Any]
 ColumnPath = tuple[str, ...]
 
 _DEEPEST_COLUMN = 32
+EMPTY_CELLS = ("", "[]", "{}", "none", "null", "nan")  # as tables write them, in lower case
 ENV_QUESTION, ENV_SEED = "env_question", "env_seed"  # the columns that --env adds to each row
 DATA_SOURCE = "data_source"  # the column in which verl's rows name their source
 

@@ -16,9 +16,9 @@ from urllib.parse import unquote, urlparse
 
 from grpocli.errors import UserError, first_line
 from grpocli.pictures import UnusablePicture
+from grpocli.prompts.columns import EMPTY_CELLS
 
 _ENTRIES = ("bytes", "image", "image_url", "url", "src", "path", "base64")  # of a cell or a content part, best first
-_EMPTY = ("", "[]", "{}", "none", "null", "nan")
 _BASE64 = re.compile(r"data:[^,]*;base64,|(?=iVBORw0KGg|/9j/|R0lGOD|UklGR)")  # how PNG, JPEG, GIF and WebP begin
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+]+://", re.IGNORECASE)
 _FILE_NAME = re.compile(r"\S+\.(?:png|jpe?g|webp|gif|bmp|tiff?)", re.IGNORECASE)
@@ -41,7 +41,7 @@ def listed(cell: Any) -> list[str | bytes]:
         return [picture for each in cell for picture in listed(each)]
     if isinstance(cell, bytes):
         return [cell] if cell else []
-    if not isinstance(cell, str) or cell.strip().lower() in _EMPTY:
+    if not isinstance(cell, str) or cell.strip().lower() in EMPTY_CELLS:
         return []
     return listed(_from_text(cell.strip())) if _CELL_AS_TEXT.fullmatch(cell.strip()) else [cell.strip()]
 

@@ -18,10 +18,16 @@ from grpocli.records import Picture
 
 log = logging.getLogger(__name__)
 
-_COLUMN = re.compile(r"(?:decoded_|question_)?(?:image|img|picture)s?(?:_?(?:(?P<number>\d+)|url|path|file|bytes)s?)?")
+_COLUMN = re.compile(
+    r"""(?:decoded_|question_)?(?:image|img|picture)s?  # images, decoded_image
+    (?:_?(?:(?P<number>\d+)|url|path|file|bytes)s?)?  # image_1, img_path""",
+    re.VERBOSE,
+)
 # These may as well hold text, or name the page that a question came from. The hub's folders of images use file_name.
 _POSSIBLE_COLUMN = re.compile(
-    r"(?:(?:image|img|picture|fig|figure|diagram|chart|photo|screenshot)s?_?)?(?:file_?)?(?:name|path)?s?"
+    r"""(?:(?:image|img|picture|fig|figure|diagram|chart|photo|screenshot)s?_?)?  # figure, charts
+    (?:file_?)?(?:name|path)?s?  # file_name, imgname, diagram_path""",
+    re.VERBOSE,
 )
 _PREFERRED = ("decoded_image", "images", "image")  # beside one of these, another column names the same picture again
 _PART_TYPES = ("image", "image_url", "input_image")

@@ -5,11 +5,15 @@ from functools import lru_cache
 from typing import Any
 
 from grpocli.errors import UserError
-from grpocli.prompts.columns import Row, fold
+from grpocli.prompts.columns import EMPTY_CELLS, Row, fold
 
-_COLUMN = re.compile(r"(?:decoded_|question_)?(video|audio)s?(?:_?(?:\d+|url|path|file|bytes)s?)?|(tool)s")
+_COLUMN = re.compile(
+    r"""(?:decoded_|question_)?(?:video|audio)s?  # videos, question_audio
+        (?:_?(?:\d+|url|path|file|bytes)s?)?  # video_1, audio_path
+    |tools""",
+    re.VERBOSE,
+)
 _PLACEHOLDER = re.compile(r"<(?:video|audio)(?:[ _]?\d+)?>|<\|video_pad\|>")
-_EMPTY = ("", "[]", "{}", "none", "null", "nan")
 _FIX = (
     "Only text, and pictures in the question, can be trained on. Remove those rows, or that part of them if the"
     " questions do not need it."
@@ -43,4 +47,6 @@ def _holds_something(value: Any) -> bool:
         return any(map(_holds_something, value.values()))
     if isinstance(value, list):
         return any(map(_holds_something, value))
-    return value.strip().lower() not in _EMPTY if isinstance(value, str) else isinstance(value, bytes) and bool(value)
+    if isinstance(value, str):
+        return value.strip().lower() not in EMPTY_CELLS
+    return isinstance(value, bytes) and bool(value)

@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
 from grpocli.answers.extraction import FORMATS
 from grpocli.config.config import Config
 from grpocli.model.vision.processor import PictureProcessor
@@ -70,9 +68,8 @@ class Demonstrations:
 
     def _continued(self, prompt: Prompt, token_ids: list[int]) -> Prompt:
         """A response begins with a token that carries loss, so any turns before that join the prompt."""
-        joined = np.concatenate([prompt.token_ids, np.array(token_ids, np.int32)])
         text = prompt.text + self.chat_format.spell(token_ids)
-        return replace(prompt, text=text, input=replace(prompt.input, token_ids=joined))
+        return replace(prompt, text=text, input=prompt.input.followed_by(token_ids))
 
     def _make_notation(self, schemas_as_json: str, are_shown: bool) -> tuple[Writer, PromptEncoder]:
         schemas = {schema["name"]: schema for schema in json.loads(schemas_as_json)}

@@ -86,8 +86,7 @@ class Hints:
         hint = self._cutter.hint(self._problems[self._stream.index_at(prompt.key)], prompt, share * jitter)
         if hint is None:
             return prompt
-        token_ids = np.concatenate([prompt.token_ids, np.array(hint.token_ids, np.int32)])
-        return replace(prompt, input=replace(prompt.input, token_ids=token_ids), hint=hint)
+        return replace(prompt, input=prompt.input.followed_by(hint.token_ids), hint=hint)
 
     def observe(self, groups: Sequence[Group]) -> None:
         """At a share of 0 no group has a hint, and the bare ones say when hints are needed again."""

@@ -5,6 +5,7 @@ import json
 import multiprocessing
 import os
 import re
+import shutil
 import signal
 import socket
 import sys
@@ -232,6 +233,19 @@ class Command:
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
+
+
+def assert_a_kill_changes_nothing(flags, folder, after_step):
+    """A run that gets SIGKILL and is started again ends as an unbroken one does."""
+    Command(flags, folder / "whole.log").succeed()
+    shutil.move(flags["run_dir"], folder / "whole")
+    killed = Command(flags, folder / "killed.log")
+    killed.wait_for_step(after_step)
+    killed.process.kill()
+    assert killed.wait() == -9
+    (resumed := Command(flags, folder / "resumed.log")).succeed()
+    assert "Resumed from" in resumed.output
+    assert_same_run(flags["run_dir"], folder / "whole")
 
 
 def free_port():

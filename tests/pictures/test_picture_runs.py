@@ -14,7 +14,17 @@ import pytest
 import torch
 from families import load_original_class
 from flash_kernels import flash_forward, varlen_2_11
-from harness import Command, assert_same_run, claim, metrics_of, on_two_ranks, read_jsonl, sample_all, train, train_each
+from harness import (
+    Command,
+    assert_a_kill_changes_nothing,
+    claim,
+    metrics_of,
+    on_two_ranks,
+    read_jsonl,
+    sample_all,
+    train,
+    train_each,
+)
 from PIL import Image
 from seeing import SEEING, encoded, inputs_of, noise, own_inputs, own_processor
 from torch.nn.attention import varlen
@@ -124,15 +134,7 @@ def test_vllm_agrees_with_the_learner_though_pictures_recur(flags, seeing, tmp_p
 @pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(flags, tmp_path):
     flags |= FAST | {"max_steps": 10, "save_steps": 2, "save_ckpt": True}
-    Command(flags, tmp_path / "whole.log").succeed()
-    shutil.move(flags["run_dir"], tmp_path / "whole")
-    killed = Command(flags, tmp_path / "killed.log")
-    killed.wait_for_step(3)
-    killed.process.kill()
-    assert killed.wait() == -9
-    (resumed := Command(flags, tmp_path / "resumed.log")).succeed()
-    assert "Resumed from" in resumed.output
-    assert_same_run(flags["run_dir"], tmp_path / "whole")
+    assert_a_kill_changes_nothing(flags, tmp_path, after_step=3)
 
 
 def test_what_a_run_writes_holds_its_pictures_and_a_changed_one_is_noticed(world, flags, tmp_path):

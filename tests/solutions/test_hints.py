@@ -1,7 +1,6 @@
 """--hints: which tokens a hint holds, what is trained on, and which figures stay bare."""
 
 import json
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -12,6 +11,7 @@ import torch
 from harness import (
     TOLERANCE,
     Command,
+    assert_a_kill_changes_nothing,
     assert_same_run,
     interrupt,
     metrics_of,
@@ -193,16 +193,7 @@ def test_carried_groups_keep_their_hints_through_a_restart(world, hinted):
 @pytest.mark.parametrize("schedule", [{}, {"fast": True, "rollouts_in_flight": 32}], ids=["plain", "fast"])
 def test_a_killed_run_resumes_bit_for_bit(hinted, tmp_path, schedule):
     flags = hinted | schedule | {"max_steps": 20, "save_steps": 2, "save_ckpt": True, "max_silent_steps": 0}
-    Command(flags, tmp_path / "whole.log").succeed()
-    shutil.move(flags["run_dir"], tmp_path / "whole")
-    killed = Command(flags, tmp_path / "killed.log")
-    killed.wait_for_step(5)
-    killed.process.kill()
-    assert killed.wait() == -9
-    resumed = Command(flags, tmp_path / "resumed.log")
-    resumed.succeed()
-    assert "Resumed from" in resumed.output
-    assert_same_run(flags["run_dir"], tmp_path / "whole")
+    assert_a_kill_changes_nothing(flags, tmp_path, after_step=5)
 
 
 @pytest.mark.vllm
